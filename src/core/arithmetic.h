@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+
+#include "nybl/tensor.h"
+
+#ifdef __CUDACC__
+#define NYBL_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define NYBL_HOST_DEVICE inline
+#endif
+
+namespace nybl::core {
+
+template <class T, class U>
+NYBL_HOST_DEVICE constexpr auto ceil_div(T value, U divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T, class U>
+NYBL_HOST_DEVICE constexpr auto round_up(T value, U multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+/// Of one stored element; for MXFP4 that is a byte of two codes.
+NYBL_HOST_DEVICE constexpr int byte_size(DType dtype) {
+  switch (dtype) {
+    case DType::bf16:
+    case DType::f16:
+      return 2;
+    case DType::f32:
+    case DType::i32:
+      return 4;
+    case DType::f64:
+    case DType::i64:
+      return 8;
+    default:
+      return 1;
+  }
+}
+
+}  // namespace nybl::core
