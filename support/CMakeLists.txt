@@ -1,0 +1,10 @@
+# What the command, the tests and the benchmarks need around the library. Never installed.
+add_library(nybl_support STATIC device.cpp floats.cpp host_runtime.cpp random.cpp tensors.cpp)
+target_include_directories(nybl_support PUBLIC ${PROJECT_SOURCE_DIR} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(nybl_support PUBLIC nybl::nybl)
+
+if(NYBL_HAS_HOPPER)
+  target_sources(nybl_support PRIVATE cuda_runtime.cpp)
+  target_compile_definitions(nybl_support PRIVATE NYBL_HAS_HOPPER)
+  target_link_libraries(nybl_support PRIVATE CUDA::cudart_static)
+endif()
