@@ -1,0 +1,3 @@
+target_sources(nybl PRIVATE arguments.cpp backend.cpp describe.cpp overlap.cpp registry.cpp text.cpp)
+set_source_files_properties(registry.cpp TARGET_DIRECTORY nybl
+  PROPERTIES COMPILE_DEFINITIONS NYBL_VERSION="${PROJECT_VERSION}")

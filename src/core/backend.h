@@ -6,6 +6,7 @@
 
 #include "core/problem.h"
 #include "nybl/info.h"
+#include "nybl/quantize.h"
 
 namespace nybl::core {
 

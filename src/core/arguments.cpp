@@ -1,0 +1,281 @@
+#include "core/arguments.h"
+
+#include <variant>
+
+#include "core/mxfp4.h"
+#include "core/registry.h"
+#include "core/text.h"
+
+namespace nybl::core {
+namespace {
+
+std::string spell(Name name) {
+  std::string result = name.head;
+  if (name.index >= 0) result += concat("[", name.index, "]");
+  if (name.member != nullptr) result += concat(".", name.member);
+  return result;
+}
+
+std::string spell(Types types) {
+  std::vector<std::string> names;
+  for (int index = 0; index <= static_cast<int>(DType::mxfp4); ++index) {
+    const auto dtype = static_cast<DType>(index);
+    if (types.contains(dtype)) names.push_back(text(dtype));
+  }
+  return join(names, " or ");
+}
+
+std::string spell(const Shape& shape) {
+  std::vector<std::string> dims;
+  for (const Dim& dim : std::span(shape.dims).first(shape.rank)) {
+    dims.push_back(dim.size ? concat(dim.symbol, "=", *dim.size) : dim.symbol);
+  }
+  return concat("[", join(dims, ", "), "]");
+}
+
+bool is_empty(const Dims& dims, int rank) {
+  for (int dim = 0; dim < rank; ++dim) {
+    if (dims[dim] == 0) return true;
+  }
+  return false;
+}
+
+template <class Void>
+BasicArray<Void> array_of(const BasicTensor<Void>& tensor) {
+  const auto stride = [&](int from_end) {
+    return from_end <= tensor.rank ? tensor.strides[tensor.rank - from_end] : 0;
+  };
+  return {tensor.data, tensor.dtype, stride(3), stride(2), stride(1)};
+}
+
+Matrix matrix_of(DType dtype, const Dims& dims, int rank) {
+  return {.dtype = dtype,
+          .groups = rank == 3 ? dims[0] : 1,
+          .rows = dims[rank - 2],
+          .cols = dims[rank - 1]};
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): `room_` is raw storage.
+Arguments::Arguments(const char* operation, Purpose purpose)
+    : operation_(operation), purpose_(purpose) {
+  regions_.reserve(kUsualRegions);
+}
+
+const Backend& Arguments::backend() const {
+  const Backend* backend = find_backend(device_.type);
+  if (backend == nullptr) {
+    fail(first_.value_or("device"), "a device that this build has a back end for",
+         concat(device_, " (", why_missing(device_.type), ")"));
+  }
+  return *backend;
+}
+
+void Arguments::fail(Name name, const std::string& expected, const std::string& got) const {
+  throw Error(concat(operation_, ": ", spell(name), ": expected ", expected, ", got ", got));
+}
+
+void Arguments::expect_device(Name name, Device device) {
+  if (!first_) {
+    first_ = name;
+    device_ = device;
+    if (purpose_ == Purpose::reference && device != Device{}) {
+      fail(name, "device cpu", text(device));
+    }
+  } else if (device != device_) {
+    fail(name, concat("device ", device_, " like ", spell(*first_)), text(device));
+  }
+}
+
+void Arguments::expect_type(Name name, DType dtype, Types types) const {
+  if (!types.contains(dtype)) fail(name, concat("type ", spell(types)), text(dtype));
+}
+
+void Arguments::expect_shape(Name name, const Dims& dims, int rank, const Shape& shape) const {
+  if (rank != shape.rank) {
+    fail(name, concat("shape ", spell(shape)), concat(text(dims, rank), " of rank ", rank));
+  }
+  double elements = 1;
+  for (int index = 0; index < rank; ++index) {
+    const Dim& dim = shape.dims[index];
+    if (dim.size && dims[index] != *dim.size) {
+      fail(name, concat("shape ", spell(shape)), text(dims, rank));
+    }
+    if (dims[index] < 0 || dims[index] > dim.limit) {
+      fail(name, concat(dim.symbol, " from 0 to ", dim.limit), concat("shape ", text(dims, rank)));
+    }
+    elements *= static_cast<double>(dims[index]);
+  }
+  if (elements > static_cast<double>(kMaxElements)) {
+    fail(name, "at most 2^48 elements", concat("shape ", text(dims, rank)));
+  }
+}
+
+void Arguments::record(Name name, const Tensor& tensor, std::size_t alignment, bool written) {
+  if (purpose_ == Purpose::query || is_empty(tensor.shape, tensor.rank)) return;
+  if (tensor.data == nullptr) fail(name, "a pointer to its data", "null");
+  if ((reinterpret_cast<std::uintptr_t>(tensor.data) & (alignment - 1)) != 0) {
+    fail(name, concat("an address aligned to ", alignment, " bytes"), text(tensor.data));
+  }
+  const auto layout = [&] {
+    return concat("shape ", text(tensor.shape, tensor.rank), " with strides ",
+                  text(tensor.strides, tensor.rank));
+  };
+  std::optional<Region> region = region_of(tensor);
+  if (!region) fail(name, "strides that stay inside the address space", layout());
+  if (written && overlaps_itself(tensor)) {
+    fail(name, "an output that does not overlap itself", layout());
+  }
+  region->name = name;
+  region->written = written;
+  regions_.push_back(*region);
+}
+
+void Arguments::view(Name name, const Tensor& tensor, Types types, const Shape& shape,
+                     bool written) {
+  if (tensor.dtype == DType::mxfp4) fail(name, "a tensor of a plain type", "mxfp4");
+  expect_type(name, tensor.dtype, types);
+  expect_shape(name, tensor.shape, tensor.rank, shape);
+  expect_device(name, tensor.device);
+  record(name, tensor, byte_size(tensor.dtype), written);
+}
+
+Array Arguments::input(Name name, const Tensor& tensor, Types types, const Shape& shape) {
+  view(name, tensor, types, shape, false);
+  return array_of(tensor);
+}
+
+MutableArray Arguments::output(Name name, const MutableTensor& tensor, Types types,
+                               const Shape& shape) {
+  view(name, tensor, types, shape, true);
+  return array_of(tensor);
+}
+
+MutableArray Arguments::float_output(Name name, const MutableTensor& tensor, const Shape& shape) {
+  const Types types = purpose_ == Purpose::reference ? kFloats.with(DType::f64) : kFloats;
+  return output(name, tensor, types, shape);
+}
+
+Matrix Arguments::matrix(Name name, const Tensor& tensor, Types types, const Shape& shape) {
+  const Array values = input(name, tensor, types, shape);
+  Matrix result = matrix_of(tensor.dtype, tensor.shape, tensor.rank);
+  result.values = values;
+  return result;
+}
+
+void Arguments::expect_shuffled(Name name, const Tensor& tensor, std::int64_t rows,
+                                std::int64_t cols, std::int64_t row_multiple,
+                                std::int64_t col_multiple) const {
+  const Matrix got = matrix_of(tensor.dtype, tensor.shape, tensor.rank);
+  if (got.rows < rows || got.cols < cols || got.rows % row_multiple != 0 ||
+      got.cols % col_multiple != 0) {
+    fail(name,
+         concat("preshuffled data of at least [", rows, ", ", cols, "] bytes in multiples of [",
+                row_multiple, ", ", col_multiple, "]"),
+         concat("shape ", text(tensor.shape, tensor.rank)));
+  }
+  if (purpose_ == Purpose::query || is_empty(tensor.shape, tensor.rank)) return;
+  const Array array = array_of(tensor);
+  if (array.col_stride != 1 || array.row_stride != got.cols) {
+    fail(name, "preshuffled data that is row-major and dense",
+         concat("strides ", text(tensor.strides, tensor.rank)));
+  }
+}
+
+Matrix Arguments::mxfp4(Name name, const MXFP4& q, const Shape& shape, bool written) {
+  const Name codes{name.head, "codes"};
+  const Name scales{name.head, "scales"};
+  const int row = shape.rank - 2;
+  const int col = shape.rank - 1;
+
+  Shape bytes = shape;
+  for (Dim& dim : bytes.dims) dim.size.reset();
+  bytes.dims[col] = {"K/2", std::nullopt, kMaxDimension / 2};
+  view(codes, q.codes, {DType::u8}, bytes, written);
+  Dims elements = q.codes.shape;
+  elements[col] *= 2;
+  expect_shape(name, elements, shape.rank, shape);
+  Matrix result = matrix_of(DType::mxfp4, elements, shape.rank);
+
+  const std::int64_t blocks = ceil_div(result.cols, kBlockElements);
+  bytes.dims[0].size = elements[0];
+  bytes.dims[row].size = q.preshuffled ? std::nullopt : std::optional(result.rows);
+  bytes.dims[col] = {"ceil(K/32)", q.preshuffled ? std::nullopt : std::optional(blocks)};
+  view(scales, q.scales, {DType::u8}, bytes, written);
+
+  result.values = array_of(q.codes);
+  result.scales = array_of(q.scales);
+  if (q.preshuffled) {
+    expect_shuffled(codes, q.codes, result.rows, result.cols / 2, 16, 32);
+    expect_shuffled(scales, q.scales, result.rows, blocks, 32, 8);
+    result.storage = Storage::preshuffled;
+    result.values.row_stride = q.codes.shape[col];
+    result.scales.row_stride = q.scales.shape[col];
+  }
+  return result;
+}
+
+Matrix Arguments::matrix(Name name, const MXFP4& q, Types types, const Shape& shape) {
+  expect_type(name, DType::mxfp4, types);
+  return mxfp4(name, q, shape, false);
+}
+
+Destination Arguments::mxfp4_output(Name name, const MutableMXFP4& q, const Shape& shape) {
+  mxfp4(name, q, shape, true);
+  return {array_of(q.codes), array_of(q.scales)};
+}
+
+Matrix Arguments::matrix(Name name, const Packed& packed, Types types, const Shape& shape) {
+  if (purpose_ == Purpose::reference) fail(name, "an unpacked operand", "a packed one");
+  expect_type(name, packed.dtype, types);
+  expect_shape(name, packed.shape, packed.rank, shape);
+  expect_device(name, packed.device);
+  Matrix result = matrix_of(packed.dtype, packed.shape, packed.rank);
+  if (packed.dtype == DType::mxfp4 && result.cols % 2 != 0) {
+    fail(name, "an even K", text(result.cols));
+  }
+  result.values.dtype = packed.dtype == DType::mxfp4 ? DType::u8 : packed.dtype;
+  // Empty weights pack to no bytes, so a back end must not look for its layout there.
+  if (is_empty(packed.shape, packed.rank)) return result;
+  memory(name, packed.data, backend().packed_size(result), kBufferAlignment, false);
+  result.storage = Storage::packed;
+  result.values.data = packed.data;
+  return result;
+}
+
+Matrix Arguments::matrix(Name name, const Operand& operand, Types types, const Shape& shape) {
+  return std::visit([&](const auto& held) { return matrix(name, held, types, shape); }, operand);
+}
+
+void Arguments::memory(Name name, const void* data, std::size_t needed, std::size_t alignment,
+                       bool written) {
+  record(name, {data, DType::u8, device_, {static_cast<std::int64_t>(needed)}}, alignment, written);
+}
+
+Buffer Arguments::buffer(Name name, Buffer given, std::size_t needed) {
+  if (given.bytes < needed) fail(name, concat("at least ", needed, " bytes"), text(given.bytes));
+  memory(name, given.data, needed, kBufferAlignment, true);
+  return {given.data, needed};
+}
+
+void Arguments::expect_no_overlap() {
+  if (const std::optional<Overlap> overlap = find_overlap(regions_)) {
+    fail(overlap->written, "memory of its own",
+         concat("bytes that may overlap ", spell(overlap->other)));
+  }
+}
+
+Call Arguments::finish(const Context& context, std::size_t workspace_bytes) {
+  const Buffer workspace = buffer("workspace", context.workspace, workspace_bytes);
+  expect_no_overlap();
+  const Backend& chosen = backend();
+  try {
+    chosen.check_device(device_);
+  } catch (const Error& error) {
+    fail(first_.value_or("device"), "a usable device", concat(device_, " (", error.what(), ")"));
+  }
+  return {device_, context.stream, workspace};
+}
+
+}  // namespace nybl::core

@@ -1,0 +1,54 @@
+#include "core/backend.h"
+
+#include "core/text.h"
+
+namespace nybl::core {
+namespace {
+
+[[noreturn]] void lacks(const Backend& backend, const char* operation) {
+  throw Error(concat(operation, ": the ", backend.info().name, " back end has no ", operation));
+}
+
+}  // namespace
+
+void Backend::read(const void*, void*, std::size_t, const Call&) const {
+  lacks(*this, "NYBL_CHECK");
+}
+
+void Backend::quantize(const Matrix&, const Destination&, Rounding, const Call&) const {
+  lacks(*this, "quantize");
+}
+
+void Backend::dequantize(const Matrix&, const MutableArray&, const Call&) const {
+  lacks(*this, "dequantize");
+}
+
+std::size_t Backend::packed_size(const Matrix&) const { lacks(*this, "pack"); }
+
+void Backend::pack(const Matrix&, void*, const Call&) const { lacks(*this, "pack"); }
+
+void Backend::unpack(const Matrix&, const Destination&, const Call&) const {
+  lacks(*this, "unpack");
+}
+
+std::vector<Config> Backend::configs(const GemmProblem&) const { lacks(*this, "gemm"); }
+
+std::size_t Backend::workspace_size(const GemmProblem&) const { lacks(*this, "gemm"); }
+
+void Backend::gemm(const GemmProblem&, const Call&) const { lacks(*this, "gemm"); }
+
+std::vector<Config> Backend::configs(const ListProblems&) const { lacks(*this, "gemm_list"); }
+
+std::size_t Backend::workspace_size(const ListProblems&) const { lacks(*this, "gemm_list"); }
+
+void Backend::gemm_list(const ListProblems&, const Call&) const { lacks(*this, "gemm_list"); }
+
+void Backend::route(const RouteProblem&, const Call&) const { lacks(*this, "route"); }
+
+std::size_t Backend::workspace_size(const DispatchProblem&) const { lacks(*this, "moe"); }
+
+void Backend::dispatch(const DispatchProblem&, const Call&) const { lacks(*this, "moe"); }
+
+void Backend::combine(const CombineProblem&, const Call&) const { lacks(*this, "moe"); }
+
+}  // namespace nybl::core

@@ -1,0 +1,67 @@
+// The operations that change how a matrix is stored.
+#include "core/describe.h"
+#include "nybl/pack.h"
+#include "nybl/quantize.h"
+
+namespace nybl {
+namespace {
+
+using core::Arguments;
+using core::Purpose;
+
+std::size_t storage_size(const Arguments& check, const core::Matrix& w) {
+  const core::Backend& backend = check.backend();
+  return core::is_empty(w) ? 0 : backend.packed_size(w);
+}
+
+template <class Output>
+void unpack_into(const Packed& packed, const Output& out, Stream stream) {
+  Arguments check("unpack", Purpose::call);
+  const auto [in, destination] = core::describe_unpack(check, packed, out);
+  const core::Call call = check.finish({stream});
+  if (!core::is_empty(in)) check.backend().unpack(in, destination, call);
+}
+
+}  // namespace
+
+void quantize(const Tensor& x, const MutableMXFP4& out, Rounding rounding, Stream stream) {
+  Arguments check("quantize", Purpose::call);
+  const auto [in, destination] = core::describe_quantize(check, x, out, rounding);
+  const core::Call call = check.finish({stream});
+  if (!core::is_empty(in)) check.backend().quantize(in, destination, rounding, call);
+}
+
+void dequantize(const MXFP4& q, const MutableTensor& out, Stream stream) {
+  Arguments check("dequantize", Purpose::call);
+  const auto [in, destination] = core::describe_dequantize(check, q, out);
+  const core::Call call = check.finish({stream});
+  if (!core::is_empty(in)) check.backend().dequantize(in, destination, call);
+}
+
+std::size_t packed_size(const Operand& w) {
+  Arguments check("pack", Purpose::query);
+  return storage_size(check, core::describe_pack(check, w));
+}
+
+Packed pack(const Operand& w, Buffer storage, Stream stream) {
+  Arguments check("pack", Purpose::call);
+  const core::Matrix in = core::describe_pack(check, w);
+  check.buffer("storage", storage, storage_size(check, in));
+  const core::Call call = check.finish({stream});
+  if (!core::is_empty(in)) check.backend().pack(in, storage.data, call);
+
+  const Tensor& values = in.dtype == DType::mxfp4 ? std::get<MXFP4>(w).codes : std::get<Tensor>(w);
+  Packed result{storage.data, in.dtype, values.device, values.rank, values.shape};
+  result.shape[values.rank - 1] = in.cols;
+  return result;
+}
+
+void unpack(const Packed& packed, const MutableTensor& out, Stream stream) {
+  unpack_into(packed, out, stream);
+}
+
+void unpack(const Packed& packed, const MutableMXFP4& out, Stream stream) {
+  unpack_into(packed, out, stream);
+}
+
+}  // namespace nybl
