@@ -1,7 +1,8 @@
 # What the command, the tests and the benchmarks need around the library. Never installed.
-add_library(nybl_support STATIC device.cpp floats.cpp host_runtime.cpp random.cpp tensors.cpp)
+add_library(nybl_support STATIC device.cpp floats.cpp hip_runtime.cpp host_runtime.cpp random.cpp
+                                tensors.cpp)
 target_include_directories(nybl_support PUBLIC ${PROJECT_SOURCE_DIR} PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(nybl_support PUBLIC nybl::nybl)
+target_link_libraries(nybl_support PUBLIC nybl::nybl PRIVATE ${CMAKE_DL_LIBS})
 
 if(NYBL_HAS_HOPPER)
   target_sources(nybl_support PRIVATE cuda_runtime.cpp)

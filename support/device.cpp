@@ -7,10 +7,11 @@ namespace {
 
 const Runtime& runtime_for(DeviceType type) {
   if (type == DeviceType::cpu) return host_runtime();
+  if (type == DeviceType::rocm) return hip_runtime();
 #ifdef NYBL_HAS_HOPPER
   if (type == DeviceType::cuda) return cuda_runtime();
 #endif
-  throw Error("this build has no runtime for that kind of device");
+  throw Error("this build has no CUDA runtime");
 }
 
 const Runtime& select(Device device) {

@@ -48,7 +48,7 @@ class DeviceStream {
   double seconds(const Work& work) const;
 
   /// Records what `work` puts on this stream as a graph, and returns a function that replays it.
-  /// The CPU has no graphs: there the function calls `work`, so its captures must stay alive.
+  /// Only CUDA has graphs: elsewhere the function calls `work`, whose captures must live on.
   Work capture(const Work& work) const;
 
  private:

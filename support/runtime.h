@@ -35,5 +35,6 @@ class Runtime {
 
 const Runtime& host_runtime();
 const Runtime& cuda_runtime();
+const Runtime& hip_runtime();
 
 }  // namespace nybl::support
