@@ -1,0 +1,49 @@
+// AVX-512 with VNNI.
+#ifdef NYBL_CPU_SIMDE
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#else
+#include <immintrin.h>
+#endif
+
+#include "cpu/micro/table.h"
+
+namespace nybl::cpu {
+namespace {
+
+using micro::as;
+
+struct Avx512 {
+  using Floats [[gnu::vector_size(64)]] = float;
+  using Ints [[gnu::vector_size(64)]] = std::int32_t;
+  using Words [[gnu::vector_size(64)]] = std::uint32_t;
+
+  static constexpr int kVectors = 4;
+  static constexpr int kFloatRows = 6;
+  static constexpr int kIntegerRows = 3;
+  static constexpr int kOffset = 12;  // One side of a byte product must be unsigned.
+
+  static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+  static Floats code_values(Words codes) {
+    const Floats values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.F, -0.5, -1, -1.5, -2, -3, -4, -6};
+    return _mm512_maskz_permutexvar_ps(0xFFFF, as<__m512i>(codes), values);
+  }
+
+  static Words doubled_values(Words codes) {
+    const auto table = as<__m512i>(micro::doubled_code_table<Words>(kOffset));
+    return as<Words>(_mm512_shuffle_epi8(table, as<__m512i>(codes)));
+  }
+
+  static Ints dot(Ints sums, Words weights, Words x) {
+    return as<Ints>(_mm512_dpbusd_epi32(as<__m512i>(sums), as<__m512i>(weights), as<__m512i>(x)));
+  }
+  static Ints total(Ints sums) { return sums; }
+  static std::int32_t start(int first, int second) { return -kOffset * (first + second); }
+};
+
+}  // namespace
+
+constinit const Kernels avx512_kernels = micro::make_kernels<Avx512>();
+
+}  // namespace nybl::cpu

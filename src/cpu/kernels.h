@@ -1,0 +1,94 @@
+// What an instruction set provides. No kernel allocates, starts threads or knows about strides.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/mxfp4.h"
+#include "nybl/feed_forward.h"
+#include "nybl/quantize.h"
+
+namespace nybl::cpu {
+
+using core::kBlockBytes;
+using core::kBlockElements;
+
+// Kernels read weights as panels. Each row is cut into 32-bit words, and a line holds the same word
+// of 16 rows, so a vector lane is an output feature and no sum ever crosses lanes.
+inline constexpr int kWordBytes = 4;
+inline constexpr int kPanelRows = 16;
+inline constexpr int kLineBytes = kPanelRows * kWordBytes;
+
+/// The output features of one kernel call.
+inline constexpr int kSlabFeatures = 64;
+inline constexpr int kSlabPanels = kSlabFeatures / kPanelRows;
+
+/// Up to this many rows, decoding weights in registers beats widening them in memory first.
+inline constexpr int kStreamRows = 4;
+
+struct Panels {
+  const std::byte* data = nullptr;
+  std::int64_t stride = 0;  ///< Bytes from one panel to the next.
+};
+
+/// `blocks` blocks of 32 weights, for each of `kSlabFeatures` features.
+struct Slab {
+  DType dtype = DType::f32;
+  int blocks = 0;
+  Panels values{};
+  Panels scales{};      ///< For MXFP4: four scale bytes to a word.
+  int first_scale = 0;  ///< Which byte of the first word belongs to the first block.
+};
+
+/// 32 activations as 8-bit integers.
+struct IntegerBlock {
+  /// Even elements, then odd ones: the order in which nibbles come out of code bytes.
+  std::int8_t values[kBlockElements];
+  /// An eighth of the step between integers, since weights are doubled and their scales quadrupled.
+  float scale;
+  /// Where a block's sum starts, to cancel any offset that makes the weights unsigned.
+  std::int32_t start;
+};
+
+template <class Element>
+struct Rows {
+  const Element* data = nullptr;
+  std::int64_t stride = 0;
+  int count = 0;
+};
+
+/// Adds x·wᵀ to `sums`, [x.count, kSlabFeatures]. Each sum grows in the order of k and in the same
+/// steps whatever the number of rows, which makes results independent of tiles and threads.
+/// Above `kStreamRows` rows, `scratch` must hold the slab as FP32.
+template <class Element>
+using Multiply = void(const Rows<Element>& x, const Slab& w, std::byte* scratch, float* sums);
+
+struct Kernels {
+  Multiply<float>* multiply_floats;
+  /// For MXFP4 weights. Scales too extreme for it leave a sum that is not finite.
+  Multiply<IntegerBlock>* multiply_integers;
+
+  void (*to_floats)(DType dtype, const std::byte* source, int count, float* out);
+  void (*from_floats)(const float* values, int count, DType dtype, std::byte* out);
+
+  // These take whole blocks.
+  void (*quantize)(const float* values, int blocks, Rounding rounding, std::uint8_t* codes,
+                   std::uint8_t* scales);
+  void (*dequantize)(const std::uint8_t* codes, const std::uint8_t* scales, int blocks, float* out);
+  void (*round_to_integers)(const float* values, int blocks, IntegerBlock* out);
+  void (*decode_to_integers)(const std::uint8_t* codes, const std::uint8_t* scales, int blocks,
+                             IntegerBlock* out);
+
+  // These take `rows` rows of `kSlabFeatures` values.
+  bool (*all_finite)(const float* sums, int rows);
+  void (*add_bias)(const float* bias, int rows, float* sums);
+  void (*activate)(const Activation& activation, const float* up, int rows, float* gate);
+};
+
+// Each is defined by its file in isa/, where the build has it.
+extern const Kernels portable_kernels;
+extern const Kernels avx2_kernels;
+extern const Kernels avx512_kernels;
+extern const Kernels neon_kernels;
+
+}  // namespace nybl::cpu

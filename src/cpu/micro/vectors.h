@@ -1,0 +1,66 @@
+// The micro-kernels are written once, over the compiler's vector types and a few operations that an
+// `Isa` class supplies. Everything in this folder is static, so that the linker cannot hand code
+// compiled for one instruction set to another.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "cpu/kernels.h"
+
+// Accumulators stay in registers only if the loops that index them disappear.
+#define NYBL_UNROLL _Pragma("GCC unroll 16")
+#define NYBL_INLINE [[gnu::always_inline]] inline
+
+namespace nybl::cpu::micro {
+
+template <class To, class From>
+NYBL_INLINE static To as(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+template <class T>
+NYBL_INLINE static T load(const void* source) {
+  T value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+template <class T>
+NYBL_INLINE static void store(void* target, T value) {
+  std::memcpy(target, &value, sizeof value);
+}
+
+template <class Vector, class Scalar>
+NYBL_INLINE static Vector splat(Scalar value) {
+  return value - Vector{};  // Unlike a sum, this is exact for −0 and so compiles to nothing.
+}
+
+template <class Isa>
+static constexpr int kLanes = sizeof(typename Isa::Floats) / sizeof(float);
+
+/// The features that one pass over the activations covers: whole panels.
+template <class Isa>
+static constexpr int kStripFeatures = Isa::kVectors* kLanes<Isa>;
+
+/// Where vector number `vector` of a strip has its part of a line.
+template <class Isa>
+NYBL_INLINE static std::int64_t vector_offset(std::int64_t panel_stride, int vector, int line) {
+  const int row = vector * kLanes<Isa>;
+  return row / kPanelRows * panel_stride + std::int64_t{line} * kLineBytes +
+         std::int64_t{row % kPanelRows} * kWordBytes;
+}
+
+template <class Isa>
+NYBL_INLINE static typename Isa::Words load_words(const Panels& panels, int vector, int line) {
+  return load<typename Isa::Words>(panels.data + vector_offset<Isa>(panels.stride, vector, line));
+}
+
+template <class Isa>
+NYBL_INLINE static typename Isa::Words load_scale_bytes(const Slab& w, int vector, int block) {
+  const unsigned index = w.first_scale + block;
+  const auto words = load_words<Isa>(w.scales, vector, static_cast<int>(index / kWordBytes));
+  return words >> index % kWordBytes * 8 & 0xFFU;
+}
+
+}  // namespace nybl::cpu::micro

@@ -1,0 +1,149 @@
+#include "cpu/pack.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/plane.h"
+#include "cpu/rows.h"
+#include "cpu/threads.h"
+
+namespace nybl::cpu {
+namespace {
+
+using Quad [[gnu::vector_size(16)]] = std::uint32_t;
+constexpr int kQuadBytes = sizeof(Quad);
+
+/// Four words of each of four rows, into four lines.
+void transpose_quads(const std::byte* source, std::int64_t row_stride, std::byte* out) {
+  Quad in[4];
+  for (int row = 0; row < 4; ++row) std::memcpy(&in[row], source + row * row_stride, kQuadBytes);
+  const auto low = [](Quad a, Quad b) { return __builtin_shufflevector(a, b, 0, 4, 1, 5); };
+  const auto high = [](Quad a, Quad b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); };
+  const Quad lines[4] = {
+      low(low(in[0], in[2]), low(in[1], in[3])), high(low(in[0], in[2]), low(in[1], in[3])),
+      low(high(in[0], in[2]), high(in[1], in[3])), high(high(in[0], in[2]), high(in[1], in[3]))};
+  for (std::int64_t line = 0; line < 4; ++line) {
+    std::memcpy(out + line * kLineBytes, &lines[line], kQuadBytes);
+  }
+}
+
+/// The rows of one panel, and `cols` columns. Either may reach past the plane.
+struct Window {
+  std::int64_t row = 0;
+  std::int64_t col = 0;
+  std::int64_t cols = 0;
+};
+
+/// Copies as many columns as can go 16 bytes at a time, and returns their number.
+std::int64_t copy_quads(const Plane& plane, const Window& window, std::byte* out) {
+  const bool shuffled = plane.order == Plane::Order::shuffled_codes;
+  if (window.row + kPanelRows > plane.rows || !(shuffled || plane.has_dense_rows())) return 0;
+  const std::int64_t row_stride = shuffled ? kQuadBytes : plane.row_stride;
+  const std::int64_t quad_stride = shuffled ? kQuadBytes * kPanelRows : kQuadBytes;
+  const std::int64_t quads =
+      std::min(window.cols, plane.cols - window.col) * plane.element_bytes / kQuadBytes;
+  const std::byte* source = plane.data + plane.offset(window.row, window.col);
+  for (std::int64_t quad = 0; quad < quads; ++quad) {
+    for (std::int64_t row = 0; row < kPanelRows; row += 4) {
+      transpose_quads(source + quad * quad_stride + row * row_stride, row_stride,
+                      out + quad * 4 * kLineBytes + row * kWordBytes);
+    }
+  }
+  return quads * kQuadBytes / plane.element_bytes;
+}
+
+template <int kBytes>
+void copy_elements(const Plane plane, const Window window, std::byte* out) {
+  std::memset(out, 0, panel_bytes(window.cols * kBytes));
+  const std::int64_t rows = std::min<std::int64_t>(kPanelRows, plane.rows - window.row);
+  const std::int64_t cols = std::min(window.cols, plane.cols - window.col);
+  for (std::int64_t col = 0; col < cols; ++col) {
+    std::byte* line = out + Plane::offset_in_panel(col * kBytes);
+    for (std::int64_t row = 0; row < rows; ++row) {
+      std::memcpy(line + row * kWordBytes,
+                  plane.data + plane.offset(window.row + row, window.col + col), kBytes);
+    }
+  }
+}
+
+void write_panel(const Plane& plane, const Window& window, std::byte* out) {
+  const std::int64_t done = copy_quads(plane, window, out);
+  if (done == window.cols) return;
+  const auto copy_rest = plane.element_bytes == 1   ? copy_elements<1>
+                         : plane.element_bytes == 2 ? copy_elements<2>
+                                                    : copy_elements<4>;
+  copy_rest(plane, {window.row, window.col + done, window.cols - done},
+            out + panel_bytes(done * plane.element_bytes));
+}
+
+/// A slab's panels, in place or copied to `scratch`, which then moves past them.
+Panels panels_of(const Plane& plane, const Window& window, std::byte*& scratch) {
+  if (plane.order == Plane::Order::panels) {
+    const std::int64_t word_start = window.col - window.col % (kWordBytes / plane.element_bytes);
+    return {plane.data + plane.offset(window.row, word_start), plane.row_stride};
+  }
+  const Panels panels{scratch, panel_bytes(window.cols * plane.element_bytes)};
+  for (int row = 0; row < kSlabFeatures; row += kPanelRows, scratch += panels.stride) {
+    write_panel(plane, {window.row + row, window.col, window.cols}, scratch);
+  }
+  return panels;
+}
+
+void copy_row(const Plane& plane, const core::MutableArray& out, std::int64_t group,
+              std::int64_t row) {
+  for_each_piece({group, row, 0, plane.cols}, [&](const Run& piece) {
+    Piece<std::uint32_t> elements;
+    read_raw(plane, piece, elements.data());
+    write_raw(elements.data(), out, piece);
+  });
+}
+
+}  // namespace
+
+std::size_t packed_size(const core::Matrix& w) { return w.groups * PackedLayout(w).group_bytes(); }
+
+void pack(const core::Matrix& w, void* storage) {
+  const PackedLayout layout(w);
+  const std::int64_t blocks = block_count(w.cols);
+  parallel_for(w.groups * layout.panels, kPanelRows * w.cols, [&](std::int64_t index) {
+    const std::int64_t group = index / layout.panels;
+    const std::int64_t panel = index % layout.panels;
+    std::byte* out = static_cast<std::byte*>(storage) + group * layout.group_bytes();
+    write_panel(values_of(w, group), {panel * kPanelRows, 0, blocks * block_cols(w.dtype)},
+                out + panel * layout.value_stride);
+    if (w.dtype != DType::mxfp4) return;
+    write_panel(scales_of(w, group), {panel * kPanelRows, 0, blocks},
+                out + layout.scales_offset() + panel * layout.scale_stride);
+  });
+}
+
+void unpack(const core::Matrix& packed, const core::Destination& out) {
+  parallel_for(packed.groups * packed.rows, packed.cols, [&](std::int64_t index) {
+    const std::int64_t group = index / packed.rows;
+    const std::int64_t row = index % packed.rows;
+    copy_row(values_of(packed, group), out.values, group, row);
+    if (packed.dtype == DType::mxfp4) copy_row(scales_of(packed, group), out.scales, group, row);
+  });
+}
+
+Slab slab_of(const core::Matrix& w, const SlabPlace& place, std::byte* scratch) {
+  const std::int64_t cols = block_cols(w.dtype);
+  Slab slab{.dtype = w.dtype, .blocks = place.blocks};
+  slab.values = panels_of(values_of(w, place.group),
+                          {place.feature, place.block * cols, place.blocks * cols}, scratch);
+  if (w.dtype == DType::mxfp4) {
+    slab.scales =
+        panels_of(scales_of(w, place.group), {place.feature, place.block, place.blocks}, scratch);
+    if (w.storage == core::Storage::packed) {
+      slab.first_scale = static_cast<int>(place.block % kWordBytes);
+    }
+  }
+  return slab;
+}
+
+std::int64_t slab_bytes(DType dtype, std::int64_t blocks) {
+  return PackedLayout({.dtype = dtype, .rows = kSlabFeatures, .cols = blocks * kBlockElements})
+      .group_bytes();
+}
+
+}  // namespace nybl::cpu

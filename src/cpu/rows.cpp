@@ -1,0 +1,114 @@
+#include "cpu/rows.h"
+
+#include <cstring>
+
+#include "cpu/select.h"
+
+namespace nybl::cpu {
+namespace {
+
+/// Each size is spelled out, so that the copy is one move and not a call.
+void copy_element(std::byte* target, const std::byte* source, int bytes) {
+  if (bytes == 1) {
+    *target = *source;
+  } else if (bytes == 2) {
+    std::memcpy(target, source, 2);
+  } else {
+    std::memcpy(target, source, 4);
+  }
+}
+
+std::byte* address(const core::MutableArray& array, const Run& run) {
+  return static_cast<std::byte*>(array.data) +
+         array.offset(run.group, run.row, run.col) * core::byte_size(array.dtype);
+}
+
+void read_floats(const Plane& plane, DType dtype, const Run& run, float* out) {
+  for_each_piece(run, [&](const Run& piece) {
+    Piece<float> gathered;
+    const std::byte* source = plane.data + plane.offset(piece.row, piece.col);
+    if (!plane.has_dense_rows()) {
+      read_raw(plane, piece, gathered.data());
+      source = reinterpret_cast<const std::byte*>(gathered.data());
+    }
+    kernels().to_floats(dtype, source, static_cast<int>(piece.count), out + (piece.col - run.col));
+  });
+}
+
+CodePiece read_codes(const core::Matrix& matrix, const Run& piece) {
+  CodePiece result{};
+  read_raw(values_of(matrix, piece.group), codes_of(piece), result.codes.data());
+  read_raw(scales_of(matrix, piece.group), scales_of(piece), result.scales.data());
+  return result;
+}
+
+}  // namespace
+
+void read_raw(const Plane& plane, const Run& run, void* out) {
+  if (plane.has_dense_rows()) {
+    std::memcpy(out, plane.data + plane.offset(run.row, run.col), run.count * plane.element_bytes);
+    return;
+  }
+  for (std::int64_t i = 0; i < run.count; ++i) {
+    copy_element(static_cast<std::byte*>(out) + i * plane.element_bytes,
+                 plane.data + plane.offset(run.row, run.col + i), plane.element_bytes);
+  }
+}
+
+void write_raw(const void* source, const core::MutableArray& array, const Run& run) {
+  const int bytes = core::byte_size(array.dtype);
+  std::byte* target = address(array, run);
+  if (array.col_stride == 1) {
+    std::memcpy(target, source, run.count * bytes);
+    return;
+  }
+  for (std::int64_t i = 0; i < run.count; ++i) {
+    copy_element(target + i * array.col_stride * bytes,
+                 static_cast<const std::byte*>(source) + i * bytes, bytes);
+  }
+}
+
+void read_floats(const core::Array& array, const Run& run, float* out) {
+  read_floats(plane_of(array, run.group), array.dtype, run, out);
+}
+
+void write_floats(const float* values, const core::MutableArray& array, const Run& run) {
+  for_each_piece(run, [&](const Run& piece) {
+    Piece<float> converted;
+    const bool dense = array.col_stride == 1;
+    kernels().from_floats(
+        values + (piece.col - run.col), static_cast<int>(piece.count), array.dtype,
+        dense ? address(array, piece) : reinterpret_cast<std::byte*>(converted.data()));
+    if (!dense) write_raw(converted.data(), array, piece);
+  });
+}
+
+void read_blocks(const core::Matrix& matrix, const Run& run, float* out) {
+  if (matrix.dtype == DType::mxfp4) {
+    for_each_piece(run, [&](const Run& piece) {
+      const CodePiece q = read_codes(matrix, piece);
+      kernels().dequantize(q.codes.data(), q.scales.data(),
+                           static_cast<int>(block_count(piece.count)), out + (piece.col - run.col));
+    });
+  } else {
+    read_floats(values_of(matrix, run.group), matrix.dtype, run, out);
+  }
+  std::fill(out + run.count, out + block_count(run.count) * kBlockElements, 0.F);
+}
+
+void read_blocks(const core::Matrix& matrix, const Run& run, IntegerBlock* out) {
+  for_each_piece(run, [&](const Run& piece) {
+    const int blocks = static_cast<int>(block_count(piece.count));
+    IntegerBlock* target = out + (piece.col - run.col) / kBlockElements;
+    if (matrix.dtype == DType::mxfp4) {
+      const CodePiece q = read_codes(matrix, piece);
+      kernels().decode_to_integers(q.codes.data(), q.scales.data(), blocks, target);
+    } else {
+      Piece<float> values;
+      read_blocks(matrix, piece, values.data());
+      kernels().round_to_integers(values.data(), blocks, target);
+    }
+  });
+}
+
+}  // namespace nybl::cpu

@@ -1,0 +1,59 @@
+// Moves runs of a row between the caller's memory, however it is laid out, and dense buffers.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "core/problem.h"
+#include "cpu/plane.h"
+
+namespace nybl::cpu {
+
+/// Rows are handled in pieces of at most this many elements, so that buffers fit on the stack.
+inline constexpr int kPieceBlocks = 16;
+inline constexpr int kPieceElements = kPieceBlocks * kBlockElements;
+
+template <class T>
+using Piece = std::array<T, kPieceElements>;
+
+/// `count` columns from `col` on.
+struct Run {
+  std::int64_t group = 0;
+  std::int64_t row = 0;
+  std::int64_t col = 0;
+  std::int64_t count = 0;
+};
+
+template <class Body>
+void for_each_piece(const Run& run, const Body& body) {
+  for (std::int64_t done = 0; done < run.count; done += kPieceElements) {
+    body(Run{run.group, run.row, run.col + done,
+             std::min<std::int64_t>(kPieceElements, run.count - done)});
+  }
+}
+
+/// A piece of MXFP4, in whole blocks.
+struct CodePiece {
+  std::array<std::uint8_t, kPieceElements / 2> codes;
+  std::array<std::uint8_t, kPieceBlocks> scales;
+};
+
+/// The stored bytes behind a run of elements that starts a block.
+inline Run codes_of(const Run& run) { return {run.group, run.row, run.col / 2, run.count / 2}; }
+inline Run scales_of(const Run& run) {
+  return {run.group, run.row, run.col / kBlockElements, block_count(run.count)};
+}
+
+// Stored elements, unconverted.
+void read_raw(const Plane& plane, const Run& run, void* out);
+void write_raw(const void* source, const core::MutableArray& array, const Run& run);
+
+void read_floats(const core::Array& array, const Run& run, float* out);
+void write_floats(const float* values, const core::MutableArray& array, const Run& run);
+
+// These start at a block, and fill their last block up with zeros.
+void read_blocks(const core::Matrix& matrix, const Run& run, float* out);
+void read_blocks(const core::Matrix& matrix, const Run& run, IntegerBlock* out);
+
+}  // namespace nybl::cpu

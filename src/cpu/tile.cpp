@@ -1,0 +1,135 @@
+#include "cpu/tile.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "cpu/pack.h"
+#include "cpu/rows.h"
+#include "cpu/select.h"
+
+namespace nybl::cpu {
+namespace {
+
+struct Range {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+};
+
+/// Slabs are numbered through the gate's, then through those of `up`.
+struct Summation {
+  const Plan& plan;
+  const Tile& tile;
+  const Scratch& scratch;
+  Range blocks;
+
+  /// `chunk_of_x(block, count)` is made once for each chunk of K, and serves all `slabs`.
+  template <class Element, class ChunkOfX>
+  void run(Multiply<Element>* multiply, const ChunkOfX& chunk_of_x, Range slabs,
+           float* sums) const {
+    const core::GemmProblem& problem = tile.product->problem;
+    std::fill_n(sums, (slabs.end - slabs.begin) * tile.slab_sums(), 0.F);
+    const int step = plan.chunk_blocks(tile.rows);
+    for (std::int64_t block = blocks.begin; block < blocks.end; block += step) {
+      const int count = static_cast<int>(std::min<std::int64_t>(step, blocks.end - block));
+      const Rows<Element> x = chunk_of_x(block, count);
+      for (std::int64_t slab = slabs.begin; slab < slabs.end; ++slab) {
+        const SlabPlace place{tile.product->group, tile.feature + slab % tile.slabs * kSlabFeatures,
+                              block, count};
+        multiply(x, slab_of(slab < tile.slabs ? problem.w : problem.up, place, scratch.panels),
+                 scratch.widened, sums + (slab - slabs.begin) * tile.slab_sums());
+      }
+    }
+  }
+
+  void in_floats(Range slabs, float* sums) const {
+    const core::Matrix& x = tile.product->problem.x;
+    const auto chunk_of_x = [&](std::int64_t block, std::int64_t count) {
+      const std::int64_t col = block * kBlockElements;
+      const std::int64_t stride = count * kBlockElements;
+      for (int row = 0; row < tile.rows; ++row) {
+        read_blocks(x, {0, tile.row + row, col, std::min(stride, x.cols - col)},
+                    scratch.x + row * stride);
+      }
+      return Rows<float>{scratch.x, stride, tile.rows};
+    };
+    run(kernels().multiply_floats, chunk_of_x, slabs, sums);
+  }
+
+  void in_integers(const IntegerBlock* integers, Range slabs, float* sums) const {
+    const std::int64_t stride = block_count(tile.product->problem.k());
+    const auto chunk_of_x = [&](std::int64_t block, int /*count*/) {
+      return Rows<IntegerBlock>{integers + tile.row * stride + block, stride, tile.rows};
+    };
+    run(kernels().multiply_integers, chunk_of_x, slabs, sums);
+    for (std::int64_t slab = slabs.begin; slab < slabs.end; ++slab) {
+      repair(slab, sums + slab * tile.slab_sums());
+    }
+  }
+
+  /// The float product knows where Inf and NaN belong. Finite sums stay, so that a row's bits do
+  /// not depend on its neighbours.
+  void repair(std::int64_t slab, float* sums) const {
+    if (kernels().all_finite(sums, tile.rows)) return;
+    in_floats({slab, slab + 1}, scratch.spare_sums);
+    for (std::int64_t i = 0; i < tile.slab_sums(); ++i) {
+      if (!std::isfinite(sums[i])) sums[i] = scratch.spare_sums[i];
+    }
+  }
+};
+
+void add_bias(const core::Array& bias, const Run& features, int rows, float* sums) {
+  if (bias.data == nullptr) return;
+  std::array<float, kSlabFeatures> values{};
+  read_floats(bias, features, values.data());
+  kernels().add_bias(values.data(), rows, sums);
+}
+
+void blend(const Product& product, const Run& run, float* values) {
+  if (product.alpha != 1) {
+    for (int i = 0; i < run.count; ++i) values[i] *= product.alpha;
+  }
+  if (product.beta == 0) return;
+  const core::MutableArray& out = product.problem.out;
+  std::array<float, kSlabFeatures> old;
+  read_floats({out.data, out.dtype, 0, out.row_stride, out.col_stride}, run, old.data());
+  for (int i = 0; i < run.count; ++i) values[i] += product.beta * old[i];
+}
+
+}  // namespace
+
+void sum_tile(const Plan& plan, const Tile& tile, int split, const IntegerBlock* integers,
+              const Scratch& scratch, float* sums) {
+  const std::int64_t blocks = block_count(tile.product->problem.k());
+  const Summation summation{
+      plan, tile, scratch, {blocks * split / plan.split_k, blocks * (split + 1) / plan.split_k}};
+  const Range slabs{0, std::int64_t{tile.slabs} * plan.matrices};
+  if (plan.integer) {
+    summation.in_integers(integers, slabs, sums);
+  } else {
+    summation.in_floats(slabs, sums);
+  }
+}
+
+void finish_tile(const Tile& tile, float* sums) {
+  const Product& product = *tile.product;
+  const core::GemmProblem& problem = product.problem;
+  for (std::int64_t slab = 0; slab < tile.slabs; ++slab, sums += tile.slab_sums()) {
+    const std::int64_t feature = tile.feature + slab * kSlabFeatures;
+    const std::int64_t count = std::min<std::int64_t>(kSlabFeatures, problem.n() - feature);
+    const Run features{product.group, 0, feature, count};
+    add_bias(problem.bias, features, tile.rows, sums);
+    if (problem.gated) {
+      float* up = sums + tile.slabs * tile.slab_sums();
+      add_bias(problem.up_bias, features, tile.rows, up);
+      kernels().activate(problem.activation, up, tile.rows, sums);
+    }
+    for (std::int64_t row = 0; row < tile.rows; ++row) {
+      const Run run{0, tile.row + row, feature, count};
+      blend(product, run, sums + row * kSlabFeatures);
+      write_floats(sums + row * kSlabFeatures, problem.out, run);
+    }
+  }
+}
+
+}  // namespace nybl::cpu
