@@ -1,0 +1,37 @@
+option(NYBL_TRAP_ON_HANG "Make Hopper kernels trap at a barrier that waits too long" OFF)
+
+add_library(nybl_hopper OBJECT
+  backend.cpp list.cu product.cpp runtime.cpp
+  convert/fold.cu convert/pack.cu convert/quantize.cu
+  gemm/launch.cpp gemm/plan.cpp
+  moe/combine.cu moe/dispatch.cu moe/route.cu)
+
+# Each format and family is a translation unit of its own, so that they compile side by side.
+foreach(kernels IN ITEMS mxfp4_linear mxfp4_gated bf16_linear bf16_gated bf16_list
+                         f16_linear f16_gated f16_list int8_linear fp8_linear fp8_gated)
+  string(REPLACE "_" ", Family::" arguments "Format::${kernels}")
+  file(CONFIGURE OUTPUT ${kernels}.cu CONTENT [[
+#include "hopper/gemm/instantiate.cuh"
+namespace nybl::hopper {
+template const void* gemm_kernel<@arguments@>(int);
+}
+]] @ONLY)
+  target_sources(nybl_hopper PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${kernels}.cu)
+endforeach()
+
+target_include_directories(nybl_hopper PRIVATE
+  ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(nybl_hopper PRIVATE CUDA::cudart_static)
+# CMake before 3.25.2 knows no C++20 for nvcc, so it is told that this is how to spell 17.
+set_target_properties(nybl_hopper PROPERTIES
+  CUDA_ARCHITECTURES OFF CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA17_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA17_EXTENSION_COMPILE_OPTION -std=c++20)
+target_compile_options(nybl_hopper PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-gencode=arch=compute_90a,code=sm_90a>")
+target_compile_definitions(nybl_hopper PRIVATE
+  $<$<OR:$<CONFIG:Debug>,$<BOOL:${NYBL_TRAP_ON_HANG}>>:NYBL_TRAP_ON_HANG>)
+
+target_sources(nybl PRIVATE $<TARGET_OBJECTS:nybl_hopper>)
+target_compile_definitions(nybl PRIVATE NYBL_HAS_HOPPER)
+target_link_libraries(nybl PRIVATE CUDA::cudart_static)

@@ -1,0 +1,139 @@
+// Changes of layout that keep every value.
+#include "hopper/convert/blocks.cuh"
+#include "hopper/convert/convert.h"
+
+namespace nybl::hopper {
+namespace {
+
+struct PackParams {
+  Sweep sweep;  ///< A row for each quad of threads, and a column for each patch.
+  core::Matrix w;
+  std::byte* patches;
+  GroupsInUse groups;
+  TierGate gate;
+};
+
+__global__ void __launch_bounds__(kSweepThreads) pack_kernel(const PackParams params) {
+  ptx::begin_small_kernel();
+  if (!params.gate.is_open()) return;
+  params.sweep.for_each([&](BlockIndex cell) {
+    if (!params.groups.contains(cell.group)) return;
+    const BlockIndex first{cell.group, (cell.row >> 3) * 16 + (cell.row & 7), cell.block * 2};
+    std::uint32_t words[4][4] = {};
+    std::uint32_t scales = 0;
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      const BlockIndex at{first.group, first.row + word % 2 * 8, first.block + word / 2};
+      if (at.row >= params.w.rows || at.block >= blocks_in_row(params.w)) continue;
+      scales |= static_cast<std::uint32_t>(load_scale(params.w, at)) << 8 * word;
+      const Codes codes = load_codes(params.w, at);
+#pragma unroll
+      for (int i = 0; i < core::kBlockBytes; ++i) {
+        words[i % 4][word] |= deposit_pair(pair_of_byte(codes.byte(i)), i / 4);
+      }
+    }
+    const PatchPlace place(params.w, first);
+    *reinterpret_cast<std::uint32_t*>(params.patches + place.scale()) = scales;
+#pragma unroll
+    for (int thread = 0; thread < 4; ++thread) {
+      const std::uint32_t* own = words[thread];
+      reinterpret_cast<uint4*>(params.patches + place.codes())[thread] = {own[0], own[1], own[2],
+                                                                          own[3]};
+    }
+  });
+}
+
+struct UnpackParams {
+  Sweep sweep;
+  core::Matrix packed;
+  core::Destination out;
+};
+
+__global__ void __launch_bounds__(kSweepThreads) unpack_kernel(const UnpackParams params) {
+  ptx::begin_small_kernel();
+  params.sweep.for_each([&](BlockIndex at) {
+    store_block(params.out, params.packed.cols, at, load_codes(params.packed, at),
+                load_scale(params.packed, at));
+  });
+}
+
+struct CopyParams {
+  Sweep sweep;  ///< A cell is 8 elements.
+  core::Matrix from;
+  core::MutableArray to;
+  TierGate gate;
+};
+
+/// Moves bits, not values, so that even a NaN's payload survives.
+__global__ void __launch_bounds__(kSweepThreads) copy_kernel(const CopyParams params) {
+  ptx::begin_small_kernel();
+  const core::Array& from = params.from.values;
+  params.sweep.for_each([&](BlockIndex at) {
+    const std::int64_t col = at.block * 8;
+    const std::int64_t count = params.from.cols - col;
+    const auto* source =
+        static_cast<const std::uint16_t*>(from.data) + from.offset(at.group, at.row, col);
+    auto* target =
+        static_cast<std::uint16_t*>(params.to.data) + params.to.offset(at.group, at.row, col);
+    if (count >= 8 && has_vector_rows(from, 2) && has_vector_rows(params.to, 2)) {
+      *reinterpret_cast<uint4*>(target) = *reinterpret_cast<const uint4*>(source);
+      return;
+    }
+    for (int i = 0; i < 8 && i < count; ++i) {
+      target[i * params.to.col_stride] = source[i * from.col_stride];
+    }
+  });
+}
+
+__global__ void __launch_bounds__(kSweepThreads) split_kernel(const CopyParams params) {
+  ptx::begin_small_kernel();
+  if (!params.gate.is_open()) return;
+  const core::Array& from = params.from.values;
+  params.sweep.for_each([&](BlockIndex at) {
+    const std::int64_t col = at.block * 8;
+    const std::int64_t count = params.from.cols - col;
+    float high[8];
+    float low[8];
+    load_eight(from, from.offset(0, at.row, col), count, low);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      high[i] = __uint_as_float(__float_as_uint(low[i]) & 0xFFFF0000U);
+      low[i] = isinf(low[i]) ? 0 : low[i] - high[i];
+    }
+    store_eight(params.to, params.to.offset(0, at.row, col), count, high);
+    store_eight(params.to, params.to.offset(1, at.row, col), count, low);
+  });
+}
+
+void launch_copy(void (*kernel)(CopyParams), const core::Matrix& from, const core::MutableArray& to,
+                 TierGate gate, const Launcher& launcher) {
+  const Sweep sweep(from.groups, from.rows, core::ceil_div(from.cols, 8));
+  launcher.launch_tasks(kernel, sweep.tasks, kSweepThreads, {sweep, from, to, gate});
+}
+
+}  // namespace
+
+void pack_mxfp4(const core::Matrix& w, void* patches, GroupsInUse groups, TierGate gate,
+                const Launcher& launcher) {
+  const PatchGrid grid(w.rows, w.cols);
+  const Sweep sweep(w.groups, grid.down * kPatchSide / 2, grid.across);
+  launcher.launch_tasks(pack_kernel, sweep.tasks, kSweepThreads,
+                        {sweep, w, static_cast<std::byte*>(patches), groups, gate});
+}
+
+void unpack_mxfp4(const core::Matrix& packed, const core::Destination& out,
+                  const Launcher& launcher) {
+  const Sweep sweep = sweep_blocks(packed);
+  launcher.launch_tasks(unpack_kernel, sweep.tasks, kSweepThreads, {sweep, packed, out});
+}
+
+void copy_16_bit(const core::Matrix& from, const core::MutableArray& to, const Launcher& launcher) {
+  launch_copy(copy_kernel, from, to, {}, launcher);
+}
+
+void split_into_bf16(const core::Matrix& x, const core::MutableArray& terms, TierGate gate,
+                     const Launcher& launcher) {
+  launch_copy(split_kernel, x, terms, gate, launcher);
+}
+
+}  // namespace nybl::hopper

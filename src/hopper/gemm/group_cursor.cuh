@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+
+#include "hopper/ptx/sync.cuh"
+
+namespace nybl::hopper {
+
+/// Each lane gets `combine` over the values of all lanes up to its own.
+template <class T, class Combine>
+__device__ __forceinline__ T warp_scan(T value, int lane, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T below = __shfl_up_sync(ptx::kAllLanes, value, distance);
+    if (lane >= distance) value = combine(below, value);
+  }
+  return value;
+}
+
+/// Finds the group that holds a tile, for tiles in rising order. A warp keeps 32 groups in view,
+/// one to a lane, so there is no table to build and an empty group costs nothing.
+class GroupCursor {
+ public:
+  /// Brings the next 32 groups into view. `tiles_of` gives the tile count of a lane's group.
+  template <class TilesOf>
+  __device__ __forceinline__ void advance(int lane, TilesOf tiles_of) {
+    first_group_ += 32;
+    const std::uint32_t tiles = tiles_of(first_group_ + lane);
+    end_ = seen_ + warp_scan(tiles, lane, [](std::uint32_t a, std::uint32_t b) { return a + b; });
+    begin_ = end_ - tiles;
+    seen_ = __shfl_sync(ptx::kAllLanes, end_, 31);
+  }
+
+  __device__ bool has_seen_all(int groups) const { return first_group_ + 32 >= groups; }
+  __device__ std::uint32_t tiles_seen() const { return seen_; }
+  __device__ int first_group() const { return first_group_; }
+
+  /// The lane whose group holds `tile`, which must be in view.
+  __device__ int lane_of(std::uint32_t tile) const {
+    return __popc(__ballot_sync(ptx::kAllLanes, end_ <= tile));
+  }
+
+  __device__ std::uint32_t first_tile(int lane) const {
+    return __shfl_sync(ptx::kAllLanes, begin_, lane);
+  }
+
+ private:
+  int first_group_ = -32;
+  std::uint32_t begin_ = 0;
+  std::uint32_t end_ = 0;
+  std::uint32_t seen_ = 0;
+};
+
+}  // namespace nybl::hopper

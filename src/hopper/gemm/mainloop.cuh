@@ -1,0 +1,319 @@
+// The GEMM kernel. It is persistent: each block works through many tiles. One warpgroup, the
+// producer, schedules and loads; one or two consumers multiply and store. They meet in a ring of
+// stages, each with a barrier that says "full" and one that says "empty".
+//
+// It computes outᵀ = w·xᵀ, so tokens lie along wgmma's N, which comes in small steps.
+#pragma once
+
+#include "hopper/gemm/partial_sums.cuh"
+#include "hopper/gemm/stage_loader.cuh"
+#include "hopper/gemm/store.cuh"
+#include "hopper/ptx/wgmma.cuh"
+
+namespace nybl::hopper {
+
+/// One of a kernel's K loops: how many tokens it multiplies, and how its operands lie.
+template <int kTokens, bool kXIsMnMajor, bool kWIsMnMajor>
+struct Body {
+  static constexpr int kWidth = kTokens;
+  static constexpr bool kMnMajorX = kXIsMnMajor;
+  static constexpr bool kMnMajorW = kWIsMnMajor;
+};
+
+template <int kStages>
+struct RingPosition {
+  int stage = 0;
+  std::uint32_t lap = 0;  ///< Its parity is all that a barrier can tell.
+
+  __device__ void advance() {
+    if (++stage == kStages) {
+      stage = 0;
+      lap ^= 1;
+    }
+  }
+};
+
+template <class Tile, class Operands, class Scheduler, class Epilogue>
+class Mainloop {
+ public:
+  struct Shared {
+    typename Tile::StageX x[Tile::kStages];
+    typename Tile::StageW w[Tile::kStages];
+    std::byte staging[Tile::kConsumers][Tile::kStagingBytes];
+    typename Scheduler::Shared scheduler;
+    Work works[Tile::kStages];  ///< A work travels with its first stage.
+    ptx::Barrier full[Tile::kStages];
+    ptx::Barrier empty[Tile::kStages];
+  };
+  static_assert(sizeof(Shared) <= Tile::kSharedBytes);
+
+  __device__ Mainloop(const GemmParams& params, Shared& shared)
+      : params_(params),
+        shared_(shared),
+        seat_{ptx::uniform<int>(threadIdx.x / kWarpgroupThreads),
+              ptx::uniform<int>(threadIdx.x / 32 % 4), static_cast<int>(threadIdx.x % 32)} {}
+
+  __device__ __forceinline__ void run() {
+    if (params_.gate.found != nullptr) {
+      ptx::wait_for_previous_kernel();
+      if (!params_.gate.is_open()) return;
+    }
+    if (threadIdx.x < Tile::kStages) {
+      shared_.full[threadIdx.x].init(4);
+      shared_.empty[threadIdx.x].init(4 * Tile::kConsumers * cluster_size());
+      ptx::publish_to_async_proxy();
+    }
+    __syncthreads();
+    if (cluster_size() > 1) ptx::sync_cluster();
+
+    if (seat_.warpgroup == Tile::kConsumers) {
+      if constexpr (kMovesRegisters) ptx::shrink_registers<kProducerRegisters>();
+      produce();
+    } else {
+      if constexpr (kMovesRegisters) ptx::grow_registers<kConsumerRegisters>();
+      consume();
+    }
+    // A block's barriers must outlive the other blocks' last arrivals.
+    if (cluster_size() > 1) ptx::sync_cluster();
+  }
+
+ private:
+  using Activations = typename Operands::Activations;
+  using Weights = typename Operands::Weights;
+
+  static constexpr bool kMovesRegisters = Tile::kConsumers == 2 && Tile::kBlocksPerSm == 1;
+  static constexpr int kProducerRegisters = 40;
+  static constexpr int kConsumerRegisters = 232;
+
+  __device__ int cluster_size() const { return cluster_place(params_).size(); }
+
+  // ---- The producer. One warp could not issue a stage's copies in time, so four share them. ----
+
+  __device__ __forceinline__ void produce() {
+    if (params_.prefetch > 0) prefetch_first_weights();
+    ptx::wait_for_previous_kernel();
+
+    Scheduler scheduler(params_, shared_.scheduler, seat_);
+    Work work;
+    while (scheduler.next(work)) {
+      if (work.x_route == Route::by_hand || work.w_route == Route::by_hand) {
+        load_work<true>(scheduler, work);
+      } else {
+        load_work<false>(scheduler, work);
+      }
+    }
+
+    ptx::let_next_kernel_start();
+    shared_.empty[ring_.stage].wait(ring_.lap ^ 1);
+    if (ptx::elect_one_lane()) {
+      if (seat_.warp == 0) shared_.works[ring_.stage].chunks = kNoMoreWork;
+      shared_.full[ring_.stage].arrive();
+    }
+  }
+
+  __device__ StageLoad stage_load(const Work& work, int done) const {
+    return {work,
+            Scheduler::weight_group(work),
+            work.first_chunk + done,
+            min(work.chunks - done, Tile::kChunks),
+            params_.log_x_terms,
+            cluster_place(params_),
+            shared_.full[ring_.stage]};
+  }
+
+  /// A warp loads at most one slab. The first warps have more activations to load, so they get none
+  /// if there are few.
+  __device__ int my_slab() const { return 3 - seat_.warp; }
+
+  static __device__ bool has_slab(const Work& work, int slab) {
+    return slab < Tile::kAllSlabs && Tile::first_feature(slab) < work.region.features;
+  }
+
+  template <bool kSomeByHand>
+  __device__ __forceinline__ void load_work(const Scheduler& scheduler, const Work& work) {
+    const bool x_by_hand = kSomeByHand && work.x_route == Route::by_hand;
+    const bool w_by_hand = kSomeByHand && work.w_route == Route::by_hand;
+    const bool loads_x = work.chunks > 0 && !x_by_hand;
+    const bool loads_w = work.chunks > 0 && !w_by_hand && has_slab(work, my_slab());
+    const Input x = scheduler.input(kX);
+    const Input w = scheduler.input(kW + Tile::matrix(my_slab()));
+    int done = 0;
+#pragma unroll 1
+    do {
+      const StageLoad load = stage_load(work, done);
+      shared_.empty[ring_.stage].wait(ring_.lap ^ 1);
+      if constexpr (kSomeByHand) copy_by_hand(scheduler, load);
+      if (ptx::elect_one_lane()) {
+        int bytes = 0;
+        if (loads_w) bytes += Weights::load(shared_.w[ring_.stage], my_slab(), w, load);
+        if (loads_x) bytes += Activations::load(shared_.x[ring_.stage], seat_.warp, x, load);
+        if (done == 0 && seat_.warp == 0) shared_.works[ring_.stage] = work;
+        load.full.arrive_expecting(bytes);
+      }
+      __syncwarp();
+      ring_.advance();
+      done += Tile::kChunks;
+    } while (done < work.chunks);
+  }
+
+  __device__ __forceinline__ void copy_by_hand(const Scheduler& scheduler, const StageLoad& load) {
+    if (Operands::kAnyXRoute && load.work.x_route == Route::by_hand) {
+      Activations::copy(shared_.x[ring_.stage], scheduler.input(kX), load, seat_);
+    }
+    if constexpr (Operands::kAnyWRoute) {
+#pragma unroll 1
+      for (int slab = 0; load.work.w_route == Route::by_hand && has_slab(load.work, slab); ++slab) {
+        Weights::copy(shared_.w[ring_.stage], slab, scheduler.input(kW + Tile::matrix(slab)), load,
+                      seat_);
+      }
+    }
+    ptx::publish_to_async_proxy();
+    __syncwarp();
+  }
+
+  /// The previous kernel may still be writing any input, even `ends`. But L2 is coherent and ends
+  /// are clamped, so the worst that an early look can do is fetch the wrong weights.
+  __device__ __forceinline__ void prefetch_first_weights() {
+    if constexpr (Scheduler::kCanLookAhead) {
+      Scheduler scheduler(params_, shared_.scheduler, seat_);
+      Work work;
+      if (scheduler.next(work) && has_slab(work, my_slab()) && ptx::elect_one_lane()) {
+        if (work.x_route != Route::by_hand) ptx::prefetch_map(scheduler.input(kX).map);
+        const Input w = scheduler.input(kW + Tile::matrix(my_slab()));
+#pragma unroll 1
+        for (int done = 0; done < min(work.chunks, params_.prefetch); done += Tile::kChunks) {
+          Weights::prefetch(my_slab(), w, stage_load(work, done));
+        }
+      }
+      __syncwarp();
+    }
+  }
+
+  // ---- The consumers. They touch memory only after a stage is full, and so after the wait. ----
+
+  __device__ __forceinline__ void consume() {
+    while (true) {
+      shared_.full[ring_.stage].wait(ring_.lap);
+      const Work work = shared_.works[ring_.stage].uniform();
+      if (work.chunks == kNoMoreWork) return;
+      const int first_feature = Tile::first_feature(seat_.warpgroup * Tile::kSlabs);
+      const int tokens = first_feature < work.region.features ? work.region.tokens : 0;
+      if (tokens == 0) {
+        for_each_stage(work, [](const Stage<Tile>&, auto release) { release(); }, [] {});
+        continue;
+      }
+
+      const Epilogue epilogue(params_, work, seat_.afresh());
+      Operands operands(params_, seat_.afresh());
+      typename Tile::Accumulators accumulators = {};
+      pin<Tile::kTokens>(accumulators);
+      choose_body(work, tokens, [&]<class Body>(Body) {
+        for_each_stage(
+            work,
+            [&](const Stage<Tile>& stage, auto release_previous) {
+              operands.template multiply<Body>(accumulators, stage, release_previous);
+            },
+            [] { ptx::mma_wait<0>(); });
+        pin<Body::kWidth>(accumulators);
+      });
+      typename Tile::Sums sums;
+#pragma unroll
+      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+#pragma unroll
+        for (int i = 0; i < Tile::kTokens / 2; ++i) {
+          sums[slab][i] = __uint_as_float(accumulators[slab][i]);
+        }
+      }
+      operands.finish(sums, work);
+
+      const PartialSums<Tile> partial_sums(params_, seat_.afresh());
+      if (Scheduler::kCanSplit && work.helpers == kHelper) {
+        partial_sums.send(sums, work);
+        continue;
+      }
+      if (Scheduler::kCanSplit && work.helpers > 0) partial_sums.collect(sums, work);
+      TileStore<Tile, Epilogue>(epilogue, Scheduler::output(params_, work), work.region,
+                                shared_.staging[seat_.warpgroup], seat_.afresh())
+          .store(sums);
+      __syncwarp();
+    }
+  }
+
+  /// A stage's wgmmas run on into the next stage, so `multiply` says when the one before is free.
+  template <class Multiply, class Drain>
+  __device__ __forceinline__ void for_each_stage(const Work& work, Multiply multiply, Drain drain) {
+    int previous = ring_.stage;
+    if (work.chunks == 0) ring_.advance();
+#pragma unroll 1
+    for (int done = 0; done < work.chunks; done += Tile::kChunks) {
+      shared_.full[ring_.stage].wait(ring_.lap);
+      multiply(Stage<Tile>{shared_.x[ring_.stage],
+                           shared_.w[ring_.stage] + seat_.warpgroup * Tile::kSlabs,
+                           Tile::kChunks == 1 ? 1 : min(work.chunks - done, Tile::kChunks)},
+               [&] { release(previous, done > 0); });
+      previous = ring_.stage;
+      ring_.advance();
+    }
+    drain();
+    release(previous, true);
+  }
+
+  /// Any block of the cluster may write this block's stage, so each of them must know it is free.
+  __device__ __forceinline__ void release(int stage, bool held) {
+    __syncwarp();
+    shared_.empty[stage].arrive_in_cluster(seat_.lane, held ? cluster_size() : 0);
+  }
+
+  /// Runs the narrowest loop that covers the tokens. Transposed operands get fewer widths.
+  template <class Run>
+  static __device__ __forceinline__ void choose_body(const Work& work, int tokens, Run run) {
+    const bool mn_major_x = work.x_route == Route::mn_major;
+    const bool mn_major_w = work.w_route == Route::mn_major;
+    if constexpr (Operands::kAnyXRoute && Tile::kTokens >= kSlabRows) {
+      if (mn_major_x) {
+        if constexpr (Operands::kAnyWRoute) {
+          if (mn_major_w) return run(Body<Tile::kTokens, true, true>{});
+        }
+        return run(Body<Tile::kTokens, true, false>{});
+      }
+    }
+    if constexpr (Operands::kAnyWRoute) {
+      if (mn_major_w) return choose_width<64, 64, true>(tokens, run);
+    }
+    choose_width<16, 32, false>(tokens, run);
+  }
+
+  template <int kWidth, int kStep, bool kMnMajorW, class Run>
+  static __device__ __forceinline__ void choose_width(int tokens, Run run) {
+    if constexpr (kWidth >= Tile::kTokens) {
+      run(Body<Tile::kTokens, false, kMnMajorW>{});
+    } else if (tokens <= kWidth) {
+      run(Body<kWidth, false, kMnMajorW>{});
+    } else {
+      choose_width<(kWidth / kStep + 1) * kStep, kStep, kMnMajorW>(tokens, run);
+    }
+  }
+
+  template <int kWidth>
+  static __device__ __forceinline__ void pin(typename Tile::Accumulators& sums) {
+#pragma unroll
+    for (int i = 0; i < Tile::kSlabs * kWidth / 2; ++i) {
+      ptx::pin(sums[i % Tile::kSlabs][i / Tile::kSlabs]);
+    }
+  }
+
+  const GemmParams& params_;
+  Shared& shared_;
+  Seat seat_;
+  RingPosition<Tile::kStages> ring_;
+};
+
+template <class Tile, class Operands, class Scheduler, class Epilogue>
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
+    gemm(const __grid_constant__ GemmParams params) {
+  using Loop = Mainloop<Tile, Operands, Scheduler, Epilogue>;
+  extern __shared__ __align__(1024) std::byte memory[];
+  Loop(params, *reinterpret_cast<typename Loop::Shared*>(memory)).run();
+}
+
+}  // namespace nybl::hopper

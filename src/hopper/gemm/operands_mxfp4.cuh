@@ -1,0 +1,143 @@
+// Packed MXFP4 weights against BF16 activations. Weights stay at four bits in the stage, and each
+// thread decodes its own share into wgmma's A registers.
+#pragma once
+
+#include "hopper/decode.cuh"
+#include "hopper/gemm/stage_loader.cuh"
+
+namespace nybl::hopper {
+
+/// A slab's chunks are neighbouring patches, so they are one copy and need no tensor map.
+template <class Tile>
+struct PatchWeights {
+  static __device__ __forceinline__ int load(typename Tile::StageW& stage, int slab, const Input& w,
+                                             const StageLoad& load) {
+    const Sharing sharing = Sharing::of_weights(load.place);
+    if (sharing.is_mine(slab)) {
+      ptx::load_bytes(stage[slab], source(slab, w, load), bytes(load), load.full,
+                      sharing.receivers);
+    }
+    return bytes(load);
+  }
+
+  static __device__ __forceinline__ void prefetch(int slab, const Input& w, const StageLoad& load) {
+    ptx::prefetch_bytes(source(slab, w, load), bytes(load));
+  }
+
+ private:
+  /// The array's rows are rows of patches, and its strides count bytes.
+  static __device__ const std::byte* source(int slab, const Input& w, const StageLoad& load) {
+    const unsigned feature = load.work.region.feature + Tile::first_feature(slab);
+    return static_cast<const std::byte*>(w.array.data) +
+           w.array.offset(load.weight_group, feature / kPatchSide, 0) +
+           std::int64_t{load.first_chunk >> load.log_x_terms} * kPatchBytes;
+  }
+
+  static __device__ int bytes(const StageLoad& load) {
+    return ((load.chunks + load.log_x_terms) >> load.log_x_terms) * kPatchBytes;
+  }
+};
+
+template <class Tile>
+class OperandsMxfp4 {
+ public:
+  using Activations = SwizzledActivations<Tile, 64>;
+  using Weights = PatchWeights<Tile>;
+  static constexpr bool kAnyXRoute = true;
+  static constexpr bool kAnyWRoute = false;
+
+  __device__ OperandsMxfp4(const GemmParams& params, Seat seat)
+      : seat_(seat), log_x_terms_(params.log_x_terms) {}
+
+  template <class Body, class Release>
+  __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums, const Stage<Tile>& stage,
+                                           Release release_previous) {
+    Share next = load_share(stage, 0, 0);
+    if (stage.chunks == Tile::kChunks && !has_large_scale(stage)) {
+#pragma unroll
+      for (int i = 0; i < kPatches; ++i) {
+        const Share share = next;
+        if (i + 1 < kPatches) next = load_share(stage, (i + 1) / kSlabs, (i + 1) % kSlabs);
+        multiply_patch<Body, false>(sums[i % kSlabs], share, stage.x_tile(i / kSlabs));
+        if (i == 0) release_previous();
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int chunk = 0; chunk < stage.chunks; ++chunk) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        multiply_patch<Body, true>(sums[slab], load_share(stage, chunk, slab), stage.x_tile(chunk));
+      }
+    }
+    release_previous();
+  }
+
+  __device__ void finish(typename Tile::Sums&, const Work&) {}
+
+ private:
+  static constexpr int kSlabs = Tile::kSlabs;
+  static constexpr int kPatches = kSlabs * Tile::kChunks;
+  static_assert(kPatches <= 4, "a warp checks four patches' scales with one load");
+
+  /// What one thread decodes of a patch.
+  struct Share {
+    uint4 codes;
+    std::uint32_t scales;
+  };
+
+  __device__ Share load_share(const Stage<Tile>& stage, int chunk, int slab) const {
+    const std::byte* patch = stage.slabs[slab][chunk >> log_x_terms_];
+    return {reinterpret_cast<const uint4*>(patch)[seat_.thread()],
+            reinterpret_cast<const std::uint32_t*>(patch + kPatchCodeBytes)[seat_.thread() / 4]};
+  }
+
+  /// Every warp looks at all the scales, since a warpgroup must agree on its wgmmas.
+  __device__ bool has_large_scale(const Stage<Tile>& stage) const {
+    const int patch = seat_.lane / 8 % kPatches;
+    const std::byte* bytes =
+        stage.slabs[patch / Tile::kChunks][patch % Tile::kChunks >> log_x_terms_];
+    const uint4 scales = reinterpret_cast<const uint4*>(bytes + kPatchCodeBytes)[seat_.lane % 8];
+    return __any_sync(ptx::kAllLanes, (scales.x | scales.y | scales.z | scales.w) & 0x80808080U);
+  }
+
+  /// A patch is two MX blocks, and each is decoded while the tensor cores read the one before.
+  /// Extracted pairs are 2^126 too small. Up to byte 127 a scale has room to make up for that, so
+  /// one multiplication does it all; larger scales take two.
+  template <class Body, bool kAnyScale>
+  static __device__ __forceinline__ void multiply_patch(std::uint32_t (&sums)[Tile::kTokens / 2],
+                                                        const Share& share, std::uint64_t x_tile) {
+    const std::uint32_t words[] = {share.codes.x, share.codes.y, share.codes.z, share.codes.w};
+#pragma unroll
+    for (int block = 0; block < 2; ++block) {
+      std::uint32_t fragments[2][4];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int index = 2 * block + half;
+        const std::uint32_t factor =
+            kAnyScale ? scale_pair(__byte_perm(share.scales, 0, 0x4440 + index))
+                      : __byte_perm(share.scales + 0x7E7E7E7EU, 0, 0x4040 + 0x0101 * index) << 7;
+#pragma unroll
+        for (int p = 0; p < 4; ++p) {
+          const std::uint32_t pair = extract_pair(words[index], p);
+          std::uint32_t& fragment = fragments[p / 2][p % 2 * 2 + half];
+          fragment = multiply_pairs(kAnyScale ? normalize_pair(pair) : pair, factor);
+          ptx::pin(fragment);
+        }
+      }
+      ptx::mma_fence();
+#pragma unroll
+      for (int step = 0; step < 2; ++step) {
+        ptx::Mma<Body::kWidth>::template from_registers<ptx::MmaType::bf16, Body::kMnMajorX>(
+            sums, fragments[step], ptx::advance_k<Body::kMnMajorX>(x_tile, 2 * block + step));
+      }
+      ptx::mma_commit();
+      ptx::mma_wait<1>();
+    }
+  }
+
+  Seat seat_;
+  int log_x_terms_;
+};
+
+}  // namespace nybl::hopper

@@ -1,0 +1,88 @@
+// The one argument of every GEMM kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/problem.h"
+#include "hopper/gemm/schedule.h"
+#include "hopper/gemm/tiles.h"
+#include "hopper/tier.h"
+
+namespace nybl::hopper {
+
+/// How an operand reaches shared memory: by TMA, as it lies, or element by element.
+enum class Route : std::uint8_t { k_major, mn_major, by_hand };
+
+/// The route for a matrix of `rows` × `cols` elements of `element_bytes`. TMA needs one dense
+/// dimension, and the start and all other strides at multiples of 16 bytes.
+NYBL_HOST_DEVICE Route route_for(const core::Array& array, std::int64_t groups, std::int64_t rows,
+                                 std::int64_t cols, int element_bytes) {
+  const auto fits = [element_bytes](std::int64_t size, std::int64_t stride) {
+    return size <= 1 || (stride > 0 && stride < 1LL << 38 && stride * element_bytes % 16 == 0);
+  };
+  if (reinterpret_cast<std::uintptr_t>(array.data) % 16 != 0 || !fits(groups, array.group_stride)) {
+    return Route::by_hand;
+  }
+  if (array.col_stride == 1 && fits(rows, array.row_stride)) return Route::k_major;
+  if (array.row_stride == 1 && fits(cols, array.col_stride)) return Route::mn_major;
+  return Route::by_hand;
+}
+
+/// Room for the partial sums of split tiles: a slot for each block, and a flag for each warp.
+inline constexpr int kMaxBlocks = 144;
+inline constexpr int kFlagsPerBlock = 8;
+inline constexpr std::size_t kPartialSumBytes = std::size_t{kMaxBlocks} << 17;
+
+struct SplitScratch {
+  float* sums = nullptr;
+  std::uint64_t* flags = nullptr;
+  /// What a raised flag holds. It is 64 random bits, so a dirty workspace needs no clearing.
+  std::uint64_t raised = 0;
+};
+
+/// Each block of a list rewrites tensor maps of its own, in a ring that outlasts its stages.
+inline constexpr int kListMapSlots = 16;
+
+struct ListParams {
+  const DeviceListProblem* problems = nullptr;
+  CUtensorMap* maps = nullptr;  ///< [block][slot][x, w]
+  TensormapUpdate update = TensormapUpdate::smem;
+};
+
+inline constexpr int kX = 0, kW = 1, kUp = 2;
+
+struct GemmParams {
+  CUtensorMap maps[3];  ///< Indexed by kX, kW, kUp, like `inputs`.
+  core::Array inputs[3];
+  Route x_route = Route::k_major;
+  Route w_route = Route::k_major;
+  /// 1 where x is a sum of two terms: its chunks then alternate between two groups of its map.
+  int log_x_terms = 0;
+
+  int m = 0;
+  int n = 0;
+  int k = 0;
+  int chunks = 0;
+  int groups = 1;  ///< Or a list's problems.
+  core::Array ends{};
+  bool zero_tail = false;
+  int prefetch = 0;  ///< Chunks of weights to ask L2 for while the previous kernel ends.
+  ListParams list{};
+
+  int log_cluster_m = 0;
+  int log_cluster_n = 0;
+  SplitPolicy split{};
+  SplitScratch scratch{};
+  TierGate gate{};
+
+  const float* x_factors = nullptr;  ///< For 8-bit operands: [m], and [groups][n] twice.
+  const float* w_factors[2] = {};
+  core::Array biases[2];
+  Activation activation{};
+  core::MutableArray out{};
+};
+
+}  // namespace nybl::hopper

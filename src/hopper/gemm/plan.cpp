@@ -1,0 +1,218 @@
+#include "hopper/gemm/plan.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdlib>
+#include <limits>
+
+#include "core/backend.h"
+
+namespace nybl::hopper {
+double knob(const char* name, double fallback) {
+  const char* text = std::getenv(name);
+  return text ? std::atof(text) : fallback;
+}
+namespace {
+
+// The card, in bytes a cycle and in cycles, as measured on an H100 SXM.
+constexpr double kDramRate = 1750;
+constexpr double kL2Rate = 3000;
+constexpr double kSmRate = 50;
+constexpr double kStageCycles = 150;
+constexpr double kHandoverCycles = 2000;
+constexpr double kClusterCycles = 800;
+constexpr int kMaxTailPieces = 16;
+constexpr int kPrefetchBytes = 64 << 10;
+
+/// Calls `visit(tile index, config)` for every tile and cluster, with the other fields left empty.
+template <class Visit>
+void for_each_shape(Format format, Family family, Visit visit) {
+  for (int index = 0; index < kTileCount; ++index) {
+    const TileLayout tile = tile_layout(format, family, index);
+    if (!tile.exists) continue;
+    for (const Cluster cluster : {Cluster{1, 1}, Cluster{1, 2}, Cluster{2, 1}, Cluster{2, 2}}) {
+      // Narrow tiles are for products that wait on DRAM, where sharing loads gains nothing.
+      if (tile.tokens < 64 && cluster != Cluster{}) continue;
+      visit(index, tile,
+            Config{.tile_m = tile.tokens,
+                   .tile_n = tile.features,
+                   .tile_k = tile.chunks * chunk_elements(format),
+                   .cluster = cluster});
+    }
+  }
+}
+
+/// The cost of a tile and a cluster on one workload.
+class Estimate {
+ public:
+  Estimate(const Workload& work, const TileLayout& tile, Cluster cluster)
+      : work_(work),
+        tile_(tile),
+        cluster_(cluster),
+        slabs_(tile.consumers * tile.slabs),
+        workers_(cluster.m * cluster.n == 4 ? work.sm_count * 10 / 44
+                                            : work.sm_count / (cluster.m * cluster.n)) {
+    if (work.groups == 1) {
+      add_groups(1, static_cast<double>(work.tokens));
+      return;
+    }
+    // Routers favour some experts: these are the quartiles of their loads over the mean.
+    const double mean = static_cast<double>(work.tokens) / work.groups;
+    for (const double share : {0.25, 0.65, 1.1, 2.0}) {
+      const double busy = 1 - std::exp(-mean * share);
+      add_groups(busy * work.groups / 4, mean * share / busy);
+    }
+  }
+
+  SplitPolicy split() const {
+    if (work_.wanted.split_k) return {.pieces = *work_.wanted.split_k};
+    constexpr int kMaxChunks = 1 << 22;  // Keeps the schedule's arithmetic within 32 bits.
+    if (work_.batch_invariant || work_.family == Family::list || work_.chunks == 0 ||
+        work_.chunks > kMaxChunks) {
+      return {};
+    }
+    const double tile_cycles = chunk_cycles() * work_.chunks;
+    const double dram_cycles_per_tile = weight_bytes_ / tiles_ / kDramRate;
+    return {.tail_pieces = static_cast<int>(knob("NK_PIECES", std::clamp(
+                static_cast<int>(std::sqrt(tile_cycles / piece_cycles())), 1, kMaxTailPieces))),
+            // With this many tiles left DRAM is busy anyway.
+            .tail_tiles = static_cast<int>(knob("NK_TAIL", std::min(tile_cycles / dram_cycles_per_tile, 1e3))),
+            .tail_cost = static_cast<int>(knob("NK_COST", 1) * (kHandoverCycles + 2 * piece_cycles()) /
+                                          (chunk_cycles() * tile_.chunks))};
+  }
+
+  double cycles(const SplitPolicy& split) const {
+    const auto tiles = static_cast<std::int64_t>(std::ceil(tiles_ - 1e-6));
+    const int teams = workers_ / split.pieces;
+    const auto left = static_cast<std::uint32_t>(tiles % teams);
+    const auto full_waves = static_cast<double>(tiles / teams);
+    const auto [full, full_after] = wave_cycles(teams, split);
+    const auto [last, last_after] = wave_cycles(left, split);
+    const double busy = full_waves * (full + full_after) + last + last_after;
+    const double streaming = weight_bytes_ / kDramRate + (left > 0 ? last_after : full_after);
+    // Neither limit hides the other entirely.
+    return std::max(busy, streaming) + 0.1 * std::min(busy, streaming) +
+           (cluster_ != Cluster{} ? kClusterCycles : 0);
+  }
+
+ private:
+  void add_groups(double count, double rows) {
+    const double down = std::ceil(rows / (tile_.tokens * cluster_.m));
+    const auto across =
+        static_cast<double>(core::ceil_div(work_.features, tile_.features * cluster_.n));
+    const double each = rows / (down * cluster_.m);
+    const double width = each <= 16 ? 16 : std::ceil(each / kTokenStep) * kTokenStep;
+    const double tiles = count * down * across;
+    const double w_bytes = slabs_ * tile_.slab_bytes;
+    const double x_bytes = std::max<double>(width, tile_.token_step) * kChunkBytes;
+    tiles_ += tiles;
+    widths_ += tiles * width;
+    sm_cycles_ += tiles * std::max({multiply_cycles(width), (w_bytes + x_bytes) / kSmRate,
+                                    kStageCycles / tile_.chunks});
+    l2_bytes_ += tiles * (w_bytes * cluster_.n + x_bytes * cluster_.m);
+    weight_bytes_ += count * static_cast<double>(core::ceil_div(work_.features, kSlabRows)) *
+                     tile_.matrices * tile_.slab_bytes * work_.chunks;
+  }
+
+  /// For one chunk. Narrow wgmmas wait on shared memory, or on decoding.
+  double multiply_cycles(double width) const {
+    const double tensor_cores = 2 * width;
+    if (work_.format != Format::mxfp4) return slabs_ * std::max(tensor_cores, 72 + 1.15 * width);
+    const double decoding = tile_.consumers == 2 ? 100 : 170;
+    return slabs_ * std::max(tensor_cores + decoding / 4, decoding + tensor_cores / 4);
+  }
+
+  double chunk_cycles(double busy_workers) const {
+    return std::max(sm_cycles_, l2_bytes_ * busy_workers / kL2Rate) / tiles_;
+  }
+  double chunk_cycles() const { return chunk_cycles(std::min<double>(workers_, tiles_)); }
+
+  double sum_bytes() const { return widths_ / tiles_ * slabs_ * kSlabRows * sizeof(float); }
+  double piece_cycles() const { return 100 + sum_bytes() / kSmRate; }
+
+  /// The K loops of a wave of `tiles`, and what follows them.
+  std::array<double, 2> wave_cycles(std::uint32_t tiles, const SplitPolicy& split) const {
+    Piece first{};
+    if (!PieceSchedule(tiles, work_.chunks, tile_.chunks, split, 0, workers_).next(first)) return {};
+    const double pieces = first.chunks > 0 ? static_cast<double>(work_.chunks) / first.chunks : 1;
+    const double store = 400 + sum_bytes() / tile_.matrices / 64;
+    const double handover =
+        first.helpers > 0 ? kHandoverCycles + (first.helpers + 1) * piece_cycles() : 0;
+    return {first.chunks * chunk_cycles(tiles * pieces), store + handover};
+  }
+
+  const Workload& work_;
+  const TileLayout& tile_;
+  Cluster cluster_;
+  int slabs_;
+  int workers_;
+  double tiles_ = 0;
+  double widths_ = 0;     ///< This and the next two are sums over the tiles, for one chunk.
+  double sm_cycles_ = 0;
+  double l2_bytes_ = 0;
+  double weight_bytes_ = 0;
+};
+
+Plan search(const Workload& work) {
+  Config shape = work.wanted;
+  shape.split_k.reset();
+  shape.tensormap_update.reset();
+  Plan best{.cycles = std::numeric_limits<double>::infinity()};
+  for_each_shape(work.format, work.family,
+                 [&](int index, const TileLayout& tile, const Config& config) {
+                   if (!core::agrees(shape, config)) return;
+                   const Cluster cluster = config.cluster.value_or(Cluster{});
+                   const Estimate estimate(work, tile, cluster);
+                   const SplitPolicy split = estimate.split();
+                   const double cycles = estimate.cycles(split);
+                   if (cycles < best.cycles) best = {index, tile, cluster, split, 0, cycles};
+                 });
+  const TileLayout& tile = best.tile;
+  best.prefetch_chunks = static_cast<int>(knob("NK_PREFETCH", kPrefetchBytes)) / (tile.consumers * tile.slabs * tile.slab_bytes);
+  return best;
+}
+
+}  // namespace
+
+std::vector<Config> configs(Format format, Family family) {
+  std::vector<Config> all;
+  for_each_shape(format, family, [&](int, const TileLayout&, Config config) {
+    if (family == Family::list) {
+      config.split_k = 1;
+      for (const auto update : {TensormapUpdate::smem, TensormapUpdate::gmem}) {
+        config.tensormap_update = update;
+        all.push_back(config);
+      }
+      return;
+    }
+    all.push_back(config);
+    for (const int pieces : {1, 2, 4, 8}) {
+      config.split_k = pieces;
+      all.push_back(config);
+    }
+  });
+  return all;
+}
+
+bool offers(Format format, Family family, const Config& wanted) {
+  return wanted == Config{} || std::ranges::any_of(configs(format, family), [&](const Config& c) {
+           return core::agrees(wanted, c);
+         });
+}
+
+Plan plan(const Workload& workload) {
+  if (knob("NK_NOCACHE", 0) != 0) return search(workload);
+  // A model asks for the same few plans over and over.
+  constexpr std::size_t kRemembered = 16;
+  thread_local std::array<std::pair<Workload, Plan>, kRemembered> recent;
+  thread_local std::size_t oldest = 0;
+  for (const auto& [known, answer] : recent) {
+    if (known == workload) return answer;
+  }
+  auto& entry = recent[oldest++ % kRemembered];
+  entry = {workload, search(workload)};
+  return entry.second;
+}
+
+}  // namespace nybl::hopper

@@ -1,0 +1,45 @@
+// Chooses a tile, a cluster and a split for a product. This is plain host arithmetic.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "hopper/gemm/schedule.h"
+#include "hopper/gemm/tiles.h"
+#include "nybl/options.h"
+
+namespace nybl::hopper {
+
+/// What the host knows of a launch. Where `groups` is above 1 it does not know their sizes.
+struct Workload {
+  Format format = Format::bf16;
+  Family family = Family::linear;
+  std::int64_t tokens = 0;
+  std::int64_t features = 0;
+  int chunks = 0;
+  int groups = 1;
+  bool batch_invariant = false;
+  Config wanted{};
+  int sm_count = 0;
+
+  bool operator==(const Workload&) const = default;
+};
+
+struct Plan {
+  int tile_index = 0;
+  TileLayout tile{};
+  Cluster cluster{};
+  SplitPolicy split{};
+  int prefetch_chunks = 0;
+  double cycles = 0;  ///< Predicted.
+};
+
+/// An empty `split_k` stands for cutting only the last wave's tiles, where that pays.
+std::vector<Config> configs(Format format, Family family);
+
+bool offers(Format format, Family family, const Config& wanted);
+
+/// The fastest plan by the cost model, among those that agree with `wanted`. There must be one.
+Plan plan(const Workload& workload);
+
+}  // namespace nybl::hopper

@@ -1,0 +1,118 @@
+// The table of tiles, from which the kernels, the planner and `configs` all follow.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "hopper/packed_layout.h"
+
+namespace nybl::hopper {
+
+/// What the kernel's stages hold. `mxfp4` is packed weights against BF16 activations.
+enum class Format : std::uint8_t { bf16, f16, mxfp4, int8, fp8 };
+
+/// A scheduler and an epilogue.
+enum class Family : std::uint8_t { linear, gated, list };
+
+/// K advances in chunks: 128 bytes of a row of activations, which is one swizzle span.
+inline constexpr int kChunkBytes = 128;
+/// Weights are wgmma's A operand, which comes in slabs of 64 rows.
+inline constexpr int kSlabRows = 64;
+inline constexpr int kWarpgroupThreads = 128;
+/// Activations are loaded, and outputs stored, this many tokens at a time.
+inline constexpr int kTokenStep = 32;
+
+constexpr bool is_8_bit(Format format) { return format == Format::int8 || format == Format::fp8; }
+constexpr int chunk_elements(Format format) { return is_8_bit(format) ? 128 : 64; }
+
+struct TileShape {
+  int tokens;
+  int features;
+  int chunks;  ///< In a stage.
+  unsigned uses;
+};
+
+inline constexpr unsigned kFor16Bit = 1, kForMxfp4 = 2, kFor8Bit = 4, kForLists = 8;
+
+inline constexpr std::array kTileShapes{
+    TileShape{16, 64, 1, kFor16Bit | kForMxfp4},
+    TileShape{16, 64, 2, kFor16Bit},
+    TileShape{16, 128, 2, kForMxfp4},
+    TileShape{16, 128, 4, kForMxfp4},
+    TileShape{16, 256, 2, kForMxfp4},
+    TileShape{32, 64, 1, kFor16Bit},
+    TileShape{32, 128, 2, kForMxfp4},
+    TileShape{64, 64, 1, kFor16Bit | kForMxfp4 | kForLists},
+    TileShape{64, 128, 1, kFor16Bit},
+    TileShape{64, 128, 2, kForMxfp4},
+    TileShape{64, 256, 2, kForMxfp4},
+    TileShape{128, 64, 1, kFor16Bit | kForLists},
+    TileShape{128, 128, 1, kFor16Bit | kForMxfp4 | kFor8Bit | kForLists},
+    TileShape{128, 256, 1, kFor16Bit | kForMxfp4 | kFor8Bit | kForLists},
+    TileShape{256, 128, 1, kFor16Bit | kForMxfp4 | kFor8Bit | kForLists},
+};
+inline constexpr int kTileCount = kTileShapes.size();
+
+/// How a kernel spends its threads and its shared memory on a tile.
+struct TileLayout {
+  bool exists;
+  int tokens;
+  int features;
+  int chunks;
+  int matrices;       ///< 2 where gate and up are multiplied side by side.
+  int consumers;      ///< Warpgroups that multiply.
+  int slabs;          ///< Of weights, for each consumer.
+  int token_step;     ///< `kTokenStep`, or the whole of a smaller tile.
+  int slab_bytes;     ///< Of one slab's one chunk.
+  int stage_bytes;    ///< Of activations and weights together.
+  int staging_bytes;  ///< For each consumer's epilogue.
+  int blocks_per_sm;
+  int stages;
+  int shared_bytes;
+  int threads;
+};
+
+constexpr TileLayout tile_layout(Format format, Family family, int index) {
+  constexpr int kSmBytes = 228 << 10, kReservedPerBlock = 1024, kBookkeepingBytes = 1024;
+  constexpr int kMaxStages = 12, kMaxSums = 128, kMaxSumsWhenSharing = 32;
+
+  const TileShape shape = kTileShapes.at(index);
+  TileLayout tile{};
+  tile.tokens = shape.tokens;
+  tile.features = shape.features;
+  tile.chunks = shape.chunks;
+  tile.matrices = family == Family::gated ? 2 : 1;
+  tile.consumers = std::min(shape.features / kSlabRows, 2);
+  tile.slabs = shape.features / kSlabRows / tile.consumers * tile.matrices;
+  tile.threads = (tile.consumers + 1) * kWarpgroupThreads;
+  tile.token_step = std::min(shape.tokens, kTokenStep);
+  tile.slab_bytes = format == Format::mxfp4 ? kPatchBytes : kSlabRows * kChunkBytes;
+  tile.stage_bytes =
+      shape.chunks * (shape.tokens * kChunkBytes + tile.consumers * tile.slabs * tile.slab_bytes);
+  tile.staging_bytes = tile.token_step * kSlabRows * int{sizeof(float)};
+
+  // Small tiles leave room for a second block, so that the next kernel starts while this one ends.
+  const int fixed_bytes = kBookkeepingBytes + tile.consumers * tile.staging_bytes;
+  const auto stages_with = [&](int blocks) {
+    return std::min((kSmBytes / blocks - kReservedPerBlock - fixed_bytes) / tile.stage_bytes,
+                    kMaxStages);
+  };
+  const int sums = tile.slabs * shape.tokens / 2;
+  tile.blocks_per_sm = sums <= kMaxSumsWhenSharing && stages_with(2) >= 4 ? 2 : 1;
+  tile.stages = stages_with(tile.blocks_per_sm);
+  tile.shared_bytes = fixed_bytes + tile.stages * tile.stage_bytes;
+
+  const unsigned use = family == Family::list    ? kForLists
+                       : format == Format::mxfp4 ? kForMxfp4
+                       : is_8_bit(format)        ? kFor8Bit
+                                                 : kFor16Bit;
+  tile.exists = (shape.uses & use) != 0 && tile.slabs <= 2 && tile.slabs * tile.chunks <= 4 && sums <= kMaxSums;
+  return tile;
+}
+
+/// The kernel for a row of the table, or null. Defined in instantiate.cuh.
+template <Format kFormat, Family kFamily>
+const void* gemm_kernel(int tile_index);
+
+}  // namespace nybl::hopper

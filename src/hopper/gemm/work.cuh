@@ -1,0 +1,124 @@
+// What the mainloop and its policies say to each other.
+#pragma once
+
+#include <cuda/std/array>
+#include <cuda/std/bit>
+
+#include "hopper/gemm/params.h"
+#include "hopper/ptx/wgmma.cuh"
+
+namespace nybl::hopper {
+
+/// A row of the tile table as a type.
+template <Format kFormat, Family kFamily, int kIndex>
+struct Tile {
+  static constexpr TileLayout kLayout = tile_layout(kFormat, kFamily, kIndex);
+  static constexpr int kTokens = kLayout.tokens;
+  static constexpr int kFeatures = kLayout.features;
+  static constexpr int kChunks = kLayout.chunks;
+  static constexpr int kMatrices = kLayout.matrices;
+  static constexpr int kConsumers = kLayout.consumers;
+  static constexpr int kSlabs = kLayout.slabs;
+  static constexpr int kAllSlabs = kConsumers * kSlabs;
+  static constexpr int kTokenStep = kLayout.token_step;
+  static constexpr int kSlabBytes = kLayout.slab_bytes;
+  static constexpr int kStagingBytes = kLayout.staging_bytes;
+  static constexpr int kStages = kLayout.stages;
+  static constexpr int kThreads = kLayout.threads;
+  static constexpr int kBlocksPerSm = kLayout.blocks_per_sm;
+  static constexpr int kSharedBytes = kLayout.shared_bytes;
+
+  /// A consumer thread's accumulators. See `ptx::Mma` for where each lies: rows are features.
+  using Accumulators = std::uint32_t[kSlabs][kTokens / 2];
+  /// The same, once the K loop has ended.
+  using Sums = float[kSlabs][kTokens / 2];
+
+  using StageX = std::byte[kChunks][kTokens * kChunkBytes];
+  using StageW = std::byte[kAllSlabs][kChunks][kSlabBytes];
+
+  /// Gate and up alternate, so that one thread holds both sums of an output.
+  static __device__ int first_feature(int slab) { return slab / kMatrices * kSlabRows; }
+  static __device__ int matrix(int slab) { return slab % kMatrices; }
+};
+
+/// A full stage, as one consumer sees it.
+template <class Tile>
+struct Stage {
+  const typename Tile::StageX& x;
+  const std::byte (*slabs)[Tile::kChunks][Tile::kSlabBytes];  ///< This consumer's.
+  int chunks;
+
+  __device__ std::uint64_t x_tile(int chunk) const { return ptx::describe_tile(x[chunk]); }
+};
+
+/// A region of one group's output, and the part of K to sum over.
+struct alignas(16) Work {
+  Region region;
+  int group;  ///< Negative for rows that belong to no group.
+  int first_chunk;
+  int chunks;  ///< `kNoMoreWork` ends the block.
+  std::int16_t helpers;
+  Route x_route;
+  Route w_route;
+
+  __device__ __forceinline__ Work uniform() const {
+    using Words = cuda::std::array<int, sizeof(Work) / sizeof(int)>;
+    auto words = cuda::std::bit_cast<Words>(*this);
+#pragma unroll
+    for (int& word : words) word = ptx::uniform(word);
+    return cuda::std::bit_cast<Work>(words);
+  }
+};
+
+inline constexpr int kNoMoreWork = -1;
+
+/// One of x, w and up, for the current work.
+struct Input {
+  const void* map;
+  core::Array array;
+  int k;
+};
+
+/// Where the current work goes: array = alpha·result + beta·array.
+struct Output {
+  core::MutableArray array;
+  float alpha;
+  float beta;
+};
+
+/// A thread's place in its warpgroup.
+struct Seat {
+  int warpgroup;  ///< Consumers come first.
+  int warp;
+  int lane;
+
+  /// The same seat, but new to the compiler. Addresses made from it are worked out where they are
+  /// used, and do not sit in registers all through the K loop.
+  __device__ Seat afresh() const {
+    int new_lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(new_lane));
+    __builtin_assume(new_lane >= 0 && new_lane < 32);
+    return {warpgroup, warp, new_lane};
+  }
+
+  __device__ int thread() const { return warp * 32 + lane; }
+  /// The first of this thread's two rows in a slab. The other is 8 further.
+  __device__ int row() const { return warp * 16 + lane / 4; }
+};
+
+__device__ __forceinline__ ClusterPlace cluster_place(const GemmParams& params) {
+  const int size = 1 << (params.log_cluster_m + params.log_cluster_n);
+  return {params.log_cluster_m, params.log_cluster_n, static_cast<int>(blockIdx.x) & (size - 1)};
+}
+
+__device__ __forceinline__ std::uint32_t worker_count(const GemmParams& params) {
+  return gridDim.x >> (params.log_cluster_m + params.log_cluster_n);
+}
+
+/// Workers are numbered against the order of launch. An owner then waits only for blocks that
+/// started before it, so there is no deadlock when another stream holds some of the SMs.
+__device__ __forceinline__ std::uint32_t worker_index(const GemmParams& params) {
+  return (gridDim.x - 1 - blockIdx.x) >> (params.log_cluster_m + params.log_cluster_n);
+}
+
+}  // namespace nybl::hopper

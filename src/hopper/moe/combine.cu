@@ -1,0 +1,65 @@
+// The weighted sum of each token's experts. A thread gathers its own outputs, so no atomics.
+#include "hopper/element.cuh"
+#include "hopper/moe/moe.h"
+#include "hopper/ptx/sync.cuh"
+
+namespace nybl::hopper {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kWarpFeatures = 32 * 8;
+
+__host__ __device__ std::int64_t tasks_per_token(const core::CombineProblem& problem) {
+  return core::ceil_div(problem.features, kWarpFeatures);
+}
+
+/// A warp takes 256 features of a token, and lane j fetches choice j's row and weight for all.
+__global__ void __launch_bounds__(32 * kWarps) combine_kernel(const core::CombineProblem problem) {
+  constexpr int kAhead = 4;
+  ptx::begin_small_kernel();
+  const int lane = threadIdx.x % 32;
+  const core::Array& y = problem.sorted_y;
+  const auto per_token = static_cast<unsigned>(tasks_per_token(problem));
+  for (unsigned task = blockIdx.x * kWarps + threadIdx.x / 32; task < problem.tokens * per_token;
+       task += gridDim.x * kWarps) {
+    const std::int64_t token = task / per_token;
+    const std::int64_t feature = std::int64_t{task % per_token} * kWarpFeatures + 8 * lane;
+    const bool chooses = lane < problem.top_k;
+    const int own_row = chooses ? problem.sorted_row[token * problem.top_k + lane] : -1;
+    const float own_weight =
+        chooses ? load_float(problem.weights, problem.weights.offset(0, token, lane)) : 0;
+    float sums[8] = {};
+    for (int first = 0; first < problem.top_k; first += kAhead) {
+      uint4 bits[kAhead] = {};
+      float weights[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const int row = __shfl_sync(ptx::kAllLanes, own_row, first + i);
+        weights[i] = __shfl_sync(ptx::kAllLanes, own_row < 0 ? 0 : own_weight, first + i);
+        // Rows are padded to whole vectors, and what lies in the padding is never stored.
+        if (row >= 0 && feature < problem.features) {
+          bits[i] = *reinterpret_cast<const uint4*>(static_cast<const std::uint16_t*>(y.data) +
+                                                    row * y.row_stride + feature);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        float values[8];
+        widen_eight(bits[i], y.dtype, values);
+#pragma unroll
+        for (int j = 0; j < 8; ++j) sums[j] = fmaf(weights[i], values[j], sums[j]);
+      }
+    }
+    store_eight(problem.out, problem.out.offset(0, token, feature), problem.features - feature, sums);
+  }
+}
+
+}  // namespace
+
+void combine(const core::CombineProblem& problem, const Launcher& launcher) {
+  launcher.launch_tasks(combine_kernel,
+                        core::ceil_div(problem.tokens * tasks_per_token(problem), kWarps),
+                        32 * kWarps, problem);
+}
+
+}  // namespace nybl::hopper

@@ -1,0 +1,149 @@
+// Sorts (token, choice) pairs by expert, and gathers their rows. A pair's row is found by counting
+// the pairs that come before it, so there are no atomics and the order is always the same.
+#include "hopper/element.cuh"
+#include "hopper/moe/moe.h"
+#include "hopper/ptx/sync.cuh"
+
+namespace nybl::hopper {
+namespace {
+
+using core::DispatchProblem;
+
+constexpr int kGatherWarps = 4;
+constexpr int kSortWarps = 32;
+/// Up to here each pair can afford to look at all the others, which saves a launch.
+constexpr int kFewPairs = 1024;
+
+__host__ __device__ unsigned pair_count(const DispatchProblem& problem) {
+  return static_cast<unsigned>(problem.x.rows * problem.top_k);
+}
+
+/// Skipped pairs, and those past the end, get an expert after all the real ones.
+__device__ int expert_of(const DispatchProblem& problem, unsigned pair) {
+  if (pair >= pair_count(problem)) return problem.experts;
+  const core::Array& ids = problem.ids;
+  const bool dense = ids.col_stride == 1 && ids.row_stride == problem.top_k;
+  const std::int64_t offset =
+      dense ? pair : ids.offset(0, pair / problem.top_k, pair % problem.top_k);
+  const std::int64_t id = ids.dtype == DType::i32
+                              ? static_cast<const std::int32_t*>(ids.data)[offset]
+                              : static_cast<const std::int64_t*>(ids.data)[offset];
+  return id >= 0 && id < problem.experts ? static_cast<int>(id) : problem.experts;
+}
+
+/// Calls `visit(pair, expert)` for the warp's run of pairs, 32 at a time, with loads kept ahead.
+template <class Visit>
+__device__ __forceinline__ void scan_pairs(const DispatchProblem& problem, unsigned begin,
+                                           unsigned end, Visit visit) {
+  constexpr int kAhead = 4;
+  for (unsigned first = begin; first < end; first += 32 * kAhead) {
+    int experts[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      experts[i] = expert_of(problem, first + 32 * i + threadIdx.x % 32);
+    }
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) visit(first + 32 * i + threadIdx.x % 32, experts[i]);
+  }
+}
+
+/// How many pairs sort before one with this expert and index.
+__device__ int count_before(const DispatchProblem& problem, int expert, unsigned index) {
+  int count = 0;
+  scan_pairs(problem, 0, pair_count(problem), [&](unsigned pair, int other) {
+    count += other < expert || (other == expert && pair < index);
+  });
+  return __reduce_add_sync(ptx::kAllLanes, count);
+}
+
+/// A block takes an expert, and each of its warps a run of the pairs.
+__global__ void __launch_bounds__(32 * kSortWarps) sort_kernel(const DispatchProblem problem) {
+  __shared__ int2 counts[kSortWarps];
+  ptx::begin_small_kernel();
+  const int warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
+  const unsigned run = core::round_up(core::ceil_div(pair_count(problem), kSortWarps), 128);
+  for (int expert = blockIdx.x; expert < problem.experts; expert += gridDim.x) {
+    int lower = 0;
+    int own = 0;
+    scan_pairs(problem, warp * run, (warp + 1) * run, [&](unsigned, int other) {
+      lower += other < expert;
+      own += other == expert;
+    });
+    lower = __reduce_add_sync(ptx::kAllLanes, lower);
+    own = __reduce_add_sync(ptx::kAllLanes, own);
+    if (lane == 0) counts[warp] = {lower, own};
+    __syncthreads();
+    int row = __reduce_add_sync(ptx::kAllLanes, counts[lane].x + (lane < warp ? counts[lane].y : 0));
+    __syncthreads();
+    scan_pairs(problem, warp * run, (warp + 1) * run, [&](unsigned pair, int other) {
+      const unsigned matches = __ballot_sync(ptx::kAllLanes, other == expert);
+      if (other == expert) problem.sorted_row[pair] = row + __popc(matches & ((1U << lane) - 1));
+      row += __popc(matches);
+    });
+    if (threadIdx.x == blockDim.x - 1) problem.ends[expert] = row;
+  }
+}
+
+__device__ void copy_row(const DispatchProblem& problem, std::int64_t token, std::int64_t row) {
+  constexpr int kAhead = 8;
+  const core::Array& x = problem.x.values;
+  const auto* source = static_cast<const std::uint16_t*>(x.data) + token * x.row_stride;
+  auto* target =
+      static_cast<std::uint16_t*>(problem.sorted_x.data) + row * problem.sorted_x.row_stride;
+  const int lane = threadIdx.x % 32;
+  const int vectors = has_vector_rows(x, 2) ? static_cast<int>(problem.x.cols / 8) : 0;
+  for (int first = lane; first < vectors; first += 32 * kAhead) {
+    uint4 values[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      if (first + 32 * i < vectors) values[i] = reinterpret_cast<const uint4*>(source)[first + 32 * i];
+    }
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      if (first + 32 * i < vectors) reinterpret_cast<uint4*>(target)[first + 32 * i] = values[i];
+    }
+  }
+  for (std::int64_t col = std::int64_t{vectors} * 8 + lane; col < problem.x.cols; col += 32) {
+    target[col] = source[col * x.col_stride];
+  }
+}
+
+/// A warp takes a pair. If nothing has sorted them, further warps each find an expert's end.
+template <bool kSorted>
+__global__ void __launch_bounds__(32 * kGatherWarps) gather_kernel(const DispatchProblem problem) {
+  ptx::begin_small_kernel();
+  const unsigned pairs = pair_count(problem);
+  const bool leads = threadIdx.x % 32 == 0;
+  for (unsigned task = blockIdx.x * kGatherWarps + threadIdx.x / 32;
+       task < pairs + (kSorted ? 0 : problem.experts); task += gridDim.x * kGatherWarps) {
+    if (task >= pairs) {
+      const int end = count_before(problem, task - pairs + 1, 0);
+      if (leads) problem.ends[task - pairs] = end;
+      continue;
+    }
+    const int expert = expert_of(problem, task);
+    const int row = kSorted ? problem.sorted_row[task] : count_before(problem, expert, task);
+    const bool skipped = expert == problem.experts;
+    __syncwarp();
+    if (leads && (skipped || !kSorted)) problem.sorted_row[task] = skipped ? -1 : row;
+    if (!skipped) copy_row(problem, task / problem.top_k, row);
+  }
+}
+
+}  // namespace
+
+void dispatch(const DispatchProblem& problem, const Launcher& launcher) {
+  const std::int64_t pairs = pair_count(problem);
+  if (pairs <= kFewPairs) {
+    launcher.launch_tasks(gather_kernel<false>,
+                          core::ceil_div(pairs + problem.experts, kGatherWarps), 32 * kGatherWarps,
+                          problem);
+    return;
+  }
+  launcher.launch_tasks(sort_kernel, problem.experts, 32 * kSortWarps, problem);
+  launcher.launch_tasks(gather_kernel<true>, core::ceil_div(pairs, kGatherWarps), 32 * kGatherWarps,
+                        problem);
+}
+
+}  // namespace nybl::hopper

@@ -1,0 +1,192 @@
+// Chooses each token's experts. A warp takes a token, and keeps its experts' ranks in shared memory.
+#include <cmath>
+
+#include "hopper/element.cuh"
+#include "hopper/moe/moe.h"
+#include "hopper/ptx/sync.cuh"
+
+namespace nybl::hopper {
+namespace {
+
+constexpr int kWarps = 4;
+/// Below every value's rank, even that of −Inf.
+constexpr std::uint32_t kOutOfTheRace = 0;
+
+/// Unsigned integers that order as the floats do.
+__device__ std::uint32_t rank_of(float value) {
+  const std::uint32_t bits = __float_as_uint(value == 0 ? 0 : value);
+  return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
+}
+
+__device__ float value_of(std::uint32_t rank) {
+  return __uint_as_float(rank >> 31 != 0 ? rank & 0x7FFFFFFFU : ~rank);
+}
+
+__device__ float warp_sum(float value) {
+  for (int distance = 16; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(ptx::kAllLanes, value, distance);
+  }
+  return value;
+}
+
+__device__ float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
+
+/// Scores are handled as logarithms, so that tiny ones still have a ratio. Softmax's lacks its sum.
+__device__ float log_score(Scoring scoring, float logit, float largest_logit) {
+  if (scoring == Scoring::softmax) return logit - largest_logit;
+  if (scoring == Scoring::sigmoid) return -softplus(-logit);
+  return 0.5F * (logit < -20 ? logit : logf(softplus(logit)));
+}
+
+class TokenRouter {
+ public:
+  __device__ TokenRouter(const core::RouteProblem& problem, std::int64_t token,
+                         std::uint32_t* ranks)
+      : problem_(problem), routing_(problem.routing), token_(token), ranks_(ranks) {}
+
+  __device__ void run() {
+    const bool limits_groups = routing_.top_groups < routing_.groups;
+    const bool needs_scores = problem_.bias.data != nullptr || limits_groups;
+    rank_by_logit();
+    if (routing_.scoring == Scoring::softmax && (needs_scores || !routing_.normalize)) sum_softmax();
+    if (needs_scores) rank_by_biased_score();
+    if (limits_groups) drop_losing_groups();
+    const int id = choose();
+    if (__any_sync(ptx::kAllLanes, has_nan_)) {
+      store(-1, 0);
+    } else {
+      store(id, weight_of(id));
+    }
+  }
+
+ private:
+  __device__ float logit(int expert) const {
+    return load_float(problem_.logits, problem_.logits.offset(0, token_, expert));
+  }
+
+  /// Every scoring rises with the logit, and the logit does not saturate into false ties.
+  __device__ void rank_by_logit() {
+    std::uint32_t best = kOutOfTheRace;
+#pragma unroll 4
+    for (int expert = lane_; expert < problem_.experts; expert += 32) {
+      const float value = logit(expert);
+      has_nan_ |= isnan(value);
+      ranks_[expert] = rank_of(value);
+      best = max(best, rank_of(value));
+    }
+    largest_logit_ = value_of(__reduce_max_sync(ptx::kAllLanes, best));
+    has_nan_ |= routing_.scoring == Scoring::softmax && isinf(largest_logit_);
+  }
+
+  __device__ void sum_softmax() {
+    float sum = 0;
+    for (int expert = lane_; expert < problem_.experts; expert += 32) {
+      sum += expf(value_of(ranks_[expert]) - largest_logit_);
+    }
+    divisor_ = warp_sum(sum);
+  }
+
+  __device__ void rank_by_biased_score() {
+    const core::Array& bias = problem_.bias;
+    for (int expert = lane_; expert < problem_.experts; expert += 32) {
+      const float score =
+          expf(log_score(routing_.scoring, value_of(ranks_[expert]), largest_logit_)) / divisor_ +
+          (bias.data != nullptr ? load_float(bias, bias.offset(0, 0, expert)) : 0);
+      has_nan_ |= isnan(score);
+      ranks_[expert] = rank_of(score);
+    }
+  }
+
+  __device__ void drop_losing_groups() {
+    std::uint32_t* group_ranks = ranks_ + problem_.experts;
+    const int size = problem_.experts / routing_.groups;
+    __syncwarp();
+    for (int group = lane_; group < routing_.groups; group += 32) {
+      std::uint32_t first = kOutOfTheRace;
+      std::uint32_t second = kOutOfTheRace;
+      for (int i = 0; i < size; ++i) {
+        const std::uint32_t rank = ranks_[group * size + i];
+        second = max(second, min(first, rank));
+        first = max(first, rank);
+      }
+      group_ranks[group] = rank_of(value_of(first) + (size > 1 ? value_of(second) : 0));
+    }
+    __syncwarp();
+    for (int expert = lane_; expert < problem_.experts; expert += 32) {
+      const int group = expert / size;
+      int ahead = 0;
+      for (int other = 0; other < routing_.groups; ++other) {
+        ahead += group_ranks[other] > group_ranks[group] ||
+                 (group_ranks[other] == group_ranks[group] && other < group);
+      }
+      if (ahead >= routing_.top_groups) ranks_[expert] = kOutOfTheRace;
+    }
+  }
+
+  /// Lane j gets choice j. Each lane reads and writes only the ranks of its own experts.
+  __device__ int choose() {
+    int chosen = 0;
+    for (int choice = 0; choice < problem_.top_k; ++choice) {
+      std::uint32_t best = kOutOfTheRace;
+      int best_expert = 0;
+#pragma unroll 4
+      for (int expert = lane_; expert < problem_.experts; expert += 32) {
+        best_expert = ranks_[expert] > best ? expert : best_expert;
+        best = max(best, ranks_[expert]);
+      }
+      const bool leads = best == __reduce_max_sync(ptx::kAllLanes, best);
+      const int winner = __reduce_min_sync(ptx::kAllLanes, leads ? best_expert : problem_.experts);
+      if (winner % 32 == lane_) ranks_[winner] = kOutOfTheRace;
+      if (choice == lane_) chosen = winner;
+    }
+    return chosen;
+  }
+
+  __device__ float weight_of(int id) const {
+    const float own =
+        lane_ < problem_.top_k ? log_score(routing_.scoring, logit(id), largest_logit_) : -INFINITY;
+    if (!routing_.normalize) return expf(own) / divisor_ * routing_.scale;
+    const float relative = expf(own - value_of(__reduce_max_sync(ptx::kAllLanes, rank_of(own))));
+    return relative / warp_sum(relative) * routing_.scale;
+  }
+
+  __device__ void store(int id, float weight) const {
+    if (lane_ >= problem_.top_k) return;
+    static_cast<std::int32_t*>(problem_.ids.data)[problem_.ids.offset(0, token_, lane_)] = id;
+    static_cast<float*>(problem_.weights.data)[problem_.weights.offset(0, token_, lane_)] = weight;
+  }
+
+  const core::RouteProblem& problem_;
+  const Routing& routing_;
+  std::int64_t token_;
+  std::uint32_t* ranks_;  ///< Of the experts, then of the groups.
+  int lane_ = threadIdx.x % 32;
+  bool has_nan_ = false;
+  float largest_logit_ = 0;
+  float divisor_ = 1;
+};
+
+__host__ __device__ int ranks_per_warp(const core::RouteProblem& problem) {
+  return problem.experts + problem.routing.groups;
+}
+
+__global__ void __launch_bounds__(32 * kWarps)
+    route_kernel(const __grid_constant__ core::RouteProblem problem) {
+  extern __shared__ std::uint32_t ranks[];
+  ptx::begin_small_kernel();
+  const int warp = threadIdx.x / 32;
+  for (std::int64_t token = blockIdx.x * kWarps + warp; token < problem.tokens;
+       token += gridDim.x * kWarps) {
+    TokenRouter(problem, token, ranks + warp * ranks_per_warp(problem)).run();
+    __syncwarp();
+  }
+}
+
+}  // namespace
+
+void route(const core::RouteProblem& problem, const Launcher& launcher) {
+  launcher.launch_tasks(route_kernel, core::ceil_div(problem.tokens, kWarps), 32 * kWarps, problem,
+                        kWarps * ranks_per_warp(problem) * int{sizeof(std::uint32_t)});
+}
+
+}  // namespace nybl::hopper

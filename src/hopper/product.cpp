@@ -1,0 +1,324 @@
+#include "hopper/product.h"
+
+#include <algorithm>
+#include <optional>
+#include <random>
+
+#include "core/arena.h"
+#include "hopper/convert/convert.h"
+#include "hopper/gemm/launch.h"
+
+namespace nybl::hopper {
+double knob(const char* name, double fallback);
+namespace {
+
+using core::Arena;
+using core::GemmProblem;
+using core::Matrix;
+using core::Storage;
+
+Family family_of(const GemmProblem& problem) {
+  return problem.gated ? Family::gated : Family::linear;
+}
+
+Format format_of(const Matrix& w) {
+  return w.dtype == DType::mxfp4 ? Format::mxfp4
+         : w.dtype == DType::f16 ? Format::f16
+                                 : Format::bf16;
+}
+
+int matrix_count(const GemmProblem& problem) { return problem.gated ? 2 : 1; }
+const Matrix& weights(const GemmProblem& problem, int index) {
+  return index == 0 ? problem.w : problem.up;
+}
+
+/// The 8-bit tiers that a product may use, if folding its weights pays.
+std::optional<TierRange> tiers_of(const GemmProblem& problem) {
+  // An INT8 product is at most 96², and a sum must stay within 31 bits.
+  constexpr std::int64_t kMaxInt8K = 233'000;
+  constexpr std::int64_t kMinFeatures = 256;
+  const Options& options = problem.options;
+  if (problem.w.dtype != DType::mxfp4 || options.batch_invariant || problem.k() == 0 ||
+      problem.n() < kMinFeatures) {
+    return std::nullopt;
+  }
+  const bool fast = options.precision == Precision::fast;
+  // Unpacked weights take a pass through the workspace on the other path too.
+  const std::int64_t min_rows = knob("NK_ROWS", problem.w.storage == Storage::packed ? 768 : 256);
+  if (problem.m() < min_rows * problem.w.groups) return std::nullopt;
+  if (!offers(Format::fp8, family_of(problem), options.config)) return std::nullopt;
+
+  const Tier widest = fast ? Tier::fp8 : Tier::int8;
+  if (problem.x.dtype == DType::mxfp4) {
+    const Tier narrowest = problem.k() <= kMaxInt8K ? Tier::int8 : Tier::fp8;
+    return narrowest <= widest ? std::optional(TierRange{narrowest, widest}) : std::nullopt;
+  }
+  // Float activations need a pass of their own, and the extra launches need a product to hide in.
+  constexpr std::int64_t kMinRoundedFeatures = 1536;
+  constexpr double kMinRoundedWork = 2e10;
+  const std::int64_t features = problem.n() * matrix_count(problem);
+  const bool pays = features >= kMinRoundedFeatures &&
+                    static_cast<double>(problem.m() * features) * static_cast<double>(problem.k()) >=
+                        kMinRoundedWork;
+  return fast && pays ? std::optional(TierRange{Tier::fp8, Tier::fp8}) : std::nullopt;
+}
+
+/// FP16 activations take twice their room as two BF16 terms, so a large product goes in two halves.
+std::int64_t rows_per_pass(const GemmProblem& problem) {
+  constexpr std::int64_t kSpareElements = 16 << 20;
+  const bool halves = problem.x.dtype == DType::f16 && problem.w.dtype == DType::mxfp4 &&
+                      !problem.grouped && problem.m() * problem.k() > kSpareElements;
+  return halves ? core::ceil_div(problem.m(), 2) : problem.m();
+}
+
+/// The parts of the workspace. Only one tier runs, so the tiers' operands share their room.
+struct Scratch {
+  SplitScratch split;
+  Tier* found = nullptr;
+  core::MutableArray wide_x{};  ///< MXFP4 as BF16, or FP16 as two BF16 terms.
+  std::byte* patches[2] = {};   ///< Weights that came unpacked.
+  Folded folded[3] = {};        ///< Indexed by kX, kW, kUp.
+  std::size_t bytes = 0;
+
+  Scratch(const GemmProblem& problem, bool has_tiers, Buffer workspace) {
+    Arena arena(workspace);
+    split.sums = arena.take<float>(kPartialSumBytes / sizeof(float));
+    split.flags = arena.take<std::uint64_t>(std::size_t{2 * kMaxBlocks} * kFlagsPerBlock);
+    if (has_tiers) take_factors(problem, arena);
+    Arena shared = arena;
+    if (has_tiers) take_folded(problem, shared);
+    if (problem.w.dtype == DType::mxfp4) take_wide(problem, arena);
+    bytes = std::max(arena.size(), shared.size());
+  }
+
+ private:
+  void take_factors(const GemmProblem& problem, Arena& arena) {
+    found = arena.take<Tier>(1);
+    folded[kX].factors = arena.take<float>(problem.m());
+    for (int i = 0; i < matrix_count(problem); ++i) {
+      folded[kW + i].factors = arena.take<float>(problem.w.groups * problem.n());
+    }
+  }
+
+  void take_folded(const GemmProblem& problem, Arena& arena) {
+    const std::int64_t row_bytes = padded_row(problem.k());
+    for (int i = 0; i <= matrix_count(problem); ++i) {
+      const std::int64_t rows = i == kX ? problem.m() : problem.w.groups * problem.n();
+      folded[i].values = arena.take<std::uint8_t>(rows * row_bytes);
+      folded[i].row_bytes = row_bytes;
+    }
+  }
+
+  void take_wide(const GemmProblem& problem, Arena& arena) {
+    if (problem.x.dtype != DType::bf16) {
+      const std::int64_t row = core::round_up(problem.k(), 8);
+      const std::int64_t term = rows_per_pass(problem) * row;
+      const int terms = problem.x.dtype == DType::f16 ? 2 : 1;
+      wide_x = {arena.take<std::uint16_t>(terms * term), DType::bf16, term, row, 1};
+    }
+    for (int i = 0; i < matrix_count(problem); ++i) {
+      const Matrix& w = weights(problem, i);
+      if (w.storage != Storage::packed) patches[i] = arena.take(packed_bytes(w));
+    }
+  }
+
+  /// Whole cache lines where that costs little: a chunk that straddles two takes two requests.
+  static std::int64_t padded_row(std::int64_t bytes) {
+    return core::round_up(bytes, bytes > 128 ? 128 : 32);
+  }
+};
+
+std::uint64_t random_flag() {
+  thread_local std::mt19937_64 engine(std::random_device{}());
+  return engine() | 1;
+}
+
+class Product {
+ public:
+  Product(const GemmProblem& problem, Buffer workspace, const Launcher& launcher)
+      : problem_(problem),
+        launcher_(launcher),
+        tiers_(tiers_of(problem)),
+        scratch_(problem, tiers_.has_value(), workspace) {}
+
+  void run() const {
+    if (tiers_) run_8_bit(*tiers_);
+    run_16_bit({scratch_.found, Tier::bf16});
+  }
+
+ private:
+  GroupsInUse groups_in_use() const { return {problem_.grouped ? problem_.ends : core::Array{}}; }
+
+  void run_8_bit(TierRange tiers) const {
+    const bool folds_x = problem_.x.dtype == DType::mxfp4;
+    const auto for_each_mxfp4 = [&](auto visit) {
+      if (folds_x) visit(problem_.x, scratch_.folded[kX], GroupsInUse{});
+      for (int i = 0; i < matrix_count(problem_); ++i) {
+        visit(weights(problem_, i), scratch_.folded[kW + i], groups_in_use());
+      }
+    };
+    check(cudaMemsetAsync(scratch_.found, 0, sizeof(Tier), launcher_.stream()), "clear a flag");
+    for_each_mxfp4([&](const Matrix& q, const Folded& out, GroupsInUse groups) {
+      find_tier(q, out, groups, tiers, scratch_.found, launcher_);
+    });
+    for_each_mxfp4([&](const Matrix& q, const Folded& out, GroupsInUse groups) {
+      fold(q, out, groups, scratch_.found, launcher_);
+    });
+    if (!folds_x) {
+      round_to_fp8(problem_.x, scratch_.folded[kX], {scratch_.found, Tier::fp8}, launcher_);
+    }
+
+    GemmParams params = common_params();
+    for (int i = 0; i <= matrix_count(problem_); ++i) {
+      const Folded& folded = scratch_.folded[i];
+      params.inputs[i] = {folded.values, DType::u8, problem_.n() * folded.row_bytes,
+                          folded.row_bytes, 1};
+      (i == kX ? params.x_factors : params.w_factors[i - kW]) = folded.factors;
+    }
+    for (const Tier tier : {Tier::int8, Tier::fp8}) {
+      if (tier < tiers.first || tier > tiers.last) continue;
+      params.gate = {scratch_.found, tier};
+      launch(params, tier == Tier::int8 ? Format::int8 : Format::fp8, problem_.options.config);
+    }
+  }
+
+  void run_16_bit(TierGate gate) const {
+    GemmParams params = common_params();
+    params.gate = gate;
+    for (int i = 0; i < matrix_count(problem_); ++i) params.inputs[kW + i] = ready_weights(i, gate);
+
+    const Format format = format_of(problem_.w);
+    Config config = problem_.options.config;
+    if (tiers_) config.tile_k.reset();  // It named an 8-bit tile.
+
+    Matrix x = problem_.x;
+    const std::int64_t pass = rows_per_pass(problem_);
+    for (std::int64_t first = 0; first < problem_.m(); first += pass) {
+      x.rows = std::min(pass, problem_.m() - first);
+      if (first > 0) {
+        x.values.data = static_cast<const std::uint16_t*>(x.values.data) + pass * x.values.row_stride;
+        params.out.data = static_cast<std::byte*>(params.out.data) +
+                          pass * params.out.row_stride * core::byte_size(params.out.dtype);
+      }
+      params.m = static_cast<int>(x.rows);
+      params.inputs[kX] = x.values;
+      if (format == Format::mxfp4 && x.dtype != DType::bf16) {
+        params.log_x_terms = x.dtype == DType::f16 ? 1 : 0;
+        (x.dtype == DType::f16 ? split_into_bf16 : dequantize)(x, scratch_.wide_x, gate, launcher_);
+        params.inputs[kX] = read_only(scratch_.wide_x);
+      }
+      launch(params, format, config);
+    }
+  }
+
+  /// Packs MXFP4 weights that came unpacked, and describes them to the kernel.
+  core::Array ready_weights(int index, TierGate gate) const {
+    const Matrix& w = weights(problem_, index);
+    const bool packed = w.storage == Storage::packed;
+    if (w.dtype != DType::mxfp4) {
+      return packed ? read_only(packed_16_bit_layout(w, w.values.data)) : w.values;
+    }
+    if (!packed) pack_mxfp4(w, scratch_.patches[index], groups_in_use(), gate, launcher_);
+    const PatchGrid grid(w.rows, w.cols);
+    return {packed ? w.values.data : scratch_.patches[index], DType::u8, grid.offset(1, 0, 0),
+            grid.offset(0, 1, 0), 1};
+  }
+
+  GemmParams common_params() const {
+    GemmParams params;
+    params.m = static_cast<int>(problem_.m());
+    params.n = static_cast<int>(problem_.n());
+    params.k = static_cast<int>(problem_.k());
+    params.groups = static_cast<int>(problem_.w.groups);
+    if (problem_.grouped) params.ends = problem_.ends;
+    params.zero_tail = problem_.grouped && problem_.zero_tail;
+    params.scratch = scratch_.split;
+    params.scratch.raised = random_flag();
+    params.biases[0] = problem_.bias;
+    params.biases[1] = problem_.up_bias;
+    params.activation = problem_.activation;
+    params.out = problem_.out;
+    return params;
+  }
+
+  void launch(GemmParams& params, Format format, const Config& config) const {
+    const Family family = family_of(problem_);
+    params.chunks = static_cast<int>(core::ceil_div(problem_.k(), chunk_elements(format)))
+                    << params.log_x_terms;
+    const Plan chosen = plan({format, family, params.m, params.n, params.chunks, params.groups,
+                              problem_.options.batch_invariant, config, launcher_.sm_count()});
+    if (params.chunks > 0) {
+      map_activations(params, chosen.tile);
+      if (format != Format::mxfp4) map_weights(params);
+    }
+    // An expert layer's first product follows the sort, so an early look would see old `ends`.
+    const bool knows_its_weights = !(problem_.grouped && problem_.gated);
+    const bool prefetches = knows_its_weights && !tiers_ && scratch_.patches[0] == nullptr &&
+                            params.w_route != Route::by_hand && params.chunks > 0;
+    params.prefetch = prefetches ? chosen.prefetch_chunks : 0;
+    launch_gemm(params, format, family, chosen, launcher_);
+  }
+
+  void map_activations(GemmParams& params, const TileLayout& tile) const {
+    const core::Array& x = params.inputs[kX];
+    const int terms = 1 << params.log_x_terms;
+    params.x_route = route_for(x, terms, params.m, params.k, core::byte_size(x.dtype));
+    // An MN-major box is 64 tokens wide, and must start at a multiple of 8, which a group may not.
+    if (params.x_route == Route::mn_major && (tile.tokens < kSlabRows || problem_.grouped)) {
+      params.x_route = Route::by_hand;
+    }
+    if (params.x_route == Route::by_hand) return;
+    params.maps[kX] = make_tensor_map(x, params.x_route, terms, params.m, params.k,
+                                      params.x_route == Route::k_major ? tile.token_step : kSlabRows);
+  }
+
+  void map_weights(GemmParams& params) const {
+    const auto route = [&](int which) {
+      const core::Array& w = params.inputs[which];
+      return route_for(w, params.groups, params.n, params.k, core::byte_size(w.dtype));
+    };
+    params.w_route = problem_.gated && route(kW) != route(kUp) ? Route::by_hand : route(kW);
+    if (params.w_route == Route::by_hand) return;
+    for (int i = 0; i < matrix_count(problem_); ++i) {
+      params.maps[kW + i] = make_tensor_map(params.inputs[kW + i], params.w_route, params.groups,
+                                            params.n, params.k, kSlabRows);
+    }
+  }
+
+  const GemmProblem& problem_;
+  const Launcher& launcher_;
+  std::optional<TierRange> tiers_;
+  Scratch scratch_;
+};
+
+}  // namespace
+
+core::MutableArray packed_16_bit_layout(const Matrix& w, const void* storage) {
+  const std::int64_t row = core::round_up(w.cols, kChunkBytes / 2);
+  return {const_cast<void*>(storage), w.dtype, w.rows * row, row, 1};
+}
+
+std::size_t packed_bytes(const Matrix& w) {
+  return w.dtype == DType::mxfp4 ? PatchGrid(w.rows, w.cols).offset(w.groups, 0, 0)
+                                 : w.groups * packed_16_bit_layout(w, nullptr).group_stride * 2;
+}
+
+std::vector<Config> product_configs(const GemmProblem& problem) {
+  std::vector<Config> all = configs(format_of(problem.w), family_of(problem));
+  if (tiers_of(problem)) {
+    for (const Config& config : configs(Format::fp8, family_of(problem))) {
+      if (std::ranges::find(all, config) == all.end()) all.push_back(config);
+    }
+  }
+  return all;
+}
+
+std::size_t product_workspace(const GemmProblem& problem) {
+  return Scratch(problem, tiers_of(problem).has_value(), {}).bytes;
+}
+
+void run_product(const GemmProblem& problem, Buffer workspace, const Launcher& launcher) {
+  Product(problem, workspace, launcher).run();
+}
+
+}  // namespace nybl::hopper

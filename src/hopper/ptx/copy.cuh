@@ -1,0 +1,61 @@
+// Asynchronous copies into shared memory (TMA), and the transposing store out of registers.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "hopper/ptx/sync.cuh"
+
+namespace nybl::hopper::ptx {
+
+/// `receivers` is a mask of the cluster's blocks, or 0 for this block alone. Each receiver gets
+/// the bytes at the same offset, and counts them on its own twin of `full`.
+__device__ __forceinline__ void load_box(void* target, const void* map,
+                                         const std::int32_t (&corner)[3], Barrier& full,
+                                         std::uint16_t receivers) {
+  using namespace cuda::ptx;
+  if (receivers == 0) {
+    cp_async_bulk_tensor(space_cluster, space_global, target, map, corner, full.handle());
+  } else {
+    cp_async_bulk_tensor(space_cluster, space_global, target, map, corner, full.handle(),
+                         receivers);
+  }
+}
+
+__device__ __forceinline__ void load_bytes(void* target, const void* source, std::uint32_t bytes,
+                                           Barrier& full, std::uint16_t receivers) {
+  using namespace cuda::ptx;
+  if (receivers == 0) {
+    cp_async_bulk(space_cluster, space_global, target, source, bytes, full.handle());
+  } else {
+    cp_async_bulk(space_cluster, space_global, target, source, bytes, full.handle(), receivers);
+  }
+}
+
+__device__ __forceinline__ void prefetch_box(const void* map, const std::int32_t (&corner)[3]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map),
+               "r"(corner[0]), "r"(corner[1]), "r"(corner[2]));
+}
+
+__device__ __forceinline__ void prefetch_bytes(const void* source, std::uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
+__device__ __forceinline__ void prefetch_map(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
+/// Makes this thread's ordinary stores to shared memory visible to wgmma and TMA.
+__device__ __forceinline__ void publish_to_async_proxy() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+
+/// Stores four 8×8 matrices of 16-bit values. Lane 8m + j gives the address of matrix m's column j.
+__device__ __forceinline__ void store_transposed(void* column, const std::uint32_t (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(column)),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+}  // namespace nybl::hopper::ptx

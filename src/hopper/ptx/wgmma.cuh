@@ -1,0 +1,131 @@
+// wgmma: a warpgroup adds A (64 rows) times Bᵀ (`kWidth` rows) to its accumulators, over 32 bytes
+// of K. B is in shared memory; A is there too, or in registers.
+#pragma once
+
+#include <cstdint>
+
+#include "hopper/ptx/sync.cuh"
+
+namespace nybl::hopper::ptx {
+
+enum class MmaType { bf16, f16, e4m3, s8 };
+
+/// Describes rows of 128 bytes under the 128-byte swizzle. K-major rows are rows of the matrix;
+/// MN-major rows hold one k of 64 matrix rows, and the next 64 follow after 64 such rows.
+__device__ __forceinline__ std::uint64_t describe_tile(const void* tile) {
+  constexpr std::uint64_t kNext64Rows = 8192 / 16, kNext8Rows = 1024 / 16, kSwizzle128 = 1;
+  return (shared_address(tile) & 0x3FFFF) / 16 | kNext64Rows << 16 | kNext8Rows << 32 |
+         kSwizzle128 << 62;
+}
+
+/// The descriptor of the tile's `step`th slice along K.
+template <bool kMnMajor>
+__device__ __forceinline__ std::uint64_t advance_k(std::uint64_t tile, int step) {
+  const std::uint32_t low = static_cast<std::uint32_t>(tile) + step * (kMnMajor ? 2048 : 32) / 16;
+  return (tile & 0xFFFFFFFF00000000U) | low;
+}
+
+/// Comes between ordinary writes to registers and a wgmma that reads them.
+__device__ __forceinline__ void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ __forceinline__ void mma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/// Waits until at most `kPending` committed groups are in flight.
+template <int kPending>
+__device__ __forceinline__ void mma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/// Keeps the compiler from moving uses of a register across a fence or a wait.
+__device__ __forceinline__ void pin(std::uint32_t& value) {
+  asm volatile("" : "+r"(value)::"memory");
+}
+
+namespace spelling {
+
+template <MmaType kType>
+inline constexpr char kTypes[] = "k16.f32.bf16.bf16";
+template <>
+inline constexpr char kTypes<MmaType::f16>[] = "k16.f32.f16.f16";
+template <>
+inline constexpr char kTypes<MmaType::e4m3>[] = "k32.f32.e4m3.e4m3";
+template <>
+inline constexpr char kTypes<MmaType::s8>[] = "k32.s32.s8.s8";
+
+// What follows the operands: accumulate, the signs of A and B, and which of them is MN-major.
+template <MmaType kType, bool kA, bool kB>
+inline constexpr char kFlags[] = {'1', ',', '1', ',', '1', ',', '0' + kA, ',', '0' + kB, 0};
+template <>
+inline constexpr char kFlags<MmaType::e4m3, false, false>[] = "1,1,1";
+template <>
+inline constexpr char kFlags<MmaType::s8, false, false>[] = "1";
+
+}  // namespace spelling
+
+/// Sum i of a thread is at row 16·warp + lane/4 + 8·(i/2%2), column 8·(i/4) + 2·(lane%4) + i%2.
+/// The sums are the bits of floats, or of int32 for s8.
+template <int kWidth>
+struct Mma;
+
+// PTX names every register, so the operand lists are built up by the preprocessor.
+// clang-format off
+#define NYBL_4_SUMS(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
+#define NYBL_8_SUMS(i) NYBL_4_SUMS(i), NYBL_4_SUMS(i + 4)
+#define NYBL_SUMS_16 NYBL_8_SUMS(0)
+#define NYBL_SUMS_32 NYBL_SUMS_16, NYBL_8_SUMS(8)
+#define NYBL_SUMS_64 NYBL_SUMS_32, NYBL_8_SUMS(16), NYBL_8_SUMS(24)
+#define NYBL_SUMS_96 NYBL_SUMS_64, NYBL_8_SUMS(32), NYBL_8_SUMS(40)
+#define NYBL_SUMS_128 NYBL_SUMS_96, NYBL_8_SUMS(48), NYBL_8_SUMS(56)
+#define NYBL_SUMS_160 NYBL_SUMS_128, NYBL_8_SUMS(64), NYBL_8_SUMS(72)
+#define NYBL_SUMS_192 NYBL_SUMS_160, NYBL_8_SUMS(80), NYBL_8_SUMS(88)
+#define NYBL_SUMS_224 NYBL_SUMS_192, NYBL_8_SUMS(96), NYBL_8_SUMS(104)
+#define NYBL_SUMS_256 NYBL_SUMS_224, NYBL_8_SUMS(112), NYBL_8_SUMS(120)
+#define NYBL_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define NYBL_NAMES_32 NYBL_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define NYBL_NAMES_64 NYBL_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define NYBL_NAMES_96 NYBL_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define NYBL_NAMES_128 NYBL_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NYBL_NAMES_160 NYBL_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define NYBL_NAMES_192 NYBL_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define NYBL_NAMES_224 NYBL_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define NYBL_NAMES_256 NYBL_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+
+// The arguments after `width` number the operands that follow the sums.
+#define NYBL_DEFINE_MMA(width, types, flags, b, a0, a1, a2, a3)                                  \
+  template <>                                                                                    \
+  struct Mma<width> {                                                                            \
+    template <MmaType kType, bool kMnMajorA, bool kMnMajorB, int kSums>                          \
+    static __device__ __forceinline__ void from_shared(                                          \
+        std::uint32_t (&sums)[kSums], std::uint64_t a_tile, std::uint64_t b_tile) {              \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "%" #types                         \
+                   " {" NYBL_NAMES_##width "}, %" #a0 ", %" #b ", %" #flags ";"                  \
+                   : NYBL_SUMS_##width                                                           \
+                   : "C"(spelling::kTypes<kType>),                                               \
+                     "C"(spelling::kFlags<kType, kMnMajorA, kMnMajorB>), "l"(b_tile), "l"(a_tile)); \
+    }                                                                                            \
+    template <MmaType kType, bool kMnMajorB, int kSums>                                          \
+    static __device__ __forceinline__ void from_registers(                                       \
+        std::uint32_t (&sums)[kSums], const std::uint32_t (&a)[4], std::uint64_t b_tile) {       \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "%" #types                         \
+                   " {" NYBL_NAMES_##width "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b   \
+                   ", 1, 1, 1, %" #flags ";"                                                     \
+                   : NYBL_SUMS_##width                                                           \
+                   : "C"(spelling::kTypes<kType>), "n"(int{kMnMajorB}), "l"(b_tile), "r"(a[0]),  \
+                     "r"(a[1]), "r"(a[2]), "r"(a[3]));                                           \
+    }                                                                                            \
+  };
+
+NYBL_DEFINE_MMA(16, 8, 9, 10, 11, 12, 13, 14)
+NYBL_DEFINE_MMA(32, 16, 17, 18, 19, 20, 21, 22)
+NYBL_DEFINE_MMA(64, 32, 33, 34, 35, 36, 37, 38)
+NYBL_DEFINE_MMA(96, 48, 49, 50, 51, 52, 53, 54)
+NYBL_DEFINE_MMA(128, 64, 65, 66, 67, 68, 69, 70)
+NYBL_DEFINE_MMA(160, 80, 81, 82, 83, 84, 85, 86)
+NYBL_DEFINE_MMA(192, 96, 97, 98, 99, 100, 101, 102)
+NYBL_DEFINE_MMA(224, 112, 113, 114, 115, 116, 117, 118)
+NYBL_DEFINE_MMA(256, 128, 129, 130, 131, 132, 133, 134)
+// clang-format on
+
+}  // namespace nybl::hopper::ptx
