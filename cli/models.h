@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "nybl/feed_forward.h"
+
+namespace nybl::cli {
+
+/// A feed-forward layer. It is dense if it has no experts.
+struct Model {
+  std::int64_t hidden = 0;
+  std::int64_t width = 0;
+  std::int64_t experts = 0;
+  std::int64_t top_k = 0;
+  DType weights = DType::bf16;
+  bool biases = false;
+  Activation activation{};
+  Routing routing{};
+};
+
+const std::map<std::string, Model>& models();
+
+}  // namespace nybl::cli

@@ -1,0 +1,81 @@
+// What the command line asks for, as plain data.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "cli/models.h"
+#include "cli/problem_list.h"
+#include "nybl/options.h"
+#include "nybl/tensor.h"
+#include "support/tensors.h"
+
+namespace nybl::cli {
+
+using support::Order;
+
+/// The smallest and the largest scale byte.
+using ScaleRange = std::array<int, 2>;
+
+struct Types {
+  DType x = DType::bf16;
+  DType w = DType::mxfp4;
+  DType out = DType::bf16;
+};
+
+/// Rows sent to experts by a random router.
+struct RoutedRows {
+  std::int64_t experts = 0;
+  std::int64_t top_k = 0;
+  Routing routing{};
+};
+
+/// `gemm`, or with `routed` a `grouped_gemm` of m·top_k rows.
+struct GemmRequest {
+  Extents extents{};
+  Types types{};
+  Order x_order = Order::row_major;
+  Order w_order = Order::row_major;
+  ScaleRange scales{124, 127};
+  bool bias = false;
+  std::optional<RoutedRows> routed{};
+};
+
+struct ListRequest {
+  std::vector<Extents> problems;
+  DType in = DType::bf16;
+  DType out = DType::bf16;
+  Order x_order = Order::row_major;
+  Order w_order = Order::row_major;
+  Order out_order = Order::row_major;
+  float alpha = 1;
+  float beta = 0;
+  bool on_device = false;
+  double tolerance = 0;
+};
+
+/// `moe` if the model has experts, else `swiglu`.
+struct FeedForwardRequest {
+  Model model{};
+  std::int64_t tokens = 0;
+  Types types{};
+};
+
+using Request = std::variant<GemmRequest, ListRequest, FeedForwardRequest>;
+
+/// How any request is run.
+struct Settings {
+  Device device{};
+  Options options{};
+  std::uint64_t seed = 0;
+  bool pack = true;
+  bool check = true;
+  bool cold = true;
+  int warmup = 2;
+  int iterations = 21;
+};
+
+}  // namespace nybl::cli
