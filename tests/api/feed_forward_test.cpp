@@ -1,0 +1,243 @@
+#include <algorithm>
+#include <limits>
+
+#include "tests/support/device_test.h"
+#include "tests/support/feed_forward_case.h"
+
+namespace nybl::test {
+namespace {
+
+using enum DType;
+using enum Storage;
+
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+
+/// What `swiglu` and `moe` have in common is tested with no experts and with a few.
+constexpr std::optional<std::int64_t> kDenseAndRouted[] = {std::nullopt, 3};
+
+NYBL_ON_EVERY_DEVICE(FeedForwardOps);
+
+TEST_P(FeedForwardOps, EveryConfig) {
+  for (const auto& experts : kDenseAndRouted) {
+    for (const auto& [x, w] : operand_types()) {
+      if (x == mxfp4 || (x != bf16 && !on_gpu())) continue;
+      FeedForwardCase test(device(), {.m = sized(70, 275),
+                                      .d = sized(160, 544),
+                                      .h = sized(224, 608),
+                                      .x = {x},
+                                      .w = {w, packed},
+                                      .experts = experts,
+                                      .bias = bf16,
+                                      .activation = kGptOss});
+      EXPECT_TRUE(test.passes_with_every_config());
+    }
+  }
+}
+
+TEST_P(FeedForwardOps, StableConfigsExistAndEachFieldOverridesAlone) {
+  for (const auto& experts : kDenseAndRouted) {
+    for (const auto& [x, w] : operand_types()) {
+      if (x == mxfp4) continue;
+      FeedForwardCase test(device(), {40, 128, 192, {x}, {w}, experts});
+      for (const Config& config : {Config{16, 64, 64}, Config{64, 64, 64}, Config{.tile_m = 16},
+                                   Config{.tile_n = 64}, Config{.tile_k = 64}}) {
+        EXPECT_TRUE(test.passes({.config = config}));
+        if (failed_enough()) return;
+      }
+    }
+  }
+}
+
+TEST_P(FeedForwardOps, GateAndUpMayShareATensor) {
+  for (const auto& experts : kDenseAndRouted) {
+    for (const Fusion fusion : {Fusion::halves, Fusion::alternate_rows}) {
+      for (const DType w : {bf16, mxfp4}) {
+        EXPECT_TRUE(FeedForwardCase(device(), {.m = 21,
+                                               .d = 96,
+                                               .h = 160,
+                                               .w = {w},
+                                               .experts = experts,
+                                               .bias = f32,
+                                               .fusion = fusion})
+                        .passes());
+      }
+    }
+  }
+}
+
+TEST_P(FeedForwardOps, PreshuffledWeights) {
+  for (const auto& experts : kDenseAndRouted) {
+    EXPECT_TRUE(
+        FeedForwardCase(device(), {21, 64, 192, {bf16}, {mxfp4, preshuffled}, experts}).passes());
+  }
+}
+
+TEST_P(FeedForwardOps, SmallAndLargeBatchesInBothPrecisions) {
+  for (const auto& experts : kDenseAndRouted) {
+    for (const std::int64_t m : {std::int64_t{1}, std::int64_t{33}, sized(200, 2100)}) {
+      for (const auto& [x, w] : {std::pair{bf16, bf16}, {bf16, mxfp4}, {f16, mxfp4}}) {
+        FeedForwardCase test(device(), {.m = m,
+                                        .d = sized(160, 1056),
+                                        .h = sized(288, 1120),
+                                        .x = {x},
+                                        .w = {w, packed},
+                                        .experts = experts,
+                                        .bias = bf16,
+                                        .activation = kGptOss});
+        EXPECT_TRUE(test.passes());
+        EXPECT_TRUE(test.passes(kFast));
+        if (failed_enough()) return;
+      }
+    }
+  }
+}
+
+TEST_P(FeedForwardOps, RandomShapesAndStrides) {
+  Random random(1);
+  for (int trial = 0; trial < 120 && !failed_enough(); ++trial) {
+    const DType x = pick(random, float_types());
+    FeedForwardSpec spec = random_feed_forward(random, x, pick<DType>(random, {x, mxfp4}));
+    if (trial % 2 == 1) spec.experts = random.integer(1, 6);
+    FeedForwardCase test(device(), spec);
+    EXPECT_TRUE(test.passes());
+    if (HasFailure()) continue;
+    EXPECT_TRUE(test.passes({.config = pick(random, test.configs())}));
+  }
+}
+
+TEST_P(FeedForwardOps, ZeroSizes) {
+  for (const auto& experts : kDenseAndRouted) {
+    for (const MatrixSpec& w : {MatrixSpec{bf16}, {mxfp4, packed}}) {
+      for (const auto& [m, d, h] : {Dims{0, 64, 64}, {5, 0, 64}, {5, 64, 0}, {0, 0, 0}}) {
+        EXPECT_TRUE(FeedForwardCase(
+                        device(), {.m = m, .d = d, .h = h, .w = w, .experts = experts, .bias = f32})
+                        .passes());
+      }
+    }
+  }
+}
+
+TEST_P(FeedForwardOps, NanStaysInItsRow) {
+  for (const auto& experts : kDenseAndRouted) {
+    for (const DType w : {bf16, mxfp4}) {
+      FeedForwardCase test(
+          device(),
+          {.m = 8, .d = 96, .h = 160, .w = {w}, .experts = experts, .activation = kGptOss});
+      test.x.values().set({7, 50}, kNan);
+      if (experts) test.ids.set({7, 0}, 1);
+      EXPECT_TRUE(test.passes());
+      EXPECT_TRUE(test.passes(kFast));
+    }
+  }
+}
+
+NYBL_ON_EVERY_DEVICE(Swiglu);
+
+TEST_P(Swiglu, IronShapes) {
+  EXPECT_TRUE(FeedForwardCase(device(), {256, 2048, 2048}).passes());
+  EXPECT_TRUE(FeedForwardCase(device(), {64, 1024, 3584}).passes({.config = {16, 64, 64}}));
+  for (const int m : {1, 32, 128}) {
+    EXPECT_TRUE(
+        FeedForwardCase(device(), {m, 1024, sized(896, 3584), {bf16}, {bf16, packed}}).passes());
+  }
+}
+
+TEST_P(Swiglu, ClampsGateAndUp) {
+  for (const auto& [activation, want] :
+       {std::pair{Activation{.limit = 10}, -100}, {kGptOss, -42}}) {
+    FeedForwardCase test(device(),
+                         {.m = 3, .d = 32, .h = 32, .out = f32, .activation = activation});
+    test.x.values().fill(1);
+    test.gate.values().fill(20.0 / 32);
+    test.up.values().fill(-20.0 / 32);
+    test.down.values().fill([](const Dims& index) { return index[0] == index[1] ? 1 : 0; });
+    EXPECT_TRUE(test.gives(want));
+  }
+}
+
+TEST_P(Swiglu, HugeGatesDoNotOverflowTheSigmoid) {
+  for (const double gate : {-1024.0, 1024.0}) {
+    FeedForwardCase test(device(), {.m = 3, .d = 32, .h = 32, .out = f32});
+    test.x.values().fill(1);
+    test.gate.values().fill(gate / 32);
+    test.up.values().fill(1.0 / 32);
+    test.down.values().fill(1.0 / 32);
+    EXPECT_TRUE(test.passes());
+    EXPECT_NEAR(test.out.get({2, 31}), std::max(gate, 0.0), 1e-20);
+  }
+}
+
+NYBL_ON_EVERY_DEVICE(Moe);
+
+void set_rows(const TestTensor& tensor, const std::vector<std::vector<double>>& rows) {
+  tensor.fill([&](const Dims& index) { return rows[index[0] % rows.size()][index[1]]; });
+}
+
+TEST_P(Moe, SentinelIdsAreSkippedWhateverTheirWeight) {
+  for (const DType ids : {i32, i64}) {
+    FeedForwardCase test(
+        device(), {.m = 4, .d = 64, .h = 128, .experts = 4, .out = f32, .bias = f32, .ids = ids});
+    const double wraps_to_one = ids == i64 ? 0x1p32 + 1 : -0x1p31;
+    set_rows(test.ids, {{0, -1}, {-1, -1}, {4, 3}, {wraps_to_one, 2}});
+    set_rows(test.weights, {{0.5, 0.5}, {0.5, kNan}, {0.5, 0.5}, {kNan, 0.5}});
+    EXPECT_TRUE(test.passes());
+    EXPECT_EQ(test.out.get({1, 0}), 0);
+    EXPECT_NE(test.out.get({2, 0}), 0);
+  }
+}
+
+TEST_P(Moe, ExpertBiasIsWeighted) {
+  FeedForwardCase test(device(), {.m = 5, .d = 64, .h = 64, .experts = 4, .out = f32, .bias = f32});
+  test.down.values().fill(0);
+  test.down_bias.fill([](const Dims& index) { return static_cast<double>(index[0] + 1); });
+  set_rows(test.ids, {{0, 2}});
+  set_rows(test.weights, {{0.25, 0.75}});
+  EXPECT_TRUE(test.gives(2.5));
+}
+
+TEST_P(Moe, NoExpertsOrNoChoicesGiveZeros) {
+  EXPECT_TRUE(
+      FeedForwardCase(device(), {.m = 5, .d = 64, .h = 64, .experts = 0, .bias = f32}).gives(0));
+  EXPECT_TRUE(
+      FeedForwardCase(device(), {.m = 5, .d = 64, .h = 64, .experts = 3, .top_k = 0}).gives(0));
+  FeedForwardCase skipped(device(), {.m = 5, .d = 64, .h = 64, .experts = 3, .bias = f32});
+  skipped.ids.fill(-1);
+  EXPECT_TRUE(skipped.gives(0));
+}
+
+TEST_P(Moe, ManyExpertsAndChoices) {
+  for (const auto& [m, experts, top_k] :
+       {Dims{1, 512, 10}, {300, 512, 10}, {70, 4096, 32}, {sized(500, 9000), 128, 8}}) {
+    FeedForwardCase test(
+        device(),
+        {.m = m, .d = 32, .h = 32, .w = {mxfp4}, .experts = experts, .top_k = top_k, .bias = bf16});
+    EXPECT_TRUE(test.passes());
+  }
+}
+
+TEST_P(Moe, AllTokensToOneExpertFitTheWorkspace) {
+  FeedForwardCase test(device(),
+                       {.m = 8192, .d = 64, .h = 128, .w = {mxfp4, packed}, .experts = 8});
+  test.ids.fill(5);
+  ASSERT_TRUE(test.passes());
+  const std::size_t bytes = test.workspace_size({});
+  const Scratch short_by_one(device(), bytes - 1);
+  EXPECT_TRUE(fails_with([&] { test.launch(short_by_one.context(), {}); },
+                         {"moe: workspace", std::to_string(bytes), std::to_string(bytes - 1)}));
+}
+
+TEST_P(Moe, WorkspaceIsLinearInTheTokens) {
+  const auto size = [&](std::int64_t tokens) {
+    const Packed w{nullptr, mxfp4, device(), 3, {32, 2880, 2880}};
+    return workspace_size(MoeArgs{{nullptr, bf16, device(), {tokens, 2880}},
+                                  {w, w, w},
+                                  {nullptr, i32, device(), {tokens, 4}},
+                                  {nullptr, f32, device(), {tokens, 4}},
+                                  {nullptr, bf16, device(), {tokens, 2880}}});
+  };
+  for (const std::int64_t tokens : {1024, 16384})
+    EXPECT_LE(size(10 * tokens), 10 * size(tokens) + 65536);
+}
+
+}  // namespace
+}  // namespace nybl::test

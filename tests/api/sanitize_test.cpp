@@ -1,0 +1,113 @@
+// Few and small launches that reach every family of kernels, to run under compute-sanitizer.
+#include "tests/support/device_test.h"
+#include "tests/support/feed_forward_case.h"
+#include "tests/support/gemm_case.h"
+#include "tests/support/list_case.h"
+
+namespace nybl::test {
+namespace {
+
+using enum DType;
+using enum Storage;
+
+class Sanitize : public DeviceTest {
+ protected:
+  Sanitize() { GuardedMemory::without_gpu_bands = true; }
+  ~Sanitize() override { GuardedMemory::without_gpu_bands = false; }
+
+  /// The default, split-K, and the last config with a cluster.
+  static void check_some_configs(Case& test) {
+    EXPECT_TRUE(test.passes());
+    std::optional<Config> split;
+    std::optional<Config> clustered;
+    for (const Config& config : test.configs()) {
+      if (config.split_k == 2 && !split) split = config;
+      if (config.cluster.value_or(Cluster{}) != Cluster{} && config.split_k.value_or(1) == 1)
+        clustered = config;
+    }
+    for (const std::optional<Config>& config : {split, clustered}) {
+      if (config) {
+        EXPECT_TRUE(test.passes({.config = *config}));
+      }
+    }
+  }
+};
+
+NYBL_INSTANTIATE_ON_EVERY_DEVICE(Sanitize);
+
+TEST_P(Sanitize, Gemm) {
+  for (const auto& [x, w] : {std::pair{bf16, bf16}, {bf16, mxfp4}, {f16, mxfp4}, {mxfp4, mxfp4}}) {
+    GemmCase test(
+        device(),
+        {.m = 19, .n = 136, .k = 800, .x = {x}, .w = {w, packed}, .out = bf16, .bias = f32});
+    check_some_configs(test);
+  }
+}
+
+TEST_P(Sanitize, UnalignedGemm) {
+  const Layout odd{.transposed = true, .padding = 1, .offset = 1};
+  for (const DType w : {f16, mxfp4}) {
+    EXPECT_TRUE(GemmCase(device(), {.m = 5,
+                                    .n = 67,
+                                    .k = 70,
+                                    .x = {f16, plain, odd},
+                                    .w = {w, plain, odd, odd},
+                                    .out_layout = odd})
+                    .passes());
+  }
+}
+
+TEST_P(Sanitize, EightBitTiers) {
+  const std::int64_t size = sized(40, 1032);
+  EXPECT_TRUE(GemmCase(device(), {size, size, 160, {mxfp4}, {mxfp4}}).passes());
+  GemmCase wide(device(), {size, size, 160, {.dtype = mxfp4, .low_scale = 117}, {mxfp4}});
+  EXPECT_TRUE(wide.passes());
+  EXPECT_TRUE(wide.passes(kFast));
+  EXPECT_TRUE(GemmCase(device(), {size, size, 160, {bf16}, {mxfp4, packed}}).passes(kFast));
+}
+
+TEST_P(Sanitize, GroupedGemm) {
+  for (const DType w : {bf16, mxfp4}) {
+    GemmCase test(device(), {.m = 90,
+                             .n = 72,
+                             .k = 288,
+                             .w = {w, packed},
+                             .ends = std::vector{3, 3, 80},
+                             .bias = bf16});
+    check_some_configs(test);
+  }
+}
+
+TEST_P(Sanitize, GemmList) {
+  const Layout major{.transposed = true};
+  for (const bool list_on_device : {false, true}) {
+    ListCase test(device(), {.problems = {{136, 72, 200, 2, 1},
+                                          {8, 264, 72},
+                                          {0, 8, 8},
+                                          {72, 40, 72, 1, 0, major, major, major}},
+                             .list_on_device = list_on_device});
+    EXPECT_TRUE(test.passes());
+    if (!on_gpu()) continue;
+    for (const TensormapUpdate update : {TensormapUpdate::smem, TensormapUpdate::gmem}) {
+      EXPECT_TRUE(test.passes({.config = {.cluster = Cluster{2, 2}, .tensormap_update = update}}));
+    }
+  }
+}
+
+TEST_P(Sanitize, SwigluAndMoe) {
+  for (const std::optional<std::int64_t> experts : {std::optional<std::int64_t>(), {3}}) {
+    for (const DType w : {bf16, mxfp4}) {
+      FeedForwardCase test(device(), {.m = 19,
+                                      .d = 160,
+                                      .h = 160,
+                                      .w = {w, packed},
+                                      .experts = experts,
+                                      .bias = bf16,
+                                      .activation = kGptOss});
+      check_some_configs(test);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace nybl::test

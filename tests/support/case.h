@@ -1,0 +1,83 @@
+// One call of an operation with all its data, which can be run and checked under many options.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstddef>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "nybl/nybl.h"
+#include "tests/support/compare.h"
+#include "tests/support/test_tensor.h"
+
+namespace nybl::test {
+
+inline const Options kFast{.precision = Precision::fast};
+
+/// A stream, and exactly the bytes that were asked for, poisoned.
+class Scratch {
+ public:
+  Scratch(Device device, std::size_t bytes, std::size_t offset = 0)
+      : stream(device), memory(device, bytes, offset, kBufferAlignment) {}
+
+  Context context() const { return {stream.get(), memory.buffer()}; }
+
+  support::DeviceStream stream;
+  GuardedMemory memory;
+};
+
+/// Inputs may be edited on the host until the first run, and later before a new `upload`.
+class Case {
+ public:
+  explicit Case(Device device) : device_(device) {}
+  virtual ~Case() = default;
+  Case(const Case&) = delete;
+  Case& operator=(const Case&) = delete;
+
+  virtual std::string describe() const = 0;
+  /// These three need `upload`.
+  virtual std::vector<Config> configs() const = 0;
+  virtual std::size_t workspace_size(const Options& options) const = 0;
+  virtual void launch(const Context& context, const Options& options) const = 0;
+  /// Draws new values on the host for what may change between replays of a graph.
+  virtual void redraw(Random& random) = 0;
+
+  void upload();
+  /// Poisons the outputs, except where the operation is meant to read them.
+  virtual void reset_outputs() const;
+  /// Downloads the outputs, and returns their bytes.
+  Bytes result() const;
+
+  /// Compares the outputs, as they now are on the device, with the reference.
+  testing::AssertionResult is_right(const Options& options = {});
+  /// Runs the call and compares it with the reference.
+  testing::AssertionResult passes(const Options& options = {});
+  /// The same, where every element must be `value`.
+  testing::AssertionResult gives(double value, const Options& options = {});
+  testing::AssertionResult passes_with_every_config(Options options = {});
+
+ protected:
+  virtual void upload_inputs() = 0;
+  virtual bool inputs_unchanged() const = 0;
+  virtual std::vector<TestTensor> outputs() const = 0;
+  /// One for each output.
+  virtual std::vector<Expected> expect(Precision precision) const = 0;
+
+ private:
+  using Check = std::function<testing::AssertionResult()>;
+
+  testing::AssertionResult run_and(const Check& check, const Options& options);
+  testing::AssertionResult outputs_match(const std::vector<Expected>& expected) const;
+
+  Device device_;
+  bool uploaded_ = false;
+  bool inputs_checked_ = false;
+  bool threw_ = false;
+  std::optional<Precision> expected_for_;
+  std::vector<Expected> expected_;
+};
+
+}  // namespace nybl::test

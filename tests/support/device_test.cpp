@@ -1,0 +1,55 @@
+#include "tests/support/device_test.h"
+
+#include <cstdlib>
+
+namespace nybl::test {
+
+void DeviceTest::SetUp() {
+  static const std::vector<BackendInfo> all = backends();
+  for (const BackendInfo& backend : all) {
+    if (backend.device_type == device().type && backend.devices.empty()) {
+      GTEST_SKIP() << backend.description;
+    }
+  }
+}
+
+std::int64_t DeviceTest::sized(std::int64_t for_cpu, std::int64_t for_gpu) {
+  return on_gpu() || std::getenv("NYBL_TEST_LARGE") != nullptr ? for_gpu : for_cpu;
+}
+
+std::vector<DType> DeviceTest::float_types() {
+  if (on_gpu()) return {DType::bf16, DType::f16};
+  return {DType::bf16, DType::f16, DType::f32};
+}
+
+std::vector<std::pair<DType, DType>> DeviceTest::operand_types() {
+  std::vector<std::pair<DType, DType>> pairs;
+  for (const DType x : float_types()) {
+    pairs.emplace_back(x, x);
+    pairs.emplace_back(x, DType::mxfp4);
+  }
+  pairs.emplace_back(DType::mxfp4, DType::mxfp4);
+  return pairs;
+}
+
+bool failed_enough() {
+  return testing::UnitTest::GetInstance()->current_test_info()->result()->total_part_count() >= 6;
+}
+
+testing::AssertionResult fails_with(const std::function<void()>& call,
+                                    const std::vector<std::string>& words) {
+  try {
+    call();
+  } catch (const Error& error) {
+    const std::string message = error.what();
+    for (const std::string& word : words) {
+      if (message.find(word) == std::string::npos) {
+        return testing::AssertionFailure() << '"' << word << "\" is not in: " << message;
+      }
+    }
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure() << "nothing was thrown";
+}
+
+}  // namespace nybl::test

@@ -1,0 +1,56 @@
+// Tests that run once for each device, as `Suite.Name/cpu` and `Suite.Name/cuda`.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "nybl/nybl.h"
+
+namespace nybl {
+
+inline void PrintTo(const Device& device, std::ostream* out) {
+  *out << (device.type == DeviceType::cpu ? "cpu" : "cuda");
+}
+
+}  // namespace nybl
+
+namespace nybl::test {
+
+class DeviceTest : public testing::TestWithParam<Device> {
+ protected:
+  void SetUp() override;
+
+  static Device device() { return GetParam(); }
+  static bool on_gpu() { return device().type != DeviceType::cpu; }
+
+  /// For sizes that only mean something to a GPU. NYBL_TEST_LARGE=1 gives them to the CPU too.
+  static std::int64_t sized(std::int64_t for_cpu, std::int64_t for_gpu);
+
+  /// The activation types of this device.
+  static std::vector<DType> float_types();
+  /// Every (activations, weights) pair of this device.
+  static std::vector<std::pair<DType, DType>> operand_types();
+};
+
+/// Loops stop here, since later failures would only repeat the first few.
+bool failed_enough();
+
+/// Whether `call` throws an `Error` whose message holds all of `words`.
+testing::AssertionResult fails_with(const std::function<void()>& call,
+                                    const std::vector<std::string>& words);
+
+}  // namespace nybl::test
+
+#define NYBL_INSTANTIATE_ON_EVERY_DEVICE(Suite)                                                   \
+  INSTANTIATE_TEST_SUITE_P(, Suite,                                                               \
+                           testing::Values(nybl::Device{}, nybl::Device{nybl::DeviceType::cuda}), \
+                           testing::PrintToStringParamName())
+
+#define NYBL_ON_EVERY_DEVICE(Suite)               \
+  class Suite : public nybl::test::DeviceTest {}; \
+  NYBL_INSTANTIATE_ON_EVERY_DEVICE(Suite)

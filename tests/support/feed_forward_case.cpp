@@ -1,0 +1,203 @@
+#include "tests/support/feed_forward_case.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <sstream>
+
+#include "nybl/reference.h"
+
+namespace nybl::test {
+namespace {
+
+Shape with_experts(const FeedForwardSpec& spec, Shape shape) {
+  if (spec.experts) shape.insert(shape.begin(), *spec.experts);
+  return shape;
+}
+
+TestMatrix draw_weights(Device device, MatrixSpec spec, const Shape& shape, Random& random) {
+  const double deviation =
+      1 / std::sqrt(static_cast<double>(std::max<std::int64_t>(shape.back(), 1)));
+  // Random codes under four scales have about 1.7 times the deviation of the largest scale.
+  spec.high_scale = 127 + static_cast<int>(std::lround(std::log2(deviation / 1.7)));
+  spec.low_scale = spec.high_scale - 3;
+  TestMatrix matrix(device, spec, shape);
+  matrix.fill(Data::normal, random, deviation);
+  return matrix;
+}
+
+}  // namespace
+
+FeedForwardSpec random_feed_forward(Random& random, DType x, DType w) {
+  const auto size = [&] {
+    return core::round_up(random.integer(1, 260),
+                          pick<int>(random, {w == DType::mxfp4 ? 2 : 1, 32}));
+  };
+  const std::vector<DType> floats{DType::bf16, DType::f16, DType::f32};
+  FeedForwardSpec spec{.m = random.integer(1, pick<int>(random, {4, 40, 200})),
+                       .d = size(),
+                       .h = size(),
+                       .x = random_matrix(random, x, false),
+                       .w = random_matrix(random, w, true),
+                       .top_k = random.integer(1, 5),
+                       .out = pick(random, floats),
+                       .out_layout = random_layout(random, false),
+                       .small_layout = random_layout(random, false),
+                       .activation = pick<Activation>(random, {{}, kGptOss, {.limit = 1}}),
+                       .ids = pick<DType>(random, {DType::i32, DType::i64}),
+                       .weights = pick(random, floats)};
+  spec.w.layout.broadcast = false;  // Equal rows would make rounding errors add up.
+  if (random.integer(0, 1) == 1) spec.bias = pick(random, floats);
+  if (spec.w.storage == Storage::plain) {
+    spec.fusion = pick<Fusion>(random, {Fusion::none, Fusion::halves, Fusion::alternate_rows});
+  }
+  if (random.integer(0, 3) == 0) spec.up = random_matrix(random, w, true);
+  if (spec.up) spec.up->layout.broadcast = false;
+  return spec;
+}
+
+FeedForwardCase::FeedForwardCase(Device device, const FeedForwardSpec& spec)
+    : Case(device),
+      x(device, spec.x, {spec.m, spec.d}),
+      out(device, spec.out.value_or(spec.x.dtype), {spec.m, spec.d}, spec.out_layout),
+      spec_(spec) {
+  Random random(spec.m * 1000003 + spec.d * 1009 + spec.h);
+  const auto draw_bias = [&](std::int64_t size) {
+    if (!spec.bias) return TestTensor();
+    TestTensor bias(device, *spec.bias, with_experts(spec, {size}), spec.small_layout);
+    bias.fill(Data::normal, random, 0.5);
+    return bias;
+  };
+  const std::int64_t gate_rows = spec.fusion == Fusion::none ? spec.h : 2 * spec.h;
+  gate = draw_weights(device, spec.w, with_experts(spec, {gate_rows, spec.d}), random);
+  gate_bias = draw_bias(gate_rows);
+  if (spec.fusion == Fusion::none) {
+    up = draw_weights(device, spec.up.value_or(spec.w), with_experts(spec, {spec.h, spec.d}),
+                      random);
+    up_bias = draw_bias(spec.h);
+  }
+  down = draw_weights(device, spec.w, with_experts(spec, {spec.d, spec.h}), random);
+  down_bias = draw_bias(spec.d);
+  if (spec.experts) {
+    ids = TestTensor(device, spec.ids, {spec.m, spec.top_k}, spec.small_layout);
+    weights = TestTensor(device, spec.weights, {spec.m, spec.top_k}, spec.small_layout);
+  }
+  FeedForwardCase::redraw(random);
+}
+
+void FeedForwardCase::redraw(Random& random) {
+  x.fill(Data::normal, random);
+  if (!spec_.experts) return;
+  for (std::int64_t token = 0; token < spec_.m; ++token) {
+    for (std::int64_t j = 0; j < spec_.top_k; ++j) {
+      // The smaller of two draws, so that experts are unevenly loaded.
+      const std::int64_t first = random.integer(0, *spec_.experts);
+      std::int64_t id = std::min(first, random.integer(0, *spec_.experts));
+      if (random.integer(0, 15) == 0) id = -1;
+      ids.set({token, j}, static_cast<double>(id));
+      weights.set({token, j}, 0.25 + random.uniform() / 2);
+    }
+  }
+}
+
+FeedForward FeedForwardCase::ffn(bool on_host) const {
+  const auto operand = [&](const TestMatrix& matrix) {
+    return on_host ? matrix.host() : matrix.view();
+  };
+  const auto bias = [&](const TestTensor& t) { return if_present(on_host ? t.host() : t.view()); };
+  FeedForward result{operand(gate), operand(up),     operand(down),   bias(gate_bias),
+                     bias(up_bias), bias(down_bias), spec_.activation};
+  if (spec_.fusion == Fusion::none) return result;
+
+  const std::int64_t step = spec_.fusion == Fusion::halves ? 1 : 2;
+  const std::int64_t first_up = spec_.fusion == Fusion::halves ? spec_.h : 1;
+  result.up = slice_rows(result.gate, first_up, spec_.h, step);
+  result.gate = slice_rows(result.gate, 0, spec_.h, step);
+  if (const std::optional<Tensor> both = result.gate_bias) {
+    result.up_bias = slice(*both, both->rank - 1, first_up, spec_.h, step);
+    result.gate_bias = slice(*both, both->rank - 1, 0, spec_.h, step);
+  }
+  return result;
+}
+
+SwigluArgs FeedForwardCase::args() const { return {x.values().view(), ffn(false), out.view()}; }
+
+MoeArgs FeedForwardCase::moe_args() const {
+  return {x.values().view(), ffn(false), ids.view(), weights.view(), out.view()};
+}
+
+std::string FeedForwardCase::describe() const {
+  std::ostringstream text;
+  text << (spec_.experts ? "moe" : "swiglu") << " M=" << spec_.m << " D=" << spec_.d
+       << " H=" << spec_.h << " x" << spec_.x << " w" << spec_.w << " out("
+       << name(out.host().dtype) << spec_.out_layout << ") limit=" << spec_.activation.limit;
+  if (spec_.up) text << " up" << *spec_.up;
+  if (spec_.fusion != Fusion::none)
+    text << (spec_.fusion == Fusion::halves ? " halves" : " alternate rows");
+  if (spec_.bias) text << " bias(" << name(*spec_.bias) << spec_.small_layout << ')';
+  if (spec_.experts) {
+    text << " E=" << *spec_.experts << " top_k=" << spec_.top_k << " ids(" << name(spec_.ids)
+         << spec_.small_layout << ") weights(" << name(spec_.weights) << ')';
+  }
+  return text.str();
+}
+
+std::vector<Config> FeedForwardCase::configs() const {
+  return spec_.experts ? nybl::configs(moe_args()) : nybl::configs(args());
+}
+
+std::size_t FeedForwardCase::workspace_size(const Options& options) const {
+  return spec_.experts ? nybl::workspace_size(moe_args(), options)
+                       : nybl::workspace_size(args(), options);
+}
+
+void FeedForwardCase::launch(const Context& context, const Options& options) const {
+  if (spec_.experts) return moe(moe_args(), context, options);
+  swiglu(args(), context, options);
+}
+
+void FeedForwardCase::upload_inputs() {
+  for (TestMatrix* matrix : {&x, &gate, &up, &down}) matrix->upload();
+  for (const TestTensor& tensor : {gate_bias, up_bias, down_bias, ids, weights}) tensor.upload();
+}
+
+bool FeedForwardCase::inputs_unchanged() const {
+  return std::ranges::all_of(std::array{x, gate, up, down}, &TestMatrix::unchanged) &&
+         std::ranges::all_of(std::array{gate_bias, up_bias, down_bias, ids, weights},
+                             &TestTensor::unchanged);
+}
+
+double FeedForwardCase::row_limit(Precision precision) const {
+  if (precision == Precision::fast) return 8e-2;
+  // The documented limits are for BF16, and shrink with the rounding error of finer types.
+  const double coarsest = std::max(unit_roundoff(spec_.x.dtype), unit_roundoff(out.host().dtype));
+  return std::max((spec_.experts ? 6e-3 : 4e-3) * coarsest / unit_roundoff(DType::bf16), 2e-5);
+}
+
+std::vector<Expected> FeedForwardCase::expect(Precision precision) const {
+  std::vector<Expected> result(1);
+  auto& [want, slack, limit_of_rows] = result[0];
+  want = slack = Table(spec_.m, spec_.d);
+  if (spec_.experts) {
+    reference::moe({x.values().host(), ffn(true), ids.host(), weights.host(), want.view()});
+  } else {
+    reference::swiglu({x.values().host(), ffn(true), want.view()});
+  }
+
+  // An element may be off by six times the error that its row may have on average. Short rows
+  // tell little about that average, and are taken to be no smaller than is usual.
+  const bool is_large = spec_.d >= 64 && spec_.h >= 128;
+  const double limit = row_limit(precision);
+  for (std::int64_t row = 0; row < want.rows; ++row) {
+    double squares = 0;
+    for (std::int64_t col = 0; col < want.cols; ++col) squares += std::pow(want.at(row, col), 2);
+    const double typical = std::sqrt(squares / static_cast<double>(want.cols));
+    for (std::int64_t col = 0; col < want.cols; ++col) {
+      slack.at(row, col) = 6 * limit * std::max(typical, is_large ? 0 : 0.5);
+    }
+  }
+  limit_of_rows = is_large ? limit : 0;
+  return result;
+}
+
+}  // namespace nybl::test

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "tests/support/case.h"
+#include "tests/support/test_matrix.h"
+
+namespace nybl::test {
+
+inline constexpr Activation kGptOss{.alpha = 1.702F, .limit = 7, .up_offset = 1};
+
+/// How gate and up, and their biases, share one tensor.
+enum class Fusion : std::uint8_t { none, halves, alternate_rows };
+
+struct FeedForwardSpec {
+  std::int64_t m = 0;
+  std::int64_t d = 0;
+  std::int64_t h = 0;
+  MatrixSpec x{};
+  MatrixSpec w{};                         ///< Its scales are ignored: they follow from D and H.
+  std::optional<std::int64_t> experts{};  ///< Makes it a `moe`.
+  std::int64_t top_k = 2;
+  std::optional<MatrixSpec> up{};  ///< Where it differs from `w`.
+  std::optional<DType> out{};      ///< Where it differs from x's.
+  Layout out_layout{};
+  std::optional<DType> bias{};
+  Layout small_layout{};  ///< Of the biases, ids and weights.
+  Fusion fusion = Fusion::none;
+  Activation activation{};
+  DType ids = DType::i32;
+  DType weights = DType::f32;
+};
+
+FeedForwardSpec random_feed_forward(Random& random, DType x, DType w);
+
+/// `swiglu` or `moe`, with weights scaled so that every layer's values are about 1.
+class FeedForwardCase : public Case {
+ public:
+  FeedForwardCase(Device device, const FeedForwardSpec& spec);
+
+  SwigluArgs args() const;
+  MoeArgs moe_args() const;
+
+  std::string describe() const override;
+  std::vector<Config> configs() const override;
+  std::size_t workspace_size(const Options& options) const override;
+  void launch(const Context& context, const Options& options) const override;
+  void redraw(Random& random) override;
+
+  TestMatrix x;
+  TestMatrix gate;  ///< Holds `up` too where they are fused, as `gate_bias` holds `up_bias`.
+  TestMatrix up;
+  TestMatrix down;
+  TestTensor gate_bias;
+  TestTensor up_bias;
+  TestTensor down_bias;
+  TestTensor ids;  ///< Drawn with repeats, and now and then −1 or E.
+  TestTensor weights;
+  TestTensor out;
+
+ private:
+  void upload_inputs() override;
+  bool inputs_unchanged() const override;
+  std::vector<TestTensor> outputs() const override { return {out}; }
+  std::vector<Expected> expect(Precision precision) const override;
+
+  FeedForward ffn(bool on_host) const;
+  double row_limit(Precision precision) const;
+
+  FeedForwardSpec spec_;
+};
+
+}  // namespace nybl::test
