@@ -116,7 +116,7 @@ void define_product(nb::module_& module) {
 /// Calls `launch` with the current stream of `device`, and lets other Python threads run meanwhile.
 template <class Launch>
 void on_current_stream(Device device, const Launch& launch) {
-  Stream stream = current_stream(device);
+  Stream stream = enter_device(device);
   const nb::gil_scoped_release unlocked;
   launch(stream);
 }

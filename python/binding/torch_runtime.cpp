@@ -12,7 +12,7 @@ namespace {
 
 // Plain handles that are never released: destructors would run after the interpreter has gone.
 struct Torch {
-  nb::handle tensor_type, empty, uint8;
+  nb::handle tensor_type, empty, uint8, get_num_threads;
   std::array<std::pair<nb::handle, DType>, 7> dtypes;
   DeviceType gpu_type = DeviceType::cuda;
   // The functions under torch.cuda's, which cost a tenth as much. None in a CPU-only torch.
@@ -80,6 +80,7 @@ void import_torch() {
       .tensor_type = member("Tensor"),
       .empty = member("empty"),
       .uint8 = member("uint8"),
+      .get_num_threads = member("get_num_threads"),
       .dtypes = {{{member("bfloat16"), DType::bf16},
                   {member("uint8"), DType::u8},
                   {member("float16"), DType::f16},
@@ -133,13 +134,16 @@ MutableTensor view_of(nb::handle tensor, const ArgumentName& name) {
   return view;
 }
 
-Stream current_stream(Device device) {
-  return device.type == DeviceType::cpu ? nullptr
-                                        : PyLong_AsVoidPtr(torch.raw_stream(device.index).ptr());
+Stream enter_device(Device device) {
+  if (device.type == DeviceType::cpu) {
+    torch.get_num_threads();  // Only now does torch pass `set_num_threads` on to a new thread.
+    return nullptr;
+  }
+  return PyLong_AsVoidPtr(torch.raw_stream(device.index).ptr());
 }
 
 Workspace::Workspace(Device device, std::size_t bytes)
-    : context_{current_stream(device), {nullptr, bytes}} {
+    : context_{enter_device(device), {nullptr, bytes}} {
   if (bytes == 0) {
     return;
   }

@@ -28,8 +28,8 @@ struct ArgumentName {
 /// A view of a torch tensor's memory.
 MutableTensor view_of(nb::handle tensor, const ArgumentName& name);
 
-/// torch's current stream on `device`.
-Stream current_stream(Device device);
+/// Takes up torch's settings for a call on `device`, and returns its current stream there.
+Stream enter_device(Device device);
 
 /// Scratch memory from torch's allocator, for work on the current stream. It may be released as
 /// soon as that work is queued, because the allocator reuses memory in stream order.
