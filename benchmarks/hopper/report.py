@@ -1,0 +1,206 @@
+"""The progress lines, Markdown tables and plot, all made from the results' JSON alone."""
+
+import statistics
+from pathlib import Path
+
+import rivals
+
+ROW_C_REQUIRED, ROW_C_AIM = 1.15, 1.25
+DEFAULT_CONFIG_SLACK = 1.1
+
+
+def _speed_up(case: dict, rival: str | None) -> float | None:
+    rival_us = case.get("rivals", {}).get(rival, {}).get("us")
+    return rival_us and rival_us / case["us"]
+
+
+def _verdict(case: dict, level: str) -> str:
+    target = case.get(level)
+    if not target:
+        return ""
+    if "us" in target:
+        text, met = f"{target['us']:g} µs", case["us"] <= target["us"]
+    else:
+        speed_up = _speed_up(case, case["judged_against"])
+        text, met = f"{target['ratio']:g}×", speed_up and speed_up >= target["ratio"]
+    return text if met is None else f"{text} {_met(met and 'failed' not in case)}"
+
+
+def _met(met: bool) -> str:
+    return "met" if met else "MISSED"
+
+
+def _rivals(case: dict) -> str:
+    return "; ".join(
+        f"{rivals.NAMES[name]} {entry['us']:,.1f} ({_speed_up(case, name):.2f}×)"
+        if "us" in entry
+        else f"{rivals.NAMES[name]} did not run"
+        for name, entry in case["rivals"].items()
+    )
+
+
+def _rate(case: dict) -> str:
+    tflops, gigabytes = case["flops"] / case["us"] / 1e6, case["bytes"] / case["us"] / 1e3
+    return f"{tflops:,.0f} TFLOP/s" if tflops > 300 else f"{gigabytes:,.0f} GB/s"
+
+
+def _cells(case: dict) -> list[str]:
+    if "us" not in case:
+        return [case["row"], case["name"], "failed", "", "", "", "", ""]
+    time = f"{case['us']:,.1f}" + (" WRONG" if "failed" in case else "")
+    share = f"{case['limit_us'] / case['us']:.0%}"
+    verdicts = (_verdict(case, "required"), _verdict(case, "aim"))
+    return [case["row"], case["name"], time, _rate(case), share, _rivals(case), *verdicts]
+
+
+def failures(case: dict) -> list[str]:
+    """nybl's own, which make the run fail."""
+    found = [case["failed"]] if "failed" in case else []
+    if "failed" in (as_list := case.get("rivals", {}).get("gemm_list", {})):
+        found.append(f"gemm_list: {as_list['failed']}")
+    return found + [f"{k}: {v}" for k, v in case.get("configs", {}).get("failed", {}).items()]
+
+
+def progress(case: dict) -> str:
+    if "figures" in case:
+        return "\n".join(f"{f['name']}: {f['value']:.1f} {f['unit']}" for f in case["figures"])
+    row, name, time, *rest = _cells(case)
+    lines = [f"{row:7}{name:46}{time:>9} µs  " + " | ".join(cell for cell in rest if cell)]
+    lines += [f"        FAILED {failure}" for failure in failures(case)[:3]]
+    rival_entries = case.get("rivals", {}).items()
+    lines += [f"        {k}: {v['failed']}" for k, v in rival_entries if "failed" in v]
+    if configs := case.get("configs"):
+        rank = f"{configs['default_rank']} of {len(configs['all'])}"
+        lines.append(f"        {configs['default_us']:9.1f} default, rank {rank}")
+        shown = list(configs["best"].items())[: 1 if row == "random" else None]
+        lines += [f"        {us:9.1f} {config}" for config, us in shown]
+    return "\n".join(lines)
+
+
+def _table(header: list[str], rows: list[list[str]]) -> list[str]:
+    if not rows:
+        return []
+    return ["| " + " | ".join(cells) + " |" for cells in (header, ["---"] * len(header), *rows)] + [
+        ""
+    ]
+
+
+def _slowdown(case: dict) -> float:
+    configs = case["configs"]
+    return configs["default_us"] / min([configs["default_us"], *configs["best"].values()])
+
+
+def _tenfold_growth(sweep: list[dict]) -> list[str]:
+    """Time may grow as the tokens do, and tenfold for anything up to ten times the tokens."""
+    pairs = [(a, b) for a in sweep for b in sweep if a["tokens"] < b["tokens"] <= 10 * a["tokens"]]
+    if not pairs:
+        return []
+    time = max(b["us"] / a["us"] for a, b in pairs)
+    spaces = [b["workspace_bytes"] / max(a["workspace_bytes"], 1) for a, b in pairs]
+    return [
+        f"With up to ten times the tokens, time grows at most {time:.1f}×, and workspace "
+        f"{max(spaces):.1f}×; the largest workspace is "
+        f"{max(case['workspace_bytes'] for case in sweep) / 2**20:.1f} MiB."
+    ]
+
+
+def _timed(results: dict, row: str) -> list[dict]:
+    return [case for case in results["cases"] if case["row"] == row and "us" in case]
+
+
+def summary(results: dict) -> list[str]:
+    lines = []
+    if ratios := [r for case in _timed(results, "C") if (r := _speed_up(case, "grouped_mm"))]:
+        mean = statistics.geometric_mean(ratios)
+        lines.append(
+            f"Row C, geometric mean of {len(ratios)} cases: {mean:.2f}× (required "
+            f"{ROW_C_REQUIRED}× {_met(mean >= ROW_C_REQUIRED)}, aim {ROW_C_AIM}× "
+            f"{_met(mean >= ROW_C_AIM)})."
+        )
+    if slowdowns := [_slowdown(case) for case in _timed(results, "random") if "configs" in case]:
+        near = sum(slowdown <= DEFAULT_CONFIG_SLACK for slowdown in slowdowns)
+        lines.append(
+            f"The default is within 10% of the best Config on {near} of {len(slowdowns)} random "
+            f"shapes; at worst it takes {max(slowdowns):.2f}× as long."
+        )
+    return lines + _tenfold_growth(_timed(results, "sweep"))
+
+
+def markdown(results: dict) -> str:
+    cases = [case for case in results["cases"] if "figures" not in case]
+    figures = [figure for case in results["cases"] for figure in case.get("figures", [])]
+    header = [
+        "Row",
+        "Work",
+        "µs",
+        "Rate",
+        "Share of limit",
+        "Rivals, µs (ratio)",
+        "Required",
+        "Aim",
+    ]
+    lines = [", ".join(results["machine"]), ""]
+    lines += _table(header, [_cells(c) for c in cases if c["row"] not in ("sweep", "random")])
+    lines += _table(header[1:6], [_cells(c)[1:6] for c in cases if c["row"] == "sweep"])
+    lines += _table(
+        ["Work", "Default, µs", "Over the best", "Best Config"],
+        [
+            [c["name"], f"{c['configs']['default_us']:,.1f}", f"{_slowdown(c):.2f}×", best]
+            for c in cases
+            for best in list(c.get("configs", {}).get("best", ()))[:1]
+        ],
+    )
+    lines += _table(
+        ["Figure", "Measured", "At most"],
+        [
+            [
+                f["name"],
+                f"{f['value']:.1f} {f['unit']}",
+                f"{f['most']} {f['unit']} {_met(f['value'] <= f['most'])}" if f["most"] else "",
+            ]
+            for f in figures
+        ],
+    )
+    notes = summary(results)
+    notes += [f"{case['name']}: {failure}" for case in cases for failure in failures(case)]
+    notes += sorted(
+        {
+            f"{rivals.NAMES[name]} did not run: {entry['failed']}"
+            for case in cases
+            for name, entry in case.get("rivals", {}).items()
+            if "failed" in entry
+        }
+    )
+    return "\n".join(lines + [f"- {note}" for note in notes]) + "\n"
+
+
+def plot(results: dict, path: Path) -> None:
+    """Speed against M, if the sweep was run."""
+    sweep = _timed(results, "sweep")
+    if not sweep:
+        return
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    figure.suptitle(f"BF16 × MXFP4, N = K = 8192, cold weights, {results['machine'][0]}")
+    time_axes, speed_axes = figure.subplots(1, 2)
+
+    def draw(label: str, points: list[tuple[dict, float]], **style: object) -> None:
+        tokens = [case["tokens"] for case, _ in points]
+        time_axes.loglog(tokens, [us for _, us in points], label=label, **style)
+        speed_axes.semilogx(tokens, [case["flops"] / us / 1e6 for case, us in points], **style)
+
+    draw("nybl", [(case, case["us"]) for case in sweep], marker="o", markersize=3, linewidth=2)
+    for name, label in rivals.NAMES.items():
+        if points := [
+            (case, case["rivals"][name]["us"]) for case in sweep if _speed_up(case, name)
+        ]:
+            draw(label, points, marker=".", linewidth=1)
+    draw("The card's limit", [(case, case["limit_us"]) for case in sweep], color="0.4", ls="--")
+    for axes, unit in ((time_axes, "µs (lower is better)"), (speed_axes, "TFLOP/s")):
+        axes.set(xlabel="M (tokens)", ylabel=unit)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.yaxis.set_major_formatter("{x:,.0f}")
+        axes.grid(alpha=0.3)
+    time_axes.legend()
+    figure.savefig(path, dpi=110)

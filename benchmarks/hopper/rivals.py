@@ -1,0 +1,146 @@
+"""Other libraries doing the same work. Whatever they can prepare ahead is not timed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import float64
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import nybl
+
+NAMES = {
+    "cublas": "cuBLAS BF16",
+    "grouped_mm": "torch._grouped_mm",
+    "gemm_list": "nybl.gemm_list",
+    "compile": "torch.compile",
+    "triton": "Triton dot_scaled",
+    "humming": "Humming",
+}
+TOLERANCE = 2e-2  # Rivals round more often than nybl; this only shows that they do the same work.
+
+
+@dataclass
+class Contender:
+    call: Callable[[int], Tensor]
+    """Takes the number of a copy of the weights."""
+    finish: Callable[[Tensor], Tensor] = lambda result: result
+    """Untimed work that makes the result comparable."""
+
+
+def cublas(x: float64.Matrix, ws: list[float64.Matrix]) -> Contender:
+    dense_x = float64.decode(x, torch.bfloat16)
+    dense_ws = [float64.decode(w, torch.bfloat16) for w in ws]
+    return Contender(lambda copy: F.linear(dense_x, dense_ws[copy]))
+
+
+def triton(x: nybl.MXFP4, ws: list[nybl.MXFP4]) -> Contender:
+    from triton_rival import scaled_gemm
+
+    return Contender(lambda copy: scaled_gemm(x, ws[copy]))
+
+
+def grouped_mm(x: Tensor, ws: list[Tensor], ends: Tensor) -> Contender:
+    return Contender(lambda copy: torch._grouped_mm(x, ws[copy].mT, offs=ends))
+
+
+def gemm_list(x: Tensor, ws: list[Tensor], sizes: list[int]) -> Contender:
+    def call(copy: int) -> Tensor:
+        out = x.new_empty(len(x), ws[copy].shape[1])
+        nybl.gemm_list(x.split(sizes), ws[copy].unbind(), out=out.split(sizes))
+        return out
+
+    return Contender(call)
+
+
+def _swiglu(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    gate, up = F.linear(x, gate_up).chunk(2, -1)
+    return F.linear(F.silu(gate) * up, down)
+
+
+def _sort_by_expert(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows in the order of their experts, each expert's end, and each choice's row."""
+    sorted_ids, order = ids.flatten().sort()
+    every_expert = torch.arange(experts, device=x.device, dtype=ids.dtype)
+    ends = torch.searchsorted(sorted_ids, every_expert, right=True, out_int32=True)
+    rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+    return x[order // ids.shape[1]], ends, rows.view(ids.shape)
+
+
+def _combine(sorted_y: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    return (sorted_y[rows] * weights[..., None]).sum(1).to(sorted_y.dtype)
+
+
+def _moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    sorted_x, ends, rows = _sort_by_expert(x, ids, len(down))
+    gate, up = torch._grouped_mm(sorted_x, gate_up.mT, offs=ends).chunk(2, -1)
+    return _combine(torch._grouped_mm(F.silu(gate) * up, down.mT, offs=ends), rows, weights)
+
+
+def _compiled(layer: Callable, inputs: tuple, ffns: list[nybl.FeedForward]) -> Contender:
+    torch.compiler.reset()  # Otherwise it would give up specialising after a few shapes.
+    compiled = torch.compile(layer, fullgraph=True, dynamic=False)
+    matrices = [(torch.cat([ffn.gate, ffn.up], -2), ffn.down) for ffn in ffns]
+    return Contender(lambda copy: compiled(*inputs, *matrices[copy]))
+
+
+def compiled_swiglu(x: Tensor, ffns: list[nybl.FeedForward]) -> Contender:
+    return _compiled(_swiglu, (x,), ffns)
+
+
+def compiled_moe(
+    x: Tensor, ffns: list[nybl.FeedForward], ids: Tensor, weights: Tensor
+) -> Contender:
+    return _compiled(_moe, (x, ids, weights), ffns)
+
+
+def _humming_layer(matrices: list[nybl.MXFP4], biases: list[Tensor]) -> torch.nn.Module:
+    """One layer whose output features are those of all the `matrices`."""
+    from humming.layer import HummingLayer
+
+    tensors = {
+        "weight": torch.cat([w.codes for w in matrices], -2),
+        "weight_scale": torch.cat([w.scales for w in matrices], -2),
+    }
+    if biases:
+        tensors["bias"] = torch.cat(biases, -1)
+    *experts, n, k = matrices[0].shape
+    with matrices[0].device:
+        layer = HummingLayer(
+            shape_n=n * len(matrices),
+            shape_k=k,
+            weight_config={"quant_method": "mxfp4"},
+            pad_n_to_multiple=256,
+            pad_k_to_multiple=128,
+            num_experts=experts[0] if experts else None,
+            has_bias=bool(biases),
+            torch_dtype=torch.bfloat16,
+        )
+    layer.load_from_tensors(tensors)
+    layer.transform()
+    return layer
+
+
+def humming_gemm(x: Tensor, ws: list[nybl.MXFP4]) -> Contender:
+    layers = [_humming_layer([w], []) for w in ws]
+    return Contender(lambda copy: layers[copy](x))
+
+
+def humming_moe(x: Tensor, ffns: list[nybl.FeedForward], ids: Tensor, weights: Tensor) -> Contender:
+    """Only its two grouped GEMMs are timed, so any layer built on them takes longer."""
+    firsts = [_humming_layer([f.gate, f.up], [f.gate_bias, f.up_bias]) for f in ffns]
+    seconds = [_humming_layer([f.down], [f.down_bias]) for f in ffns]
+    sorted_x, ends, rows = _sort_by_expert(x, ids, ffns[0].down.shape[0])
+    groups = {
+        "expert_layout": F.pad(ends, (1, 0)).long(),
+        "compute_config": {"gemm_type": "grouped_contiguous"},
+    }
+    gate, up = firsts[0](sorted_x, **groups).float().chunk(2, -1)
+    hidden = float64.activate(gate, up, ffns[0]).to(x.dtype)
+
+    def call(copy: int) -> Tensor:
+        firsts[copy](sorted_x, **groups)
+        return seconds[copy](hidden, **groups)
+
+    return Contender(call, lambda sorted_y: _combine(sorted_y, rows, weights))
