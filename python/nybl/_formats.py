@@ -80,6 +80,9 @@ def pack(w: Operand | FeedForward) -> Packed | FeedForward:
     flat = flatten("pack", "w", w)
     storage = flat[0].new_empty(_C.packed_size(*flat), dtype=torch.uint8)
     _C.pack(storage, *flat)
+    # As torch._dynamo.mark_static_address does, which would take a second to import. Without it,
+    # torch.compile's CUDA graphs would copy the weights before every replay.
+    storage._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
     return _made_from(w, Packed(storage, w.shape, w.dtype if isinstance(w, Tensor) else None))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import overload
 
 import torch
 from torch import Tensor
@@ -11,8 +11,6 @@ from nybl._errors import bad_argument
 from nybl._operands import MXFP4
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-
-Activations = TypeVar("Activations", Tensor, MXFP4)
 
 
 def require_tensor(operation: str, name: str, value: object) -> None:
@@ -51,7 +49,11 @@ def output_for(
     return out
 
 
-def as_rows(x: Activations) -> Activations:
+@overload
+def as_rows(x: Tensor) -> Tensor: ...
+@overload
+def as_rows(x: MXFP4) -> MXFP4: ...
+def as_rows(x: Tensor | MXFP4) -> Tensor | MXFP4:
     """[..., K] as [M, K]: a view, unless no strides can express that."""
     if isinstance(x, MXFP4):
         if x.codes.ndim == 2 or x.preshuffled:

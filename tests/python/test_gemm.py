@@ -1,0 +1,114 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import float64
+import pytest
+import torch
+from checks import (
+    WEIGHT_TYPES,
+    assert_identical,
+    assert_rows_close,
+    column_major,
+    integers,
+    poisoned,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from random_data import mxfp4, normal, weights
+
+import nybl
+
+
+@given(
+    leading=st.lists(st.integers(0, 4), max_size=3),
+    n=st.integers(0, 70),
+    half_k=st.integers(0, 70),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16]),
+    quantized=st.tuples(st.booleans(), st.booleans()),
+    packed=st.booleans(),
+    biased=st.booleans(),
+)
+def test_any_shape(device, leading, n, half_k, dtype, quantized, packed, biased):
+    k = 2 * half_k
+    w = mxfp4(n, k, device=device) if quantized[0] else integers(n, k, device=device, dtype=dtype)
+    x = integers(*leading, k, device=device, dtype=dtype)
+    if all(quantized):
+        x = mxfp4(*leading, k, device=device)
+    bias = integers(n, device=device, dtype=torch.float32) if biased else None
+    out = poisoned(*leading, n, device=device)
+    assert nybl.gemm(x, nybl.pack(w) if packed else w, bias, out=out) is out
+    assert_identical(out, float64.gemm(x, w, bias).float())
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_TYPES)
+def test_precision(device, dtype):
+    x, w = normal(33, 2880, device=device), weights(200, 2880, device=device, dtype=dtype)
+    for precision, tolerance in (("full", 2e-5), ("fast", 4e-2)):
+        result = nybl.gemm(x, w, out_dtype=torch.float32, precision=precision)
+        assert_rows_close(result, float64.gemm(x, w), tolerance)
+
+
+def test_output_type(device):
+    x, w = integers(2, 32, device=device, dtype=torch.float16), mxfp4(3, 32, device=device)
+    assert nybl.gemm(x, w).dtype == torch.float16
+    assert nybl.gemm(nybl.quantize(x), w).dtype == torch.bfloat16
+    assert nybl.gemm(x, w, out_dtype=torch.float32).dtype == torch.float32
+    assert nybl.gemm(x, w, out=poisoned(2, 3, device=device)).dtype == torch.float32
+    assert nybl.gemm(x, w).device == x.device
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda t: t[1, :, 1:],
+        lambda t: t[1].T,
+        lambda t: t[::2, 0, ::2],
+        lambda t: t.transpose(0, 1),
+        lambda t: t[:, :5, :7],
+    ],
+)
+def test_views_of_input_and_output(device, view):
+    x = view(integers(6, 10, 12, device=device))
+    w = integers(x.shape[-1], x.shape[-1], device=device).T
+    whole = poisoned(6, 10, 12, device=device)
+    expected = whole.clone()
+    view(expected).copy_(float64.gemm(x, w))
+    nybl.gemm(x, w, out=view(whole))
+    assert_identical(whole, expected)
+
+
+def test_broadcast_rows(device):
+    x, w = integers(1, 64, device=device).expand(5, 64), integers(8, 64, device=device)
+    assert_identical(nybl.gemm(x, w), float64.gemm(x, w).bfloat16())
+
+
+def test_operands_are_not_copied(device):
+    x, w = integers(4, 64, device=device), mxfp4(8, 64, device=device)
+    codes = column_major(w.codes)
+    view = nybl.MXFP4(codes, w.scales)
+    codes.zero_()
+    assert not nybl.gemm(x, view).any()
+
+
+def test_configs_are_usable(device):
+    x, w = integers(20, 1024, device=device), nybl.pack(q := mxfp4(136, 1024, device=device))
+    configs = nybl.configs("gemm", x, w)
+    assert len(set(configs)) == len(configs) > 1
+    for config in [*configs, nybl.Config(), nybl.Config(split_k=2)]:
+        out = poisoned(20, 136, device=device)
+        assert_identical(nybl.gemm(x, w, out=out, config=config), float64.gemm(x, q).float())
+
+
+def test_batch_invariance(device):
+    x, w = normal(257, 2048, device=device), nybl.pack(mxfp4(128, 2048, device=device))
+    options = {"batch_invariant": True, "out_dtype": torch.float32}
+    whole = nybl.gemm(x, w, **options)
+    for rows in (1, 4, 16, 64):
+        assert_identical(nybl.gemm(x[-rows:], w, **options), whole[-rows:])
+
+
+def test_threads(device):
+    w = mxfp4(96, 512, device=device)
+    xs = [integers(rows, 512, device=device) for rows in range(1, 33)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: nybl.gemm(x, w, out_dtype=torch.float32), xs))
+    assert_identical(results, [float64.gemm(x, w).float() for x in xs])
