@@ -87,7 +87,7 @@ void TestTensor::download() const { memory_.read(image_->data()); }
 
 template <class Visit>
 void TestTensor::for_each_row(Visit visit) const {
-  const std::int64_t count = support::element_count(host_);
+  const std::int64_t count = image_ ? support::element_count(host_) : 0;
   if (count == 0) return;
   const int last = host_.rank - 1;
   const int element = core::byte_size(host_.dtype);
