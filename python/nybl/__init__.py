@@ -2,30 +2,39 @@
 
 import torch as _torch  # noqa: F401  (first, so that the library shares torch's OpenMP runtime)
 
+from nybl._accelerate import Report, accelerate
 from nybl._C import Error
 from nybl._C import version as _version
+from nybl._checkpoint import Checkpoint
 from nybl._config import Config
 from nybl._feed_forward import moe, route, swiglu
 from nybl._formats import dequantize, pack, quantize, unpack
 from nybl._gemm import gemm, gemm_list, grouped_gemm
+from nybl._gpt_oss import load_gpt_oss
 from nybl._info import Backend, backends, configs
 from nybl._operands import MXFP4, FeedForward, Packed
+from nybl._registration import register_with_transformers as _register_with_transformers
 
 __version__ = _version()
+_register_with_transformers()
 
 __all__ = [
     "MXFP4",
     "Backend",
+    "Checkpoint",
     "Config",
     "Error",
     "FeedForward",
     "Packed",
+    "Report",
+    "accelerate",
     "backends",
     "configs",
     "dequantize",
     "gemm",
     "gemm_list",
     "grouped_gemm",
+    "load_gpt_oss",
     "moe",
     "pack",
     "quantize",

@@ -1,0 +1,63 @@
+"""torchrun runs this file itself on each rank."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from random_data import feed_forward, normal
+
+import nybl
+from nybl.distributed import ExpertParallel, local_experts, shard
+
+
+def check_layer(group, experts, tokens_by_rank, dtype, highest_id):
+    torch.manual_seed(experts)  # The same layer and batch on every rank.
+    rank, total = dist.get_rank(group), sum(tokens_by_rank)
+    ffn = feed_forward(experts, 96, 64, device="cpu", dtype=dtype, gpt_oss=True)
+    x, weights = normal(total, 96, device="cpu"), torch.rand(total, 3)
+    ids = torch.randint(-1, highest_id + 1, (total, 3), dtype=torch.int32)
+    sums = nybl.moe(x, ffn, ids, weights, out_dtype=torch.float32)
+
+    layer = ExpertParallel(shard(ffn, group), experts, group)
+    result = layer(*(part.split(tokens_by_rank)[rank] for part in (x, ids, weights)))
+    # Only the order of the FP32 sum differs, so the result is that sum's rounding.
+    expected = sums.split(tokens_by_rank)[rank]
+    assert result.dtype == x.dtype
+    assert result.shape == expected.shape
+    assert ((expected - 1e-6).bfloat16() <= result).all()
+    assert (result <= (expected + 1e-6).bfloat16()).all()
+
+
+def check_group(group):
+    ranks = dist.get_world_size(group)
+    for experts, tokens, dtype, highest_id in (
+        (8, [5, 9, 1, 30], torch.bfloat16, 8),
+        (7, [0, 12, 3, 0], "mxfp4", 7),  # Uneven experts, and ranks with no tokens of their own.
+        (8, [4, 4, 4, 4], "mxfp4", 0),  # Only the first rank is sent any.
+        (1, [3, 2, 0, 6], torch.bfloat16, 1),  # Ranks with no experts.
+        (4, [0, 0, 0, 0], torch.bfloat16, 3),
+    ):
+        check_layer(group, experts, tokens[:ranks], dtype, highest_id)
+    assert len(local_experts(7, group)) in (7 // ranks, 7 // ranks + 1)
+    with pytest.raises(nybl.Error, match="this rank's"):
+        ExpertParallel(feed_forward(8, 32, 32, device="cpu"), 8, group)
+
+
+def test_two_and_four_ranks():
+    loopback = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-endpoint=127.0.0.1:0"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [*torchrun, *loopback, "--nproc-per-node=4", __file__]
+    subprocess.run(command, env=environment, check=True, timeout=600)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    check_group(None)
+    pair, _ = dist.new_subgroups(2)
+    check_group(pair)
+    dist.destroy_process_group()

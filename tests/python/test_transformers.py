@@ -1,0 +1,170 @@
+import copy
+import subprocess
+import sys
+import weakref
+
+import float64
+import pytest
+import torch
+import transformers
+from checks import assert_identical, assert_rows_close
+from tiny_models import tiny_model, write_gpt_oss
+
+import nybl
+
+EXPERT_MODELS = ["gpt_oss", "qwen3_moe", "mixtral"]
+PROMPT = torch.arange(3, 23).view(2, 10)
+DOWN = "model.layers.1.mlp.experts.down_proj"
+
+
+def accelerate(model, *arguments, **options):
+    return nybl.accelerate(model, *arguments, progress=False, **options)
+
+
+@pytest.mark.parametrize("kind", EXPERT_MODELS)
+def test_layer_agrees_with_transformers(device, kind):
+    """Their module runs in float64; ours runs in BF16, with nybl's own routing."""
+    model = tiny_model(kind, torch.bfloat16, hidden_size=256).to(device)
+    model.set_experts_implementation("eager")
+    theirs = copy.deepcopy(model.model.layers[0].mlp).double()
+    x = 3 * torch.randn(50, 256, device=device).bfloat16()  # Enough to reach gpt-oss's clamps.
+    expected = theirs(x.double()[None])[0].view(x.shape)
+
+    router = theirs.router if kind == "gpt_oss" else theirs.gate
+    bias = router.bias.float() if kind == "gpt_oss" else None
+    logits = nybl.gemm(x, router.weight.bfloat16(), bias, out_dtype=torch.float32)
+    routing = nybl.route(logits, router.top_k)
+    model.set_experts_implementation("nybl")
+    assert_rows_close(model.model.layers[0].mlp.experts(x, *routing), expected, 6e-3)
+    accelerate(model)
+    assert_rows_close(model.model.layers[0].mlp.experts(x, *routing), expected, 6e-3)
+
+
+@pytest.mark.parametrize("kind", ["llama", "phi3", *EXPERT_MODELS])
+def test_accelerate_keeps_the_logits(kind):
+    model = tiny_model(kind)
+    expected = model(PROMPT).logits
+    weights = [weakref.ref(p) for n, p in model.named_parameters() if "down_proj" in n]
+    random_state = torch.get_rng_state()
+    report = accelerate(model)
+    assert (len(report.swapped), report.left_alone) == (2, {})
+    assert not any(weight() is not None for weight in weights)
+    assert_identical(torch.get_rng_state(), random_state)
+    assert_rows_close(model(PROMPT).logits, expected, 1e-4)
+    assert set(accelerate(model).left_alone.values()) == {"it is already nybl's"}
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_accelerate_quantizes(kind):
+    model = tiny_model(kind)
+    rounded = copy.deepcopy(model)
+    for name, weight in rounded.named_parameters():
+        if ".mlp." in name and name.endswith(("_proj", "_proj.weight")):
+            rows = weight.mT if kind == "gpt_oss" else weight
+            rows.copy_(float64.decode(nybl.quantize(rows)))
+    accelerate(model, "mxfp4")
+    assert_rows_close(model(PROMPT).logits, rounded(PROMPT).logits, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "reason"),
+    [
+        ("gemma", {}, "does not compute"),
+        ("llama", {"hidden_act": "relu"}, "does not compute"),
+        ("mixtral", {"hidden_act": "gelu"}, "not SwiGLU"),
+    ],
+)
+def test_other_activations_are_left_alone(kind, changes, reason, capsys):
+    model = tiny_model(kind, torch.bfloat16, **changes)
+    expected = model(PROMPT).logits
+    report = nybl.accelerate(model)
+    assert not report.swapped
+    assert [reason in why for why in report.left_alone.values()] == [True, True]
+    assert reason in capsys.readouterr().err
+    assert_identical(model(PROMPT).logits, expected)
+
+
+def test_altered_layers_are_left_alone():
+    model = tiny_model("llama", num_hidden_layers=6)
+    blocks = [layer.mlp for layer in model.model.layers]
+    blocks[0].up_proj.register_forward_hook(lambda *_: None)
+    blocks[1].up_proj = torch.nn.Sequential(blocks[1].up_proj)
+    blocks[2].act_fn = torch.nn.Sequential(torch.nn.Hardtanh(-1e9, 10), torch.nn.SiLU())
+    blocks[3].to("meta")
+    model.model.layers[4].mlp = torch.nn.Linear(96, 96)
+    report = accelerate(model)
+    assert report.swapped == ["model.layers.5.mlp"]
+    words = ["hooks", "Sequential", "does not compute", "meta", "neither"]
+    for word, why in zip(words, report.left_alone.values(), strict=True):
+        assert word in why
+
+
+def test_accelerated_model_moves_and_copies(device):
+    model = tiny_model("gpt_oss")
+    converted_first = copy.deepcopy(model).to(device, torch.bfloat16)
+    accelerate(model), accelerate(converted_first)
+    moved = copy.deepcopy(model).to(device, torch.bfloat16)
+    prompt = PROMPT.to(device)
+    assert_identical(moved(prompt).logits, converted_first(prompt).logits)
+    with pytest.raises(nybl.Error, match="packed weights"):
+        moved.state_dict()
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_model_compiles(swapped):
+    model = tiny_model("gpt_oss")
+    model.set_experts_implementation("nybl")
+    if swapped:
+        accelerate(model, "mxfp4")
+    x, layers = torch.randn(1, 5, 96), [layer.mlp for layer in model.model.layers]
+    for layer in layers:
+        assert_identical(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
+
+
+def test_registration_when_transformers_is_imported_first():
+    """This process imported nybl first."""
+    code = "import transformers.integrations.moe as m, nybl; m.ALL_EXPERTS_FUNCTIONS['nybl']"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_gpt_oss_checkpoint_matches_the_dequantised_path(tmp_path):
+    write_gpt_oss(tmp_path)
+    widened = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=transformers.Mxfp4Config(dequantize=True)
+    ).float()
+    model = nybl.load_gpt_oss(tmp_path, dtype=torch.float32, progress=False)
+    assert type(model) is transformers.GptOssForCausalLM
+    assert_rows_close(model(PROMPT).logits, widened(PROMPT).logits, 1e-4)
+    options = {"max_new_tokens": 8, "do_sample": False}
+    assert_identical(model.generate(PROMPT, **options), widened.generate(PROMPT, **options))
+    assert "MXFP4" in repr(model.model.layers[0].mlp.experts)
+
+
+def test_gpt_oss_generates_in_bfloat16(device, tmp_path):
+    write_gpt_oss(tmp_path)
+    model = nybl.load_gpt_oss(tmp_path, device, progress=False)
+    exact = nybl.load_gpt_oss(tmp_path, dtype=torch.float32, progress=False)(PROMPT).logits
+    logits = model(PROMPT.to(device)).logits.cpu()
+    # The median, since rounding may flip a router's choice for a token or two.
+    assert ((logits - exact).norm(dim=-1) / exact.norm(dim=-1)).median() < 3e-2
+    assert model.generate(PROMPT.to(device), max_new_tokens=4, min_new_tokens=4).shape == (2, 14)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        (f"{DOWN}_scales", None),
+        ("model.norm.weight", None),
+        ("model.norm.weight", lambda tensor: tensor[:5]),
+        (f"{DOWN}_bias", lambda tensor: tensor[:5]),
+    ],
+)
+def test_faulty_gpt_oss_checkpoint(tmp_path, name, change):
+    def damage(tensors):
+        tensor = tensors.pop(name)
+        if change:
+            tensors[name] = change(tensor)
+
+    write_gpt_oss(tmp_path, damage)
+    with pytest.raises(nybl.Error, match=f"{tmp_path}.*{name}"):
+        nybl.load_gpt_oss(tmp_path, progress=False)
