@@ -8,3 +8,4 @@
 #include "nybl/pack.h"
 #include "nybl/quantize.h"
 #include "nybl/tensor.h"
+#include "nybl/tuning.h"

@@ -55,6 +55,10 @@ std::string text(Device device) {
   return device == Device{} ? type : concat(type, ":", device.index);
 }
 
+std::string text(Operation operation) {
+  return name_of(operation, {"gemm", "grouped_gemm", "swiglu", "moe"});
+}
+
 std::string text(Cluster cluster) { return concat(cluster.m, "x", cluster.n); }
 std::string text(Precision precision) { return name_of(precision, {"full", "fast"}); }
 std::string text(TensormapUpdate update) { return name_of(update, {"smem", "gmem"}); }

@@ -8,12 +8,14 @@
 
 #include "nybl/options.h"
 #include "nybl/tensor.h"
+#include "nybl/tuning.h"
 
 namespace nybl::core {
 
 std::string text(DType dtype);
 std::string text(Device device);
 std::string text(Cluster cluster);
+std::string text(Operation operation);
 std::string text(Precision precision);
 std::string text(TensormapUpdate update);
 std::string text(const void* address);

@@ -6,6 +6,7 @@
 #include "core/arena.h"
 #include "core/describe.h"
 #include "ops/product.h"
+#include "ops/tuning.h"
 
 namespace nybl {
 namespace {
@@ -34,9 +35,9 @@ std::vector<Config> shared_configs(const Backend& backend, const FeedForwardProb
   return both;
 }
 
-void check_config(const Arguments& check, const FeedForwardProblem& p) {
+void settle_config(const Arguments& check, FeedForwardProblem& p) {
   const Config& wanted = p.gated.options.config;
-  if (wanted == Config{}) return;
+  if (wanted == Config{}) return ops::apply_tuning(check, {&p.gated, &p.down});
   const Backend& backend = check.backend();
   if (ops::is_offered(wanted, ops::configs(backend, p.gated)) &&
       ops::is_offered(wanted, ops::configs(backend, p.down))) {
@@ -57,7 +58,7 @@ class Swiglu {
       : problem_(core::describe(check, args, options)),
         backend_(check.backend()),
         arena_(workspace) {
-    check_config(check, problem_);
+    settle_config(check, problem_);
     if (core::is_empty(problem_.gated.x)) return;
     problem_.gated.out = take_rows(arena_, problem_.down.x);
     scratch_ = arena_.take_buffer(scratch_size(backend_, problem_));
@@ -85,7 +86,7 @@ class Moe {
       : problem_(core::describe(check, args, options)),
         backend_(check.backend()),
         arena_(workspace) {
-    check_config(check, problem_.experts);
+    settle_config(check, problem_.experts);
     if (selects_nothing()) {
       scratch_ = arena_.take_buffer(ops::workspace_size(backend_, zeros()));
       return;

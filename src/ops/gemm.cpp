@@ -5,6 +5,7 @@
 
 #include "core/describe.h"
 #include "ops/product.h"
+#include "ops/tuning.h"
 
 namespace nybl {
 namespace {
@@ -20,6 +21,7 @@ GemmProblem plan(Arguments& check, const Args& args, const Options& options) {
     ops::expect_offered(check, options.config, ops::configs(check.backend(), problem));
   }
   if (problem.w.groups == 0) return ops::zero_fill(problem.out, problem.m(), problem.n());
+  ops::apply_tuning(check, {&problem});
   return problem;
 }
 
