@@ -7,8 +7,6 @@
 namespace nybl::support {
 namespace {
 
-constexpr hip::CopyKind kInferredFromPointers = 4;  // hipMemcpyDefault
-
 class HipRuntime final : public Runtime {
  public:
   void select(int index) const override { hip_.check(hip_.hipSetDevice(index), "hipSetDevice"); }
@@ -40,7 +38,7 @@ class HipRuntime final : public Runtime {
 
   void enqueue_copy(void* target, const void* source, std::size_t bytes,
                     Stream /*stream*/) const override {
-    hip_.check(hip_.hipMemcpy(target, source, bytes, kInferredFromPointers), "hipMemcpy");
+    hip_.check(hip_.hipMemcpy(target, source, bytes, hip::kInferredFromPointers), "hipMemcpy");
   }
 
   double seconds(const Work& work, Stream stream) const override {

@@ -43,8 +43,8 @@ using Stream = void*;
 using Event = void*;
 
 inline constexpr Status kSuccess = 0;
-inline constexpr CopyKind kHostToDevice = 1;
-inline constexpr CopyKind kDeviceToHost = 2;
+inline constexpr Status kNoDevice = 100;
+inline constexpr CopyKind kInferredFromPointers = 4;
 
 class Runtime {
  public:

@@ -1,0 +1,13 @@
+// The launches that make up one MXFP4 × MXFP4 product.
+#pragma once
+
+#include <cstddef>
+
+#include "core/backend.h"
+
+namespace nybl::gfx950 {
+
+std::size_t workspace_size(const core::GemmProblem& problem);
+void gemm(const core::GemmProblem& problem, const core::Call& call);
+
+}  // namespace nybl::gfx950
