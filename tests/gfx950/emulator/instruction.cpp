@@ -1,0 +1,85 @@
+#include "emulator/instruction.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <optional>
+#include <sstream>
+
+namespace nybl::emulator {
+namespace {
+
+std::optional<std::int64_t> parse_integer(const std::string& word) {
+  char* end = nullptr;
+  const std::int64_t value = std::strtoll(word.c_str(), &end, 0);
+  return end != word.c_str() && *end == '\0' ? std::optional(value) : std::nullopt;
+}
+
+std::optional<Operand> parse_operand(const std::string& word) {
+  using Kind = Operand::Kind;
+  if (word == "off") return Operand{};
+  if (word == "vcc") return kVcc;
+  if (word == "exec") return kExec;
+  if (word == "m0") return kM0;
+  if (const auto value = parse_integer(word)) return Operand{Kind::constant, 0, 0, *value};
+  if (word[0] != 's' && word[0] != 'v') return std::nullopt;
+
+  const Kind kind = word[0] == 's' ? Kind::scalar : Kind::vector;
+  if (const auto index = parse_integer(word.substr(1))) return Operand{kind, int(*index), 1};
+  int first = 0;
+  int last = 0;
+  if (std::sscanf(word.c_str() + 1, "[%d:%d]", &first, &last) != 2) return std::nullopt;
+  return Operand{kind, first, last - first + 1};
+}
+
+std::int64_t modifier_value(const std::string& rest) {
+  if (rest.empty()) return 1;
+  if (rest[1] != '[') return std::stoll(rest.substr(1), nullptr, 0);
+  std::int64_t mask = 0;
+  for (std::size_t at = 2; at < rest.size(); at += 2) mask |= (rest[at] - '0') << (at / 2 - 1);
+  return mask;
+}
+
+const Definition* find_definition(std::string mnemonic) {
+  static const InstructionSet known = [] {
+    InstructionSet all = scalar_instructions();
+    all.merge(vector_instructions());
+    all.merge(memory_instructions());
+    all.merge(matrix_instructions());
+    return all;
+  }();
+  if (mnemonic.ends_with("_e32") || mnemonic.ends_with("_e64"))
+    mnemonic.resize(mnemonic.size() - 4);
+  const auto found = known.find(mnemonic);
+  return found == known.end() ? nullptr : &found->second;
+}
+
+}  // namespace
+
+std::int64_t Instruction::modifier(std::string_view name, std::int64_t absent) const {
+  const auto found = modifiers.find(name);
+  return found == modifiers.end() ? absent : found->second;
+}
+
+Instruction decode(const std::string& text, std::uint64_t address) {
+  Instruction result{address, text, {}, {}, {}};
+  std::istringstream words(text);
+  words >> result.mnemonic;
+  const Definition* definition = find_definition(result.mnemonic);
+  if (definition == nullptr) return result;
+
+  for (std::string word; words >> word;) {
+    if (word.ends_with(',')) word.pop_back();
+    if (const auto operand = parse_operand(word)) {
+      result.operands.push_back(*operand);
+      continue;
+    }
+    const std::string name = word.substr(0, word.find_first_of(":("));
+    if (std::ranges::count(definition->modifiers, name) == 0) return result;
+    result.modifiers[name] = modifier_value(word.substr(name.size()));
+  }
+  result.semantics = definition->semantics;
+  return result;
+}
+
+}  // namespace nybl::emulator
