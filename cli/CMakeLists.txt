@@ -14,8 +14,10 @@ add_executable(
   measure.cpp
   models.cpp
   problem_list.cpp
+  progress.cpp
   report.cpp
-  router.cpp)
+  router.cpp
+  tune.cpp)
 target_link_libraries(nybl_command PRIVATE nybl_support CLI11::CLI11 fmt::fmt-header-only)
 set_target_properties(
   nybl_command

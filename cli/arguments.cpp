@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 
 #include "cli/command.h"
 
@@ -42,12 +43,13 @@ class GemmCommand final : public OperationCommand {
         ->option_text("LOW HIGH");
     app_.add_flag("--bias", bias_, "Add a bias");
     add_run_flags();
+    add_config_flags();
   }
 
  private:
   using Layout = std::array<Order, 2>;
 
-  Request request() override {
+  Action action() override {
     if (scales_[0] > scales_[1]) throw Error("--scales: expected the lower byte first");
     const bool on_cpu = settings_.device.type == DeviceType::cpu;
     GemmRequest request{.extents = on_cpu ? Extents{512, 5760, 2880} : Extents{8192, 8192, 8192},
@@ -76,11 +78,12 @@ class GroupedCommand final : public OperationCommand {
     app_.option_defaults()->group(kListGroup);
     add_list_flags();
     app_.option_defaults()->group(kRoutedGroup);
-    model_.add_to(app_, true);
+    add_layer_flags(true);
     add_choice(app_, "--projection", down_, Names<bool>{{"gate_up", false}, {"down", true}},
                "Which of the layer's products");
     add_type_flags(dtypes_by_name());
     add_run_flags();
+    add_config_flags();
     Config& config = settings_.options.config;
     add_pair("--tile_shape_mn", "--tile-m and --tile-n together", [&config](int m, int n) {
       config.tile_m = m;
@@ -122,18 +125,11 @@ class GroupedCommand final : public OperationCommand {
                   "Keep the list in device memory, or on the host (default)");
   }
 
-  std::string first_flag_given(const std::string& group) const {
-    for (const CLI::Option* option : app_.parse_order()) {
-      if (option->get_group() == group) return option->get_name();
-    }
-    return "";
-  }
-
-  Request request() override {
+  Action action() override {
     const std::string list_flag = first_flag_given(kListGroup);
     const std::string routed_flag = first_flag_given(kRoutedGroup);
     if (routed_flag.empty()) return list_request();
-    if (list_flag.empty()) return routed_request();
+    if (list_flag.empty()) return projection(model_.model(true), tokens_, down_);
     throw Error(list_flag + " is for a list of problems, but " + routed_flag +
                 " for a routed layer");
   }
@@ -151,21 +147,11 @@ class GroupedCommand final : public OperationCommand {
     return list_;
   }
 
-  Request routed_request() const {
-    const Model model = model_.model();
-    const std::int64_t tokens = model_.tokens();
-    return GemmRequest{.extents = down_ ? Extents{tokens, model.hidden, model.width}
-                                        : Extents{tokens, 2 * model.width, model.hidden},
-                       .types = types(DType::bf16, model.weights),
-                       .routed = RoutedRows{model.experts, model.top_k, model.routing}};
-  }
-
   ListRequest list_;
   std::string problems_ = "(128,128,128,1),(512,128,128,1),(128,256,128,1)";
   std::optional<std::int64_t> count_;
   std::optional<DType> a_dtype_;
   std::optional<DType> b_dtype_;
-  ModelFlags model_;
   bool down_ = false;
 };
 
@@ -174,19 +160,89 @@ class FeedForwardCommand final : public OperationCommand {
   FeedForwardCommand(CLI::App& parent, bool routed)
       : OperationCommand(parent, routed ? "moe" : "swiglu",
                          routed ? "Check and time a mixture-of-experts layer, with its routing"
-                                : "Check and time a SwiGLU block") {
-    model_.add_to(app_, routed);
+                                : "Check and time a SwiGLU block"),
+        routed_(routed) {
+    add_layer_flags(routed);
     add_type_flags(float_types());
     add_run_flags();
+    add_config_flags();
   }
 
  private:
-  Request request() override {
-    const Model model = model_.model();
-    return FeedForwardRequest{model, model_.tokens(), types(DType::bf16, model.weights)};
+  Action action() override {
+    const Model model = model_.model(routed_);
+    return FeedForwardRequest{model, tokens_, types(DType::bf16, model.weights)};
   }
 
-  ModelFlags model_;
+  bool routed_;
+};
+
+class TuneCommand final : public OperationCommand {
+ public:
+  explicit TuneCommand(CLI::App& parent)
+      : OperationCommand(parent, "tune", "Find the fastest Configs, and save them in a file") {
+    app_.add_option("--file", file_, "The tuning file to write or add to (" + file_ + ")");
+    add_sizes(app_, "--shape", shapes_, "A gemm to tune; may be repeated", 1)->option_text("N K");
+    add_sizes(app_, "--tokens", token_counts_, "Powers of 2 up to 4096, or to 512 on a CPU", 1)
+        ->delimiter(',')
+        ->option_text("M,...");
+    add_type_flags(dtypes_by_name());
+    app_.option_defaults()->group(kLayerGroup);
+    model_.add_to(app_, true);
+    app_.add_flag("--grouped", grouped_, "Tune its two products as grouped_gemm");
+    settings_.iterations = 7;
+    add_run_flags(1);
+  }
+
+ private:
+  static constexpr const char* kLayerGroup = "A layer to tune, as moe or swiglu";
+
+  Action action() override {
+    const bool has_layer = !first_flag_given(kLayerGroup).empty();
+    if (shapes_.empty() && !has_layer) throw Error("tune: give --shape N K or --model");
+    if (shapes_.size() % 2 != 0) throw Error("--shape: expected N and K; --tokens gives M");
+    if (token_counts_.empty()) {
+      const int most = settings_.device.type == DeviceType::cpu ? 512 : 4096;
+      for (int tokens = 1; tokens <= most; tokens *= 2) token_counts_.push_back(tokens);
+    }
+    Tune tune{.shapes = {}, .file = file_};
+    for (std::size_t i = 0; i < shapes_.size(); i += 2) {
+      for (const std::int64_t tokens : token_counts_) {
+        tune.shapes.emplace_back(GemmRequest{.extents = {tokens, shapes_[i], shapes_[i + 1]},
+                                             .types = types(DType::bf16, DType::mxfp4)});
+      }
+    }
+    if (has_layer) add_layer(tune.shapes);
+    return tune;
+  }
+
+  void add_layer(std::vector<Request>& shapes) const {
+    const bool routed = grouped_ || model_.preset().experts > 0 || app_.count("--experts") > 0;
+    const Model model = model_.model(routed);
+    for (const std::int64_t tokens : token_counts_) {
+      if (grouped_) {
+        for (const bool down : {false, true}) shapes.emplace_back(projection(model, tokens, down));
+      } else {
+        shapes.emplace_back(FeedForwardRequest{model, tokens, types(DType::bf16, model.weights)});
+      }
+    }
+  }
+
+  std::string file_ = "nybl-tuning.csv";
+  std::vector<std::int64_t> shapes_;
+  std::vector<std::int64_t> token_counts_;
+  bool grouped_ = false;
+};
+
+/// CLI11 would show a flag that turns something off as `--flag{false}`.
+class HelpFormatter final : public CLI::Formatter {
+ public:
+  HelpFormatter() { column_width(44); }
+
+  std::string make_option_name(const CLI::Option* option, bool positional) const override {
+    return CLI::detail::find_and_replace(Formatter::make_option_name(option, positional), "{false}",
+                                         "");
+  }
 };
 
 }  // namespace
@@ -195,18 +251,20 @@ Invocation parse_arguments(int argc, const char* const* argv) {
   CLI::App app("Checks and times nybl's kernels on random data.", "nybl");
   app.set_version_flag("--version", version());
   app.require_subcommand(0, 1);
-  app.get_formatter()->column_width(44);
+  app.formatter(std::make_shared<HelpFormatter>());
   InfoCommand info(app);
   GemmCommand gemm(app);
   GroupedCommand grouped(app);
   FeedForwardCommand swiglu(app, false);
   FeedForwardCommand moe(app, true);
+  TuneCommand tune(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return {.action = Exit{app.exit(error) == 0 ? 0 : kExitError}};
   }
-  for (Command* command : std::initializer_list<Command*>{&info, &gemm, &grouped, &swiglu, &moe}) {
+  for (Command* command :
+       std::initializer_list<Command*>{&info, &gemm, &grouped, &swiglu, &moe, &tune}) {
     if (command->was_chosen()) return command->invocation();
   }
   throw Error("expected a subcommand\n\n" + app.help());

@@ -16,8 +16,10 @@ struct Exit {
 
 struct Info {};
 
+using Action = std::variant<Exit, Info, Request, Tune>;
+
 struct Invocation {
-  std::variant<Exit, Info, Request> action{};
+  Action action{};
   Settings settings{};
   bool json = false;
 };

@@ -19,6 +19,7 @@ using Names = std::map<std::string, T>;
 
 inline constexpr std::int64_t kMaxExtent = (std::int64_t{1} << 31) - 1;
 inline constexpr std::int64_t kMaxExperts = 4096;
+inline constexpr std::int64_t kMaxRuns = 1'000'000;
 
 /// An option that takes one of `names`, in any case, and sets `target` to its value.
 template <class Target, class T>
@@ -30,7 +31,7 @@ CLI::Option* add_choice(CLI::App& app, const std::string& flags, Target& target,
   const auto assign = [&target, names](const std::string& name) { target = names.at(name); };
   return app.add_option_function<std::string>(flags, assign, help)
       ->transform(CLI::IsMember(keys, CLI::ignore_case))
-      ->type_name("");
+      ->option_text(CLI::detail::join(keys, "|"));
 }
 
 template <class Target>
@@ -50,11 +51,9 @@ inline Names<DType> float_types() {
 class ModelFlags {
  public:
   void add_to(CLI::App& app, bool routed) {
-    routed_ = routed;
     const std::string usual = routed ? "gpt-oss-20b" : "qwen3.5-0.8b";
     preset_ = models().at(usual);
     add_choice(app, "--model", preset_, models(), "The layer (" + usual + ")");
-    add_sizes(app, "--tokens", tokens_, "Rows of the input (32)");
     add_sizes(app, "--hidden", hidden_, "Features of the input and output");
     add_sizes(app, "--width", width_, "Features between the two products");
     if (!routed) return;
@@ -62,16 +61,16 @@ class ModelFlags {
     add_sizes(app, "--top-k", top_k_, "Experts that each token goes to", 1, kMaxExperts);
   }
 
-  std::int64_t tokens() const { return tokens_; }
+  const Model& preset() const { return preset_; }
 
-  Model model() const {
+  Model model(bool routed) const {
     Model model = preset_;
     model.hidden = hidden_.value_or(model.hidden);
     model.width = width_.value_or(model.width);
-    model.experts = routed_ ? experts_.value_or(model.experts) : 0;
-    model.top_k = routed_ ? top_k_.value_or(model.top_k) : 0;
+    model.experts = routed ? experts_.value_or(model.experts) : 0;
+    model.top_k = routed ? top_k_.value_or(model.top_k) : 0;
     if (model.experts != preset_.experts) model.routing.groups = model.routing.top_groups = 1;
-    if (routed_ && (model.experts == 0 || model.top_k == 0)) {
+    if (routed && (model.experts == 0 || model.top_k == 0)) {
       throw Error("--model: this one is dense, so give --experts and --top-k too");
     }
     if (model.top_k > model.experts) {
@@ -82,9 +81,7 @@ class ModelFlags {
   }
 
  private:
-  bool routed_ = false;
   Model preset_;
-  std::int64_t tokens_ = 32;
   std::optional<std::int64_t> hidden_;
   std::optional<std::int64_t> width_;
   std::optional<std::int64_t> experts_;
@@ -112,17 +109,29 @@ class OperationCommand : public Command {
 
   Invocation invocation() final {
     settings_.device = find_device(device_);
-    const Request action = request();
-    return {.action = action, .settings = settings_, .json = json_};
+    const Action chosen = action();  // It may change the settings.
+    return {.action = chosen, .settings = settings_, .json = json_};
   }
 
  protected:
-  virtual Request request() = 0;
+  virtual Action action() = 0;
 
   void add_type_flags(const Names<DType>& x_types) {
     add_choice(app_, "--x", x_, x_types, "Type of the activations");
     add_choice(app_, "--w", w_, dtypes_by_name(), "Type of the weights");
     add_choice(app_, "--out", out_, float_types(), "Type of the output");
+  }
+
+  void add_layer_flags(bool routed) {
+    model_.add_to(app_, routed);
+    add_sizes(app_, "--tokens", tokens_, "Rows of the input (32)");
+  }
+
+  GemmRequest projection(const Model& model, std::int64_t tokens, bool down) const {
+    return {.extents = down ? Extents{tokens, model.hidden, model.width}
+                            : Extents{tokens, 2 * model.width, model.hidden},
+            .types = types(DType::bf16, model.weights),
+            .routed = RoutedRows{model.experts, model.top_k, model.routing}};
   }
 
   /// Fills in the types that no flag gave, so that they go with those that one did.
@@ -134,32 +143,46 @@ class OperationCommand : public Command {
             .out = out_.value_or(x == DType::mxfp4 ? DType::bf16 : x)};
   }
 
-  void add_run_flags() {
+  void add_run_flags(int fewest_iterations = 0) {
     app_.option_defaults()->group("How to run");
-    Options& options = settings_.options;
     app_.add_option("--device", device_, "auto (a GPU if there is one), cpu, cuda[:N] or rocm[:N]");
-    add_choice(app_, "--precision", options.precision,
+    add_choice(app_, "--precision", settings_.options.precision,
                Names<Precision>{{"full", Precision::full}, {"fast", Precision::fast}},
                "fast also allows FP8 and 8-bit activations");
-    app_.add_flag("--batch-invariant", options.batch_invariant, "Make rows independent of M");
-    add_sizes(app_, "--tile-m", options.config.tile_m, "Tokens of a tile", 1);
-    add_sizes(app_, "--tile-n", options.config.tile_n, "Output features of a tile", 1);
-    add_sizes(app_, "--tile-k", options.config.tile_k, "Reduction steps of a tile", 1);
-    add_sizes(app_, "--split-k", options.config.split_k, "Parts that K is split into", 1);
-    add_pair("--cluster,--cluster_shape_mn", "Thread blocks that share loads",
-             [&options](int m, int n) {
-               options.config.cluster = Cluster{m, n};
-             });
     app_.add_flag("--pack,!--no-pack", settings_.pack, "Pack the weights first (default)");
     app_.add_flag("!--no-check,!--skip_ref_check", settings_.check, "Only measure");
     app_.add_flag("--use_cold_l2,!--warm", settings_.cold,
                   "Cycle through copies of the weights (default), or keep to one");
-    add_sizes(app_, "--iterations", settings_.iterations, "Timed runs (21); 0 only checks", 0,
-              1'000'000);
+    add_sizes(app_, "--iterations", settings_.iterations,
+              "Timed runs (" + std::to_string(settings_.iterations) + ")", fewest_iterations,
+              kMaxRuns);
     add_sizes(app_, "--warmup,--warmup_iterations", settings_.warmup, "Untimed runs (2)", 0,
-              1'000'000);
+              kMaxRuns);
     app_.add_option("--seed", settings_.seed, "Seed of the random data");
     app_.add_flag("--json", json_, "Print one JSON object");
+  }
+
+  void add_config_flags() {
+    app_.option_defaults()->group("What the library would otherwise choose");
+    Config& config = settings_.options.config;
+    app_.add_flag("--batch-invariant", settings_.options.batch_invariant,
+                  "Make rows independent of M");
+    add_sizes(app_, "--tile-m", config.tile_m, "Tokens of a tile", 1);
+    add_sizes(app_, "--tile-n", config.tile_n, "Output features of a tile", 1);
+    add_sizes(app_, "--tile-k", config.tile_k, "Reduction steps of a tile", 1);
+    add_sizes(app_, "--split-k", config.split_k, "Parts that K is split into", 1);
+    add_pair("--cluster,--cluster_shape_mn", "Thread blocks that share loads",
+             [&config](int m, int n) {
+               config.cluster = Cluster{m, n};
+             });
+  }
+
+  /// Empty if the command line has no flag of that group of the help.
+  std::string first_flag_given(const std::string& group) const {
+    for (const CLI::Option* option : app_.parse_order()) {
+      if (option->get_group() == group) return option->get_name();
+    }
+    return "";
   }
 
   void add_pair(const std::string& flags, const std::string& help,
@@ -172,6 +195,8 @@ class OperationCommand : public Command {
   }
 
   Settings settings_;
+  ModelFlags model_;
+  std::int64_t tokens_ = 32;
 
  private:
   std::string device_ = "auto";

@@ -76,6 +76,10 @@ class FeedForwardWorkload final : public Workload {
     return nybl::workspace_size(dense(0), options);
   }
 
+  TuningKey tuning_key(const Options& options) override {
+    return is_moe() ? nybl::tuning_key(routed(0), options) : nybl::tuning_key(dense(0), options);
+  }
+
   support::Work call(int copy, const Context& context, const Options& options) override {
     if (!is_moe()) return [=, args = dense(copy)] { swiglu(args, context, options); };
     const RouteArgs choice{.logits = logits_.tensor(),

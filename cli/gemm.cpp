@@ -62,6 +62,11 @@ class GemmWorkload final : public Workload {
     return nybl::workspace_size(dense(0), options);
   }
 
+  TuningKey tuning_key(const Options& options) override {
+    return request_.routed ? nybl::tuning_key(grouped(0), options)
+                           : nybl::tuning_key(dense(0), options);
+  }
+
   support::Work call(int copy, const Context& context, const Options& options) override {
     if (request_.routed) return [=, args = grouped(copy)] { grouped_gemm(args, context, options); };
     return [=, args = dense(copy)] { gemm(args, context, options); };

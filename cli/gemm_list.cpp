@@ -58,6 +58,10 @@ class ListWorkload final : public Workload {
     return nybl::workspace_size(GemmListArgs{list(0)}, options);
   }
 
+  TuningKey tuning_key(const Options& /*options*/) override {
+    throw Error("the tuning table has no rows for lists of problems");
+  }
+
   support::Work call(int copy, const Context& context, const Options& options) override {
     if (!request_.on_device) {
       return [=, problems = list(copy)] { gemm_list(GemmListArgs{problems}, context, options); };

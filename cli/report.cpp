@@ -83,24 +83,26 @@ std::string as_json(const Verdict& verdict) {
       .str();
 }
 
-std::string as_text(const Verdict& verdict) {
-  const char* metric = verdict.metric == Metric::row_norm ? "row error" : "difference";
-  std::string text = fmt::format("{}: largest {} {:.2g} (limit {:.2g}) on {} of {} outputs",
-                                 verdict.passed() ? "passed" : "FAILED", metric, verdict.error,
-                                 verdict.tolerance, verdict.compared, verdict.elements);
-  if (verdict.unwritten != 0) text += fmt::format("; {} never written", verdict.unwritten);
-  return text;
-}
-
-void print_json(const Summary& summary, const Settings& settings, const Measurement& measurement) {
+JsonObject start_object(const Summary& summary) {
   JsonObject object;
   object.text("operation", summary.operation);
   for (const auto& [name, size] : summary.sizes) object.number(name, size);
   object.text("x", name_of(summary.types.x))
       .text("w", name_of(summary.types.w))
       .text("out", name_of(summary.types.out))
-      .flag("packed", summary.packed)
-      .text("precision", name_of(settings.options.precision))
+      .flag("packed", summary.packed);
+  return object;
+}
+
+std::string sizes_of(const Summary& summary) {
+  Texts sizes;
+  for (const auto& [name, size] : summary.sizes) sizes.push_back(fmt::format("{} {}", name, size));
+  return join(sizes);
+}
+
+void print_json(const Summary& summary, const Settings& settings, const Measurement& measurement) {
+  JsonObject object = start_object(summary);
+  object.text("precision", name_of(settings.options.precision))
       .flag("batch_invariant", settings.options.batch_invariant)
       .text("config", to_string(settings.options.config))
       .text("device", cli::name_of(settings.device))
@@ -121,16 +123,14 @@ void print_line(std::string_view label, std::string_view text) {
 }
 
 void print_text(const Summary& summary, const Settings& settings, const Measurement& measurement) {
-  Texts sizes;
-  for (const auto& [name, size] : summary.sizes) sizes.push_back(fmt::format("{} {}", name, size));
-  print_line(summary.operation, join(sizes));
+  print_line(summary.operation, sizes_of(summary));
   print_line("types", fmt::format("{} x {}{} -> {}, {} precision", name_of(summary.types.x),
                                   summary.packed ? "packed " : "", name_of(summary.types.w),
                                   name_of(summary.types.out), name_of(settings.options.precision)));
   if (settings.options.config != Config{}) print_line("config", to_string(settings.options.config));
   print_line("device", fmt::format("{} ({})", cli::name_of(settings.device),
                                    backend_of(settings.device).description));
-  print_line("check", measurement.verdict ? as_text(*measurement.verdict) : "skipped");
+  print_line("check", measurement.verdict ? describe(*measurement.verdict) : "skipped");
   if (measurement.seconds == 0) return;
   print_line("time", fmt::format("{:.1f} us, median of {}, cycling through {:.0f} MB of weights",
                                  measurement.seconds * 1e6, settings.iterations,
@@ -146,6 +146,17 @@ const std::map<std::string, DType>& dtypes_by_name() {
   static const std::map<std::string, DType> dtypes = {
       {"bf16", DType::bf16}, {"f16", DType::f16}, {"f32", DType::f32}, {"mxfp4", DType::mxfp4}};
   return dtypes;
+}
+
+std::string describe(const Summary& summary) { return summary.operation + " " + sizes_of(summary); }
+
+std::string describe(const Verdict& verdict) {
+  const char* metric = verdict.metric == Metric::row_norm ? "row error" : "difference";
+  std::string text = fmt::format("{}: largest {} {:.2g} (limit {:.2g}) on {} of {} outputs",
+                                 verdict.passed() ? "passed" : "FAILED", metric, verdict.error,
+                                 verdict.tolerance, verdict.compared, verdict.elements);
+  if (verdict.unwritten != 0) text += fmt::format("; {} never written", verdict.unwritten);
+  return text;
 }
 
 void print_info(bool json) {
@@ -177,6 +188,27 @@ void print_info(bool json) {
 void print_measurement(const Summary& summary, const Settings& settings,
                        const Measurement& measurement, bool json) {
   (json ? print_json : print_text)(summary, settings, measurement);
+}
+
+void print_tuning(const std::vector<TunedShape>& shapes, const std::string& file, bool json) {
+  Texts objects;
+  for (const auto& [summary, row, configs, default_seconds, best_seconds] : shapes) {
+    const std::string best = row.config == Config{} ? "default" : to_string(row.config);
+    if (json) {
+      objects.push_back(start_object(summary)
+                            .number("configs", configs)
+                            .number("default_microseconds", default_seconds * 1e6)
+                            .number("best_microseconds", best_seconds * 1e6)
+                            .text("best", best)
+                            .str());
+    } else {
+      fmt::print("{}: {:.1f} -> {:.1f} us with {}\n", describe(summary), default_seconds * 1e6,
+                 best_seconds * 1e6, best);
+    }
+  }
+  JsonObject object;
+  object.text("file", file).raw("shapes", "[" + join(objects) + "]");
+  fmt::print("{}\n", json ? object.str() : "Saved. Use it with NYBL_TUNING=" + file);
 }
 
 }  // namespace nybl::cli

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <variant>
 #include <vector>
 
@@ -65,6 +66,11 @@ struct FeedForwardRequest {
 };
 
 using Request = std::variant<GemmRequest, ListRequest, FeedForwardRequest>;
+
+struct Tune {
+  std::vector<Request> shapes;
+  std::string file;
+};
 
 /// How any request is run.
 struct Settings {

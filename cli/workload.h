@@ -10,6 +10,7 @@
 
 #include "cli/check.h"
 #include "cli/request.h"
+#include "nybl/tuning.h"
 
 namespace nybl::cli {
 
@@ -32,6 +33,7 @@ class Workload {
   virtual Summary summary() const = 0;
   virtual std::vector<Config> configs() = 0;
   virtual std::size_t workspace_size(const Options& options) = 0;
+  virtual TuningKey tuning_key(const Options& options) = 0;
   /// One call on that copy of the weights. Running it allocates nothing, so it can be captured.
   virtual support::Work call(int copy, const Context& context, const Options& options) = 0;
   /// Puts the outputs in the state that `expect` assumes before a call.

@@ -44,7 +44,7 @@ for group in "$@"; do
     lint)
       need git command -v git
       need clang-format-14 command -v clang-format-14
-      need clang-tidy-14 command -v run-clang-tidy-14
+      need clang-tidy-14 command -v clang-tidy-14
       need libomp-14-dev compgen -G '/usr/lib/llvm-14/lib/clang/*/include/omp.h'
       need shellcheck command -v shellcheck
       ;;

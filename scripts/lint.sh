@@ -17,19 +17,12 @@ on_files() {
   git ls-files -z --cached --others --exclude-standard -- "${patterns[@]}" | xargs -0 "${@:2}"
 }
 
-# clang-tidy 14 cannot parse CUDA 13, and the flags in the database are GCC's.
-tidy() {
-  run-clang-tidy-14 -p "${BUILD:-build}" -j "${JOBS:-$(nproc)}" -quiet -extra-arg=-w \
-    "^$PWD/(src|support|cli|python|tests|benchmarks|examples)/.*\.cpp$" 2>&1 |
-    sed -E 's/\x1b\[[0-9;]*m//g; /^clang-tidy|warnings? generated/d'
-}
-
 run clang-format on_files '*.h *.cpp *.cuh *.cu' clang-format-14 --dry-run --Werror
 run shellcheck on_files '*.sh .ci/run' shellcheck
 run 'ruff format' "$python" -m ruff format --check .
 run 'ruff check' "$python" -m ruff check .
 run mypy "$python" -m mypy
-run clang-tidy tidy
+run clang-tidy "$python" scripts/tidy.py "${BUILD:-build}" --jobs "${JOBS:-$(nproc)}"
 
 if ((${#failed[@]} > 0)); then
   echo "Failed: ${failed[*]}" >&2

@@ -34,6 +34,14 @@ class Command:
         assert report["check"]["error"] <= report["check"]["tolerance"]
         return report
 
+    def fault(self, name):
+        """The environment in which faulty.cpp stands in for the operations."""
+        return {
+            "FAULT": name,
+            "LD_PRELOAD": str(self.build / "tests/cli/libnybl_faulty.so"),
+            "ASAN_OPTIONS": "verify_asan_link_order=0",
+        }
+
     def error(self, arguments):
         result = self.run(arguments)
         assert (result.returncode, result.stdout) == (2, ""), result.stderr

@@ -15,9 +15,7 @@ def check_with_fault(command, arguments, fault):
     report = command.json(
         f"{arguments} --device cpu --no-pack --iterations 1",
         status=0 if fault == "none" else 1,
-        FAULT=fault,
-        LD_PRELOAD=str(command.build / "tests/cli/libnybl_faulty.so"),
-        ASAN_OPTIONS="verify_asan_link_order=0",
+        **command.fault(fault),
     )
     assert ("microseconds" in report) == report["check"]["passed"] == (fault == "none")
     return report["check"]
@@ -91,6 +89,8 @@ def test_a_long_list_is_quoted_near_its_fault(command):
         ("moe --model gpt-5", "gpt-oss-20b"),
         ("moe --model qwen3.5-0.8b", "dense"),
         ("moe --experts 2", "--top-k"),
+        ("tune", "--shape N K or --model"),
+        ("tune --shape 1 32 64", "--tokens gives M"),
     ],
 )
 def test_bad_arguments(command, arguments, message):

@@ -1,0 +1,80 @@
+import pytest
+
+QUICK = "--iterations 1 --warmup 0 --warm"
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "tuning.csv"
+
+
+@pytest.fixture
+def tune(command, file):
+    def tune(flags, device="cpu"):
+        return command.json(f"tune --device {device} --file {file} {QUICK} {flags}")["shapes"]
+
+    return tune
+
+
+def rows(file):
+    return [line for line in file.read_text().splitlines() if line.startswith(("cpu", "hopper"))]
+
+
+def test_every_shape_gets_a_row_that_the_library_loads(command, target, tune, file):
+    shapes = tune("--shape 64 512 --shape 32 256 --tokens 1,16", target)
+    assert [(shape["m"], shape["n"]) for shape in shapes] == [(1, 64), (16, 64), (1, 32), (16, 32)]
+    for shape in shapes:
+        assert shape["configs"] > 1
+        assert 0 < shape["best_microseconds"] <= shape["default_microseconds"]
+    assert len(rows(file)) == 4
+    result = command.run(f"gemm --device {target} --x bf16 --shape 9 64 512", NYBL_TUNING=str(file))
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("flags", "operations"),
+    [
+        ("--model qwen3.5-0.8b", ["swiglu"]),
+        ("--model gpt-oss-20b --experts 4", ["moe"]),
+        ("--model mixtral-8x7b --grouped", ["grouped_gemm"] * 2),
+    ],
+)
+def test_models(tune, file, flags, operations):
+    shapes = tune(f"{flags} --hidden 96 --width 64 --tokens 2")
+    assert [shape["operation"] for shape in shapes] == operations
+    assert [row.split(",")[1] for row in rows(file)] == operations
+
+
+def test_tuning_again_replaces_its_own_rows_only(tune, file):
+    tune("--shape 32 64 --tokens 1,4")
+    untouched = rows(file)[0]
+    tune("--shape 32 64 --tokens 3,8")
+    assert len(rows(file)) == 3
+    assert untouched in rows(file)
+    assert list(file.parent.iterdir()) == [file]
+
+
+def test_a_bad_row_is_named_and_never_lost(command, tune, file):
+    tune("--shape 32 64 --tokens 1")
+    text = file.read_text() + rows(file)[0].replace("gemm", "conv") + "\n"
+    file.write_text(text)
+    place = f"{file}:{len(text.splitlines())}:"
+    assert place in command.error(f"tune --file {file} --shape 32 64")
+    assert file.read_text() == text
+    result = command.run("gemm --shape 1 32 64", NYBL_TUNING=str(file))
+    assert result.returncode == 0
+    assert place in result.stderr
+
+
+def test_another_kind_of_file_is_not_overwritten(command, file):
+    file.write_text("Dear diary\n")
+    assert str(file) in command.error(f"tune --file {file} --shape 32 64")
+    assert file.read_text() == "Dear diary\n"
+
+
+def test_a_wrong_config_stops_the_sweep(command, file):
+    flags = f"--device cpu --file {file} --shape 32 64 --tokens 2 --out f32 --no-pack"
+    result = command.run(f"tune {flags}", **command.fault("last_element"))
+    assert result.returncode == 1
+    assert "tile_m" in result.stderr
+    assert not file.exists()
