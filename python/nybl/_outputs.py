@@ -23,6 +23,11 @@ def require_rank(operation: str, name: str, shape: Sequence[int], rank: int) -> 
         raise bad_argument(operation, name, f"{rank} dimensions", f"shape {list(shape)}")
 
 
+def _is_expanded(tensor: Tensor) -> bool:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.numel() > 0 and any(size > 1 and stride == 0 for size, stride in steps)
+
+
 def output_for(
     operation: str,
     x: Tensor,
@@ -42,6 +47,9 @@ def output_for(
         raise bad_argument(operation, "out", f"shape {list(shape)}", list(out.shape))
     if out_dtype is not None and out_dtype != out.dtype:
         raise bad_argument(operation, "out_dtype", f"out's type, {out.dtype}", out_dtype)
+    # The library finds every overlap, but `as_rows` may hand it a copy.
+    if len(shape) > 2 and _is_expanded(out):
+        raise bad_argument(operation, "out", "distinct elements", f"strides {list(out.stride())}")
     if out.requires_grad and out.is_leaf and torch.is_grad_enabled():
         raise bad_argument(operation, "out", "a tensor that needs no gradient", "one that does")
     if not torch.compiler.is_compiling():

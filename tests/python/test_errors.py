@@ -32,6 +32,7 @@ BAD_CALLS = [
     (r"gemm.*bias.*float", lambda out: nybl.gemm(x, w, 1.0, out=out)),
     (r"gemm.*out.*\[4, 7\].*\[4, 8\]", lambda out: nybl.gemm(x, w[:7], out=out)),
     (r"gemm.*out", lambda out: nybl.gemm(x, w, out=out[:1].expand(4, 8))),
+    (r"gemm.*out", lambda out: nybl.gemm(x.expand(2, 4, 64), w, out=out.expand(2, 4, 8))),
     (r"gemm.*out", lambda out: nybl.gemm(out, torch.ones(8, 8), out=out)),
     (r"gemm.*out", lambda out: nybl.gemm(x, w, out=torch.ones(4, 8, requires_grad=True))),
     (r"gemm.*out_dtype", lambda out: nybl.gemm(x, w, out=out, out_dtype=torch.float16)),
