@@ -1,6 +1,7 @@
 add_executable(nybl_api_tests
-  feed_forward_test.cpp gemm_edges_test.cpp gemm_list_test.cpp gemm_test.cpp grouped_gemm_test.cpp
-  sanitize_test.cpp scales_test.cpp)
+  errors_test.cpp feed_forward_test.cpp formats_test.cpp gemm_edges_test.cpp gemm_list_test.cpp
+  gemm_test.cpp grouped_gemm_test.cpp promises_test.cpp reference_test.cpp route_test.cpp
+  sanitize_test.cpp scales_test.cpp tuning_test.cpp)
 target_link_libraries(nybl_api_tests PRIVATE nybl_test_support GTest::gtest_main)
 
 add_test(NAME api_cpu COMMAND nybl_api_tests --gtest_filter=-*/cuda --gtest_brief=1)

@@ -83,11 +83,29 @@ TEST_P(FeedForwardOps, SmallAndLargeBatchesInBothPrecisions) {
                                         .w = {w, packed},
                                         .experts = experts,
                                         .bias = bf16,
-                                        .activation = kGptOss});
+                                        .activation = kGptOss,
+                                        .row_step = m > 100 ? 7 : 1});
         EXPECT_TRUE(test.passes());
         EXPECT_TRUE(test.passes(kFast));
         if (failed_enough()) return;
       }
+    }
+  }
+}
+
+TEST_P(FeedForwardOps, LayersLargeEnoughForEightBitActivations) {
+  for (const auto& experts : kDenseAndRouted) {
+    for (const DType x : {bf16, f16}) {
+      FeedForwardCase test(device(), {.m = sized(100, 4300),
+                                      .d = sized(96, 2208),
+                                      .h = sized(160, 2272),
+                                      .x = {x},
+                                      .w = {mxfp4, x == bf16 ? packed : plain},
+                                      .experts = experts,
+                                      .bias = bf16,
+                                      .activation = kGptOss,
+                                      .row_step = 29});
+      EXPECT_TRUE(test.passes(kFast));
     }
   }
 }

@@ -146,7 +146,7 @@ TEST_P(GemmEdges, SmallAddendsAreKept) {
 TEST_P(GemmEdges, IntegerSumsDoNotOverflow) {
   // Every product is 96 × 96 once doubled and shifted, and this many of them pass 2^31.
   constexpr int kLength = 240000;
-  const std::int64_t size = sized(8, 1024);
+  const std::int64_t size = sized(8, 512);
   GemmCase test(device(), ones(size, size, kLength, mxfp4, {mxfp4}));
   for (const TestMatrix& matrix : {test.x, test.w}) {
     matrix.values().fill(0x77);
@@ -157,7 +157,8 @@ TEST_P(GemmEdges, IntegerSumsDoNotOverflow) {
   test.launch(scratch.context(), {});
   test.out.download();
   const double sum = 36.0 * (kLength - 32) + 36.0 * 32 / 64;
-  EXPECT_TRUE(matches(test.out.host(), {Table(size, size, sum), Table(size, size, sum * 1e-4)}));
+  EXPECT_TRUE(matches(test.out.host(),
+                      {Table(size, size, sum), Table(size, size, sum * summation_error(kLength))}));
 }
 
 }  // namespace

@@ -54,6 +54,22 @@ TEST_P(Gemm, EveryConfigAtFastPrecision) {
   }
 }
 
+TEST_P(Gemm, ProductsLargeEnoughForEightBitActivations) {
+  for (const auto& [x, low_scale] : {std::pair{bf16, 124}, {f16, 113}, {bf16, 112}}) {
+    GemmCase test(
+        device(),
+        {.m = sized(100, 4100),
+         .n = sized(72, 1544),
+         .k = sized(160, 4128),
+         .x = {x},
+         .w = {.dtype = mxfp4, .storage = x == bf16 ? packed : plain, .low_scale = low_scale},
+         .bias = bf16,
+         .row_step = 29});
+    EXPECT_TRUE(test.passes(kFast));
+    EXPECT_TRUE(test.passes());
+  }
+}
+
 TEST_P(Gemm, OneFieldOfAConfigIsEnough) {
   GemmCase test(device(), {70, 200, 1024, {bf16}, {mxfp4, packed}});
   for (const Config& config :

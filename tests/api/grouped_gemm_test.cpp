@@ -57,7 +57,7 @@ TEST_P(GroupedGemm, EveryGroupSize) {
 }
 
 TEST_P(GroupedGemm, LargeGroupsInBothPrecisions) {
-  const int rows = static_cast<int>(sized(80, 640));
+  const int rows = static_cast<int>(sized(80, 800));
   for (const auto& [x, w] : operand_types()) {
     for (const int low_scale : {124, 117}) {
       if (x != mxfp4 && low_scale != 124) continue;
@@ -66,11 +66,24 @@ TEST_P(GroupedGemm, LargeGroupsInBothPrecisions) {
                                .k = 416,
                                .x = {.dtype = x, .low_scale = low_scale},
                                .w = {w, packed},
-                               .ends = Ends{rows + 3, 2 * rows + 70, 4 * rows - 5}});
+                               .ends = Ends{rows + 3, 2 * rows + 70, 4 * rows - 5},
+                               .row_step = 7});
       EXPECT_TRUE(test.passes());
       EXPECT_TRUE(test.passes(kFast));
     }
   }
+}
+
+TEST_P(GroupedGemm, GroupsLargeEnoughForEightBitActivations) {
+  const int rows = static_cast<int>(sized(40, 1500));
+  GemmCase test(device(), {.m = 4 * rows,
+                           .n = sized(72, 1544),
+                           .k = sized(160, 2400),
+                           .w = {mxfp4, packed},
+                           .ends = Ends{rows + 3, rows + 3, 2 * rows + 30, 4 * rows - 35},
+                           .bias = bf16,
+                           .row_step = 29});
+  EXPECT_TRUE(test.passes(kFast));
 }
 
 TEST_P(GroupedGemm, EmptyGroups) {

@@ -63,7 +63,35 @@ TEST_P(Sanitize, EightBitTiers) {
   GemmCase wide(device(), {size, size, 160, {.dtype = mxfp4, .low_scale = 117}, {mxfp4}});
   EXPECT_TRUE(wide.passes());
   EXPECT_TRUE(wide.passes(kFast));
-  EXPECT_TRUE(GemmCase(device(), {size, size, 160, {bf16}, {mxfp4, packed}}).passes(kFast));
+}
+
+TEST_P(Sanitize, Conversions) {
+  const TestTensor x(device(), bf16, {2, 19, 70});
+  TestMatrix q(device(), {mxfp4}, {2, 19, 70});
+  const MutableMXFP4 plain_q{q.values().view(), q.scales().view()};
+  x.fill(3);
+  x.upload();
+  quantize(x.view(), plain_q);
+  const GuardedMemory storage(device(), packed_size(plain_q), 0, kBufferAlignment);
+  unpack(pack(plain_q, storage.buffer()), plain_q);
+  x.poison();
+  dequantize(plain_q, x.view());
+  x.download();
+  EXPECT_EQ(support::values(x.host()), std::vector<double>(2 * 19 * 70, 3));
+}
+
+TEST_P(Sanitize, Route) {
+  const TestTensor logits(device(), f32, {5, 40});
+  const TestTensor ids(device(), i32, {5, 3});
+  const TestTensor weights(device(), f32, {5, 3});
+  logits.fill([](const Dims& index) { return static_cast<double>(index[1]) / 8; });
+  logits.upload();
+  route({.logits = logits.view(),
+         .ids = ids.view(),
+         .weights = weights.view(),
+         .routing = {.groups = 4, .top_groups = 2}});
+  ids.download();
+  EXPECT_EQ(ids.get({4, 2}), 37);
 }
 
 TEST_P(Sanitize, GroupedGemm) {

@@ -41,6 +41,16 @@ std::string runs(const std::vector<bool>& marked) {
   return out.str();
 }
 
+std::int64_t count_nans(const Tensor& got) {
+  std::int64_t count = 0;
+#pragma omp parallel for reduction(+ : count)
+  for (std::int64_t row = 0; row < got.shape[0]; ++row) {
+    for (std::int64_t col = 0; col < got.shape[1]; ++col)
+      count += std::isnan(support::get(got, {row, col})) ? 1 : 0;
+  }
+  return count;
+}
+
 testing::AssertionResult report_elements(const Tensor& got, const Expected& expected) {
   std::vector<bool> rows(expected.want.rows);
   std::vector<bool> cols(expected.want.cols);
@@ -51,18 +61,20 @@ testing::AssertionResult report_elements(const Tensor& got, const Expected& expe
   examples.precision(9);
   for (std::int64_t row = 0; row < expected.want.rows; ++row) {
     for (std::int64_t col = 0; col < expected.want.cols; ++col) {
-      const double value = support::get(got, {row, col});
+      const double value = support::get(got, {row * expected.row_step, col});
       if (is_right(value, expected, row, col, got.dtype)) continue;
       rows[row] = cols[col] = true;
       nans += std::isnan(value) ? 1 : 0;
       zeros += value == 0 ? 1 : 0;
       if (++wrong > 5) continue;
-      examples << "\n  [" << row << ", " << col << "] got " << value << ", want "
-               << expected.want.at(row, col) << " +- " << tolerance(expected, row, col, got.dtype);
+      examples << "\n  [" << row * expected.row_step << ", " << col << "] got " << value
+               << ", want " << expected.want.at(row, col) << " +- "
+               << tolerance(expected, row, col, got.dtype);
     }
   }
   return testing::AssertionFailure() << wrong << " of " << expected.want.values.size() << " wrong ("
                                      << nans << " NaN or unwritten, " << zeros << " zero)\n  rows"
+                                     << (expected.row_step > 1 ? " (counting checked ones)" : "")
                                      << runs(rows) << "\n  columns" << runs(cols) << examples.str();
 }
 
@@ -83,7 +95,7 @@ testing::AssertionResult matches(const Tensor& got, const Expected& expected) {
     double error = 0;
     double norm = 0;
     for (std::int64_t col = 0; col < want.cols; ++col) {
-      const double value = support::get(got, {row, col});
+      const double value = support::get(got, {row * expected.row_step, col});
       wrong += is_right(value, expected, row, col, got.dtype) ? 0 : 1;
       if (!std::isfinite(value)) continue;
       error += (value - want.at(row, col)) * (value - want.at(row, col));
@@ -92,6 +104,9 @@ testing::AssertionResult matches(const Tensor& got, const Expected& expected) {
     row_errors[row] = error == 0 ? 0 : std::sqrt(error / norm);
   }
   if (wrong != 0) return report_elements(got, expected);
+  if (const std::int64_t nans = expected.row_step > 1 ? count_nans(got) : 0; nans != 0) {
+    return testing::AssertionFailure() << nans << " elements are NaN or unwritten";
+  }
 
   if (expected.row_limit == 0 || want.rows == 0) return testing::AssertionSuccess();
   const double worst = std::ranges::max(row_errors);

@@ -1,10 +1,15 @@
 #include "tests/support/device_test.h"
 
+#include <malloc.h>
+
 #include <cstdlib>
 
 namespace nybl::test {
 
 void DeviceTest::SetUp() {
+  // Large host buffers come and go all the time, and fresh pages cost more than filling them.
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
   static const std::vector<BackendInfo> all = backends();
   for (const BackendInfo& backend : all) {
     if (backend.device_type == device().type && backend.devices.empty()) {

@@ -176,12 +176,16 @@ double FeedForwardCase::row_limit(Precision precision) const {
 
 std::vector<Expected> FeedForwardCase::expect(Precision precision) const {
   std::vector<Expected> result(1);
-  auto& [want, slack, limit_of_rows] = result[0];
-  want = slack = Table(spec_.m, spec_.d);
+  auto& [want, slack, limit_of_rows, step] = result[0];
+  step = spec_.row_step;
+  want = slack = Table(core::ceil_div(spec_.m, step), spec_.d);
+  const auto sample = [&](const TestTensor& all) {
+    return slice(all.host(), 0, 0, result[0].want.rows, spec_.row_step);
+  };
   if (spec_.experts) {
-    reference::moe({x.values().host(), ffn(true), ids.host(), weights.host(), want.view()});
+    reference::moe({sample(x.values()), ffn(true), sample(ids), sample(weights), want.view()});
   } else {
-    reference::swiglu({x.values().host(), ffn(true), want.view()});
+    reference::swiglu({sample(x.values()), ffn(true), want.view()});
   }
 
   // An element may be off by six times the error that its row may have on average. Short rows

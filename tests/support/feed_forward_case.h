@@ -30,6 +30,8 @@ struct FeedForwardSpec {
   Activation activation{};
   DType ids = DType::i32;
   DType weights = DType::f32;
+  /// The reference takes every so many rows, where all of them would take too long.
+  std::int64_t row_step = 1;
 };
 
 FeedForwardSpec random_feed_forward(Random& random, DType x, DType w);

@@ -135,9 +135,10 @@ bool GemmCase::inputs_unchanged() const {
   return x.unchanged() && w.unchanged() && bias.unchanged() && ends.unchanged();
 }
 
-Table GemmCase::multiply(const Operand& left, const Operand& right,
+Table GemmCase::multiply(const Operand& all_rows, const Operand& right,
                          const std::optional<Tensor>& addend) const {
-  Table result(spec_.m, spec_.n);
+  Table result(core::ceil_div(spec_.m, spec_.row_step), spec_.n);
+  const Operand left = slice_rows(all_rows, 0, result.rows, spec_.row_step);
   if (!spec_.ends) {
     reference::gemm({left, right, result.view(), addend});
     return result;
@@ -148,6 +149,8 @@ Table GemmCase::multiply(const Operand& left, const Operand& right,
     clamped.push_back(
         static_cast<std::int32_t>(std::clamp(end, previous, static_cast<double>(spec_.m))));
   }
+  for (std::int32_t& end : clamped)
+    end = static_cast<std::int32_t>(core::ceil_div(end, spec_.row_step));
   const Tensor view(clamped.data(), DType::i32, {}, {std::ssize(clamped)});
   reference::grouped_gemm({left, right, view, result.view(), addend});
   return result;
@@ -163,6 +166,7 @@ bool GemmCase::is_exact(Precision precision) const {
 std::vector<Expected> GemmCase::expect(Precision precision) const {
   std::vector<Expected> result(1);
   Expected& expected = result[0];
+  expected.row_step = spec_.row_step;
   expected.want = multiply(x.host(), w.host(), if_present(bias.host()));
   if (is_exact(precision)) return result;
 

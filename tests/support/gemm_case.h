@@ -23,6 +23,8 @@ struct GemmSpec {
   Data data = Data::normal;
   /// Whether the data stays as drawn. The limits on a row's error hold for random data only.
   bool random = true;
+  /// The reference takes every so many rows, where all of them would take too long.
+  std::int64_t row_step = 1;
 };
 
 GemmSpec random_gemm(Random& random, DType x, DType w, std::int64_t largest);

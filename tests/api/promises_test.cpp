@@ -1,0 +1,213 @@
+// What holds for every operation: the same bits each time, in graphs, and from many threads.
+#include <algorithm>
+#include <memory>
+#include <thread>
+
+#include "tests/support/device_test.h"
+#include "tests/support/feed_forward_case.h"
+#include "tests/support/gemm_case.h"
+#include "tests/support/list_case.h"
+
+namespace nybl::test {
+namespace {
+
+using enum DType;
+using enum Storage;
+using Cases = std::vector<std::unique_ptr<Case>>;
+
+class Promises : public DeviceTest {
+ protected:
+  /// Among them are few tiles with a long K, which a GPU splits, and sizes for its 8-bit tiers.
+  static Cases every_operation() {
+    Cases all;
+    const std::int64_t large = sized(40, 1032);
+    for (const GemmSpec& spec : {GemmSpec{5, 136, 4096},
+                                 {5, 136, 4096, {f16}, {mxfp4, packed}},
+                                 {large, large, 160, {mxfp4}, {mxfp4}},
+                                 {90, 136, 1024, {bf16}, {mxfp4}, std::vector{3, 3, 40, 80}}}) {
+      all.push_back(std::make_unique<GemmCase>(device(), spec));
+    }
+    for (const FeedForwardSpec& spec : {FeedForwardSpec{5, 512, 512},
+                                        {19, 160, 288, {bf16}, {mxfp4, packed}, 8},
+                                        {40, 96, 128, {bf16}, {bf16}, 5}}) {
+      all.push_back(std::make_unique<FeedForwardCase>(device(), spec));
+    }
+    for (const bool list_on_device : {false, true}) {
+      all.push_back(std::make_unique<ListCase>(
+          device(),
+          ListSpec{{{136, 72, 200}, {8, 264, 72}}, bf16, f32, Data::normal, list_on_device}));
+    }
+    for (const auto& test : all) test->upload();
+    return all;
+  }
+
+  static Bytes run(const Case& test, const Scratch& scratch, const Options& options = {}) {
+    test.reset_outputs();
+    test.launch(scratch.context(), options);
+    return test.result();
+  }
+
+  /// `launch(first, count, options)` runs the call on those rows alone.
+  template <class Launch>
+  static void check_invariance(Case& test, const TestTensor& out, Launch launch) {
+    for (const Precision precision : {Precision::full, Precision::fast}) {
+      const Options options{precision, true};
+      ASSERT_TRUE(test.passes(options));
+      const Bytes whole = out.bytes();
+      const std::int64_t rows = out.host().shape[0];
+      const std::int64_t row_bytes = std::ssize(whole) / rows;
+      for (const auto& [first, count] :
+           {std::pair{0, 1}, {256, 1}, {101, 4}, {7, 16}, {130, 64}, {3, 257}}) {
+        out.poison();
+        launch(first, count, options);
+        const Bytes part = test.result();
+        const auto begin = first * row_bytes;
+        EXPECT_TRUE(std::equal(&whole[begin], &whole[begin + count * row_bytes], &part[begin]))
+            << test.describe() << (precision == Precision::fast ? " fast" : "") << ": " << count
+            << " rows from " << first;
+        if (failed_enough()) return;
+      }
+    }
+  }
+
+  template <class Args>
+  static void call(void (*operation)(const Args&, const Context&, const Options&), const Args& args,
+                   const Options& options) {
+    const Scratch scratch(device(), workspace_size(args, options));
+    operation(args, scratch.context(), options);
+    scratch.stream.synchronize();
+  }
+};
+
+NYBL_INSTANTIATE_ON_EVERY_DEVICE(Promises);
+
+TEST_P(Promises, TheSameBitsWhateverTheWorkspaceHolds) {
+  for (const auto& test : every_operation()) {
+    for (const Options& options : {Options{}, kFast}) {
+      const std::size_t bytes = test->workspace_size(options);
+      const Scratch scratch(device(), bytes);
+      const Bytes first = run(*test, scratch, options);
+      EXPECT_TRUE(run(*test, scratch, options) == first) << "used workspace: " << test->describe();
+      scratch.memory.write(Bytes(bytes, 0).data());
+      EXPECT_TRUE(run(*test, scratch, options) == first)
+          << "zeroed workspace: " << test->describe();
+      const Scratch barely_aligned(device(), bytes, kBufferAlignment);
+      EXPECT_TRUE(run(*test, barely_aligned, options) == first)
+          << "workspace at 16 bytes: " << test->describe();
+      EXPECT_TRUE(barely_aligned.memory.bands_intact()) << test->describe();
+      if (failed_enough()) return;
+    }
+  }
+}
+
+TEST_P(Promises, GraphsReplayWithNewData) {
+  Random random(1);
+  for (const auto& test : every_operation()) {
+    const Scratch scratch(device(), test->workspace_size({}));
+    const Scratch eager(device(), test->workspace_size({}));
+    const support::Work replay =
+        scratch.stream.capture([&] { test->launch(scratch.context(), {}); });
+    for (int round = 0; round < 12; ++round) {
+      test->redraw(random);
+      test->upload();
+      test->reset_outputs();
+      // What the last replay left is as much of a trap as poison.
+      if (round % 3 == 0) scratch.memory.poison();
+      replay();
+      const Bytes replayed = test->result();
+      if (round % 6 == 5) {
+        ASSERT_TRUE(test->is_right()) << "replay " << round << ": " << test->describe();
+      }
+      ASSERT_TRUE(run(*test, eager) == replayed) << "replay " << round << ": " << test->describe();
+    }
+  }
+}
+
+TEST_P(Promises, CallsInARowShareOneWorkspace) {
+  const Cases all = every_operation();
+  std::size_t bytes = 0;
+  for (const auto& test : all) bytes = std::max(bytes, test->workspace_size({}));
+  const Scratch scratch(device(), bytes);
+  for (int round = 0; round < sized(2, 20); ++round) {
+    for (const auto& test : all) test->launch(scratch.context(), {});
+  }
+  for (const auto& test : all) EXPECT_TRUE(test->is_right()) << test->describe();
+}
+
+TEST_P(Promises, ThreadsAndStreamsAtOnce) {
+  const Cases all = every_operation();
+  std::vector<Scratch> scratches;
+  scratches.reserve(all.size());
+  for (const auto& test : all) scratches.emplace_back(device(), test->workspace_size({}));
+  const std::int64_t rounds = sized(3, 100);
+  {
+    std::vector<std::jthread> threads;
+    threads.reserve(all.size());
+    for (std::size_t index = 0; index < all.size(); ++index) {
+      threads.emplace_back([&, index] {
+        for (int round = 0; round < rounds; ++round) {
+          ASSERT_NO_THROW(all[index]->launch(scratches[index].context(), {}));
+        }
+      });
+    }
+  }
+  for (const auto& test : all) EXPECT_TRUE(test->is_right()) << test->describe();
+}
+
+TEST_P(Promises, GemmIsBatchInvariant) {
+  for (const auto& [x, w] : operand_types()) {
+    GemmCase test(device(), {.m = sized(260, 1030),
+                             .n = sized(72, 1032),
+                             .k = sized(544, 2080),
+                             .x = {.dtype = x, .low_scale = 115},
+                             .w = {w, packed},
+                             .bias = f32,
+                             .row_step = 29});
+    check_invariance(test, test.out, [&](int first, int count, const Options& options) {
+      GemmArgs args = test.args();
+      args.x = slice_rows(args.x, first, count);
+      args.out = slice(args.out, 0, first, count);
+      call(gemm, args, options);
+    });
+  }
+}
+
+TEST_P(Promises, GroupedGemmIsBatchInvariant) {
+  const std::vector<int> ends{3, 3, 103, 140, 300};
+  for (const auto& [x, w] : {std::pair{bf16, bf16}, {bf16, mxfp4}, {mxfp4, mxfp4}}) {
+    GemmCase test(device(), {300, 72, sized(544, 2080), {.dtype = x, .low_scale = 115}, {w}, ends});
+    check_invariance(test, test.out, [&](int first, int count, const Options& options) {
+      const TestTensor moved(device(), i32, {std::ssize(ends)});
+      moved.fill([&](const Dims& index) { return std::clamp(ends[index[0]] - first, 0, count); });
+      moved.upload();
+      call(grouped_gemm,
+           {slice_rows(test.x.view(), first, count), test.w.view(), moved.view(),
+            slice(test.out.view(), 0, first, count)},
+           options);
+    });
+  }
+}
+
+TEST_P(Promises, SwigluAndMoeAreBatchInvariant) {
+  for (const std::optional<std::int64_t> experts : {std::optional<std::int64_t>(), {4}}) {
+    for (const DType w : {bf16, mxfp4}) {
+      FeedForwardCase test(device(), {.m = 300,
+                                      .d = sized(160, 1056),
+                                      .h = sized(160, 1120),
+                                      .w = {w, packed},
+                                      .experts = experts,
+                                      .out = f32,
+                                      .row_step = 7});
+      check_invariance(test, test.out, [&](int first, int count, const Options& options) {
+        const auto rows = [&](const TestTensor& all) { return slice(all.view(), 0, first, count); };
+        const FeedForward ffn = test.args().ffn;
+        if (!experts) return call(swiglu, {rows(test.x.values()), ffn, rows(test.out)}, options);
+        call(moe, {rows(test.x.values()), ffn, rows(test.ids), rows(test.weights), rows(test.out)},
+             options);
+      });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace nybl::test
