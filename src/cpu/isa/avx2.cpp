@@ -35,9 +35,7 @@ struct Avx2 {
   // Each half word sums half a block. It may wrap on the way, but ends at most at 16·12·127.
   static Ints dot(Ints sums, Words weights, Words x) {
     const __m256i pairs = _mm256_maddubs_epi16(as<__m256i>(weights), as<__m256i>(x));
-    auto result = as<Ints>(as<UnsignedShorts>(sums) + as<UnsignedShorts>(pairs));
-    asm("" : "+x"(result));  // Or GCC regroups the additions, and spills every product.
-    return result;
+    return micro::in_register(as<Ints>(as<UnsignedShorts>(sums) + as<UnsignedShorts>(pairs)));
   }
   static Ints total(Ints sums) {
     return as<Ints>(_mm256_madd_epi16(as<__m256i>(sums), _mm256_set1_epi16(1)));

@@ -38,7 +38,7 @@ struct FloatProduct {
   struct Widened : F32 {};
 
   /// Calls `use(k, weights)` for each k in order.
-  template <class Format, class Use>
+  template <class Format, bool kStreaming, class Use>
   NYBL_INLINE static void decode(const Slab& w, Use use) {
     constexpr int kPerWord = kBlockElements / Format::kLines;
     constexpr bool kScaled = std::is_same_v<Format, Mxfp4>;
@@ -46,13 +46,14 @@ struct FloatProduct {
     for (int run = 0; run < w.blocks * Format::kLines / kRun; ++run) {
       Floats scales[kVectors] = {};
       if constexpr (kScaled) {
+        if constexpr (kStreaming) prefetch_stream<Isa>(w.scales, run / kWordBytes);
         NYBL_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           scales[v] = scale_value<Floats>(load_scale_bytes<Isa>(w, v, run));
         }
       }
       _Pragma("GCC unroll 1") for (int line = run * kRun; line < (run + 1) * kRun; ++line) {
-        if constexpr (!std::is_same_v<Format, Widened>) prefetch_ahead<Isa>(w.values, line);
+        if constexpr (kStreaming) prefetch_stream<Isa>(w.values, line);
         NYBL_UNROLL
         for (int index = 0; index < kPerWord; ++index) {
           Floats weights[kVectors];
@@ -69,7 +70,7 @@ struct FloatProduct {
 
   template <class Format>
   [[gnu::flatten]] static void widen(const Slab w, std::byte* out, std::int64_t stride) {
-    decode<Format>(w, [=](int k, const Floats(&weights)[kVectors]) {
+    decode<Format, false>(w, [=](int k, const Floats(&weights)[kVectors]) {
       NYBL_UNROLL
       for (int v = 0; v < kVectors; ++v) store(out + vector_offset<Isa>(stride, v, k), weights[v]);
     });
@@ -80,7 +81,8 @@ struct FloatProduct {
                                                        float* sums) {
     Floats tile[kRows][kVectors];
     load_sums<Isa>(sums, tile);
-    decode<Format>(w, [&](int k, const Floats(&weights)[kVectors]) {
+    constexpr bool kStreaming = !std::is_same_v<Format, Widened>;
+    decode<Format, kStreaming>(w, [&](int k, const Floats(&weights)[kVectors]) {
       NYBL_UNROLL
       for (int row = 0; row < kRows; ++row) {
         const auto value = splat<Floats>(x.data[row * x.stride + k]);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "cpu/micro/formats.h"
 #include "cpu/micro/strips.h"
@@ -22,9 +23,6 @@ struct IntegerProduct {
 
   struct Mxfp4 {
     static constexpr int kLines = 4;
-    static void prefetch(const Slab& w, int block, int step) {
-      if (step % 2 == 0) prefetch_ahead<Isa>(w.values, block * kLines + step / 2);
-    }
     static Words weights(const Slab& w, int vector, int block, int step) {
       const Words codes = load_words<Isa>(w.values, vector, block * kLines + step / 2);
       return Isa::doubled_values(codes >> step % 2 * 4 & 0x0F0F0F0FU);
@@ -37,7 +35,6 @@ struct IntegerProduct {
   /// A line for each step, then a line of scales.
   struct Widened {
     static constexpr int kLines = kSteps + 1;
-    static void prefetch(const Slab& /*w*/, int /*block*/, int /*step*/) {}
     static Words weights(const Slab& w, int vector, int block, int step) {
       return load_words<Isa>(w.values, vector, block * kLines + step);
     }
@@ -51,7 +48,6 @@ struct IntegerProduct {
     for (int block = 0; block < w.blocks; ++block) {
       NYBL_UNROLL
       for (int line = 0; line < Widened::kLines; ++line) {
-        if (line < kSteps) Format::prefetch(w, block, line);
         NYBL_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           store(out + vector_offset<Isa>(stride, v, block * Widened::kLines + line),
@@ -67,7 +63,10 @@ struct IntegerProduct {
                                     Ints (&dots)[kRows][kVectors]) {
     NYBL_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      Format::prefetch(w, block, step);
+      if constexpr (std::is_same_v<Format, Mxfp4>) {
+        if (step % 2 == 0) prefetch_stream<Isa>(w.values, block * Format::kLines + step / 2);
+        if (step == 1) prefetch_stream<Isa>(w.scales, block / kWordBytes);
+      }
       Words weights[kVectors];
       NYBL_UNROLL
       for (int v = 0; v < kVectors; ++v) weights[v] = Format::weights(w, v, block, step);

@@ -30,46 +30,69 @@ NYBL_INLINE static void store_sums(const typename Isa::Floats (&tile)[kRows][Isa
   }
 }
 
-/// Asks for the line that a stream will need about one memory latency from now.
-template <class Isa>
-NYBL_INLINE static void prefetch_ahead(const Panels& panels, int line) {
-  constexpr std::uintptr_t kDistance = 1024;
+/// Asks for a line of each of a strip's panels. It may lie past the weights, which is harmless for
+/// a prefetch but not for pointer arithmetic.
+template <class Isa, int kLocality>
+NYBL_INLINE static void prefetch(const Panels& panels, std::int64_t line) {
   NYBL_UNROLL
   for (int panel = 0; panel < kStripFeatures<Isa> / kPanelRows; ++panel) {
-    // The address may lie past the weights, where pointer arithmetic is undefined.
-    const auto here = as<std::uintptr_t>(&panels.data[panel * panels.stride]);
-    __builtin_prefetch(as<const void*>(here + std::uintptr_t{kLineBytes} * line + kDistance));
+    const std::int64_t offset = panel * panels.stride + line * kLineBytes;
+    __builtin_prefetch(as<const void*>(as<std::uintptr_t>(panels.data) + offset), 0, kLocality);
   }
 }
 
-/// Runs `Product::multiply` on register tiles of `kRows` rows, and on a smaller one for the rest.
+/// Asks for what a stream will need about one memory latency after `line`.
+template <class Isa>
+NYBL_INLINE static void prefetch_stream(const Panels& panels, std::int64_t line) {
+  constexpr int kLinesAhead = 16;
+  prefetch<Isa, 3>(panels, line + kLinesAhead);
+}
+
+/// Runs the register tile that is as high as `x`, which has at most `kRows` rows.
 template <class Product, class Format, int kRows, class Element>
-static void multiply_rows(Rows<Element> x, const Slab& w, float* sums) {
-  for (; x.count >= kRows; x.count -= kRows) {
-    Product::template multiply<Format, kRows>(x, w, sums);
-    if (x.count == kRows) return;
-    x.data += kRows * x.stride;
-    sums += std::int64_t{kRows} * kSlabFeatures;
-  }
-  if constexpr (kRows > 1) multiply_rows<Product, Format, kRows - 1>(x, w, sums);
+static void multiply_tile(const Rows<Element>& x, const Slab& w, float* sums) {
+  if (x.count == kRows) return Product::template multiply<Format, kRows>(x, w, sums);
+  if constexpr (kRows > 1) multiply_tile<Product, Format, kRows - 1>(x, w, sums);
 }
 
-/// A few rows stream the weights through registers. More rows share one widened copy in the cache.
+/// All rows share one widened copy of the strip. Meanwhile its next blocks come from memory.
+template <class Isa, class Product, class Format, class Element>
+static void multiply_widened(const Rows<Element>& x, const Slab& strip, std::byte* scratch,
+                             float* sums) {
+  using Widened = typename Product::Widened;
+  constexpr int kRows = Product::kTileRows;
+  Slab widened = strip;
+  widened.values = {scratch, std::int64_t{strip.blocks} * Widened::kLines * kLineBytes};
+  Product::template widen<Format>(strip, scratch, widened.values.stride);
+
+  const int lines = strip.blocks * Format::kLines;
+  const int lines_per_tile = lines * kRows / x.count + 1;
+  int line = lines;
+  if (strip.dtype == DType::mxfp4) {
+    const int scale_lines = strip.blocks / kWordBytes;
+    for (int i = scale_lines; i < 2 * scale_lines; ++i) prefetch<Isa, 2>(strip.scales, i);
+  }
+  for (std::int64_t row = 0; row < x.count; row += kRows) {
+    for (int i = 0; i < lines_per_tile && line < 2 * lines; ++i) {
+      prefetch<Isa, 2>(strip.values, line++);
+    }
+    const int rows = x.count - row < kRows ? static_cast<int>(x.count - row) : kRows;
+    multiply_tile<Product, Widened, kRows>(Rows<Element>{x.data + row * x.stride, x.stride, rows},
+                                           widened, sums + row * kSlabFeatures);
+  }
+}
+
 template <class Isa, class Product, class Format, class Element>
 static void multiply_slab(const Rows<Element>& x, const Slab& w, std::byte* scratch, float* sums) {
-  using Widened = typename Product::Widened;
   for (int feature = 0; feature < kSlabFeatures; feature += kStripFeatures<Isa>) {
     Slab strip = w;
     strip.values.data += feature / kPanelRows * w.values.stride;
     strip.scales.data += feature / kPanelRows * w.scales.stride;
     if (x.count <= kStreamRows) {
-      multiply_rows<Product, Format, kStreamRows>(x, strip, sums + feature);
-      continue;
+      multiply_tile<Product, Format, kStreamRows>(x, strip, sums + feature);
+    } else {
+      multiply_widened<Isa, Product, Format>(x, strip, scratch, sums + feature);
     }
-    const std::int64_t stride = std::int64_t{w.blocks} * Widened::kLines * kLineBytes;
-    Product::template widen<Format>(strip, scratch, stride);
-    strip.values = {scratch, stride};
-    multiply_rows<Product, Widened, Product::kTileRows>(x, strip, sums + feature);
   }
 }
 

@@ -9,7 +9,7 @@
 #include "cpu/kernels.h"
 
 // Accumulators stay in registers only if the loops that index them disappear.
-#define NYBL_UNROLL _Pragma("GCC unroll 16")
+#define NYBL_UNROLL _Pragma("GCC unroll 32")
 #define NYBL_INLINE [[gnu::always_inline]] inline
 
 namespace nybl::cpu::micro {
@@ -36,6 +36,16 @@ NYBL_INLINE static Vector splat(Scalar value) {
   return value - Vector{};  // Unlike a sum, this is exact for −0 and so compiles to nothing.
 }
 
+/// Hides where a vector came from. Otherwise GCC loads it again for each use, or regroups a chain
+/// of sums until it must spill them.
+template <class Vector>
+NYBL_INLINE static Vector in_register(Vector value) {
+#if defined(__x86_64__) && !defined(NYBL_CPU_SIMDE)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 template <class Isa>
 static constexpr int kLanes = sizeof(typename Isa::Floats) / sizeof(float);
 
@@ -53,7 +63,8 @@ NYBL_INLINE static std::int64_t vector_offset(std::int64_t panel_stride, int vec
 
 template <class Isa>
 NYBL_INLINE static typename Isa::Words load_words(const Panels& panels, int vector, int line) {
-  return load<typename Isa::Words>(panels.data + vector_offset<Isa>(panels.stride, vector, line));
+  const std::byte* address = panels.data + vector_offset<Isa>(panels.stride, vector, line);
+  return in_register(load<typename Isa::Words>(address));
 }
 
 template <class Isa>
