@@ -1,0 +1,42 @@
+#include "contender.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+namespace nybl::bench {
+namespace {
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+}  // namespace
+
+Contender timed(int calls, std::function<void(int)> call) {
+  return [calls, call = std::move(call)] {
+    const auto start = std::chrono::steady_clock::now();
+    for (int i = 0; i < calls; ++i) call(i);
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / calls;
+  };
+}
+
+std::vector<Race> race(const std::vector<Contender>& contenders, int rounds) {
+  for (const Contender& warm_up : contenders) warm_up();
+  std::vector<std::vector<double>> seconds(contenders.size());
+  std::vector<std::vector<double>> ratios(contenders.size());
+  for (int round = 0; round < rounds; ++round) {
+    for (std::size_t i = 0; i < contenders.size(); ++i) {
+      seconds[i].push_back(contenders[i]());
+      ratios[i].push_back(seconds[i].back() / seconds[0].back());
+    }
+  }
+  std::vector<Race> results;
+  for (std::size_t i = 0; i < contenders.size(); ++i) {
+    results.push_back({median(seconds[i]), median(ratios[i])});
+  }
+  return results;
+}
+
+}  // namespace nybl::bench

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+namespace nybl::bench {
+
+/// Does its work once, and returns the seconds that one call took.
+using Contender = std::function<double()>;
+
+/// Times `call(0)` to `call(calls − 1)`.
+Contender timed(int calls, std::function<void(int)> call);
+
+struct Race {
+  double seconds = 0;  ///< The median.
+  double ratio = 0;    ///< The median, over the rounds, of its time over the first contender's.
+};
+
+/// Contenders take turns, so that a drift in the machine's speed reaches all of them.
+std::vector<Race> race(const std::vector<Contender>& contenders, int rounds);
+
+}  // namespace nybl::bench

@@ -1,0 +1,53 @@
+// nybl's side of each row. Every result is checked against float64 before it is timed.
+#pragma once
+
+#include <cstdint>
+
+#include "contender.h"
+#include "nybl/nybl.h"
+#include "support/tensors.h"
+
+namespace nybl::bench {
+
+/// A float tensor, or MXFP4 if it has scales.
+struct OwnedOperand {
+  support::OwnedTensor values;
+  support::OwnedTensor scales;
+  bool mxfp4 = false;
+
+  Operand view() const;
+};
+
+struct GemmShape {
+  std::int64_t m = 0;
+  std::int64_t n = 0;
+  std::int64_t k = 0;
+};
+
+struct Gemm {
+  Gemm(GemmShape shape, DType x_type, DType w_type);
+
+  /// Weights to cycle through: at small M so many that they come from memory, not from a cache.
+  int copies() const;
+  std::int64_t weight_bytes() const;
+  /// Throws if `out` is further than this from float64, on a sample of its rows.
+  void check(const Tensor& out, double tolerance) const;
+
+  GemmShape shape;
+  OwnedOperand x;
+  OwnedOperand w;
+};
+
+Contender nybl_gemm(const Gemm& gemm, const Options& options, bool packed);
+
+struct ExpertLayer {
+  Contender layer;     ///< `route`, then `moe`.
+  Contender products;  ///< Each expert's two products alone, as calls of `gemm`.
+  double weight_bytes = 0;
+  double ops = 0;
+};
+
+/// One layer of gpt-oss-20b, at fast precision.
+ExpertLayer gpt_oss_layer(std::int64_t tokens);
+
+}  // namespace nybl::bench
