@@ -1,0 +1,64 @@
+#include "fixture.h"
+
+#include "nybl/reference.h"
+
+namespace nybl::cpu_test {
+namespace {
+
+std::int64_t rows_of(const Operand& operand) {
+  if (const auto* q = std::get_if<MXFP4>(&operand)) return q->codes.shape[0];
+  if (const auto* packed = std::get_if<Packed>(&operand)) return packed->shape[0];
+  return std::get<Tensor>(operand).shape[0];
+}
+
+}  // namespace
+
+void* Buffers::bytes(std::size_t count, std::size_t alignment) {
+  const std::size_t offset = guard_ == Guard::before ? alignment : 0;
+  return buffers_.emplace_back(Device{}, count, offset, alignment).data();
+}
+
+MutableTensor Buffers::matrix(DType dtype, std::int64_t rows, std::int64_t cols, bool transposed) {
+  const int size = dtype == DType::u8 ? 1 : dtype == DType::f32 ? 4 : 2;
+  MutableTensor view(bytes(rows * cols * size, size), dtype, {}, {rows, cols});
+  if (transposed) view.strides = {1, rows};
+  return view;
+}
+
+void fill(const MutableTensor& matrix,
+          const std::function<double(std::int64_t row, std::int64_t col)>& value) {
+  for (std::int64_t row = 0; row < matrix.shape[0]; ++row) {
+    for (std::int64_t col = 0; col < matrix.shape[1]; ++col) {
+      support::set(matrix, {row, col}, value(row, col));
+    }
+  }
+}
+
+Operand random_operand(Buffers& memory, support::Random& random, DType dtype, std::int64_t rows,
+                       std::int64_t cols, bool transposed) {
+  if (dtype != DType::mxfp4) {
+    const MutableTensor values = memory.matrix(dtype, rows, cols, transposed);
+    fill(values, [&](auto, auto) { return random.normal(); });
+    return Tensor(values);
+  }
+  const MutableMXFP4 q{memory.matrix(DType::u8, rows, cols / 2, transposed),
+                       memory.matrix(DType::u8, rows, (cols + 31) / 32, transposed)};
+  fill(q.codes, [&](auto, auto) { return random.integer(0, 255); });
+  fill(q.scales, [&](auto, auto) { return random.integer(120, 134); });
+  return MXFP4(q);
+}
+
+std::vector<double> multiply(Buffers& memory, const Operand& x, const Operand& w,
+                             const Options& options) {
+  const GemmArgs args{x, w, memory.matrix(DType::f32, rows_of(x), rows_of(w))};
+  gemm(args, {nullptr, memory.buffer(workspace_size(args, options))}, options);
+  return support::values(args.out);
+}
+
+std::vector<double> expected_product(const Operand& x, const Operand& w) {
+  std::vector<double> out(rows_of(x) * rows_of(w));
+  reference::gemm({x, w, {out.data(), DType::f64, {}, {rows_of(x), rows_of(w)}}});
+  return out;
+}
+
+}  // namespace nybl::cpu_test
