@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <cstddef>
 #include <string>
@@ -201,6 +202,8 @@ void define_module(nb::module_& module) {
   module.def("pack", run_pack);
   module.def("unpack", run_unpack);
   module.def("backends", describe_backends);
+  module.def("load_tuning", load_tuning);
+  module.def("clear_tuning", clear_tuning);
   module.def("version", version);
 }
 

@@ -6,7 +6,7 @@ from nybl._accelerate import Report, accelerate
 from nybl._C import Error
 from nybl._C import version as _version
 from nybl._checkpoint import Checkpoint
-from nybl._config import Config
+from nybl._config import Config, clear_tuning, load_tuning
 from nybl._feed_forward import moe, route, swiglu
 from nybl._formats import dequantize, pack, quantize, unpack
 from nybl._gemm import gemm, gemm_list, grouped_gemm
@@ -29,12 +29,14 @@ __all__ = [
     "Report",
     "accelerate",
     "backends",
+    "clear_tuning",
     "configs",
     "dequantize",
     "gemm",
     "gemm_list",
     "grouped_gemm",
     "load_gpt_oss",
+    "load_tuning",
     "moe",
     "pack",
     "quantize",

@@ -1,6 +1,8 @@
+import os
 from dataclasses import dataclass
 from typing import Literal
 
+from nybl import _C
 from nybl._errors import bad_argument
 
 Precision = Literal["full", "fast"]
@@ -56,3 +58,16 @@ def flatten_config(operation: str, config: Config | None) -> tuple[int, ...]:
         *(config.cluster or (0, 0)),
         _TENSORMAP_UPDATES.index(config.tensormap_update),
     )
+
+
+def load_tuning(path: str | os.PathLike[str]) -> list[str]:
+    """Makes a file from `nybl tune` this process's table of Configs, in place of NYBL_TUNING's.
+
+    Returns the rows that it skipped, as "path:line: reason". On an error the old table stays.
+    """
+    return _C.load_tuning(os.fspath(path))
+
+
+def clear_tuning() -> None:
+    """Drops the table, so that the back ends choose every Config."""
+    _C.clear_tuning()

@@ -112,3 +112,25 @@ def test_threads(device):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda x: nybl.gemm(x, w, out_dtype=torch.float32), xs))
     assert_identical(results, [float64.gemm(x, w).float() for x in xs])
+
+
+def test_tuning_table(tmp_path):
+    x, w = torch.randn(4, 4096), torch.randn(64, 4096)
+    default = nybl.gemm(x, w)
+    split = nybl.gemm(x, w, config=nybl.Config(split_k=8))
+    assert not torch.equal(default, split)  # So the bits show which Config ran.
+    (path := tmp_path / "tuning.csv").write_text(
+        "backend,operation,x,w,precision,experts,n,k,m,tile_m,tile_n,tile_k,split_k,"
+        "cluster_m,cluster_n,tensormap_update,version\n"
+        "cpu,gemm,f32,f32,full,1,64,4096,4,,,,8,,,,1\n"
+        "cpu,gemm,f32,f32,full,1,64,4096,8,,,,many,,,,1\n"
+    )
+    try:
+        (skipped,) = nybl.load_tuning(path)
+        assert skipped.startswith(f"{path}:3: ")
+        with pytest.raises(nybl.Error, match="absent"):
+            nybl.load_tuning(tmp_path / "absent.csv")
+        assert_identical(nybl.gemm(x, w), split)
+    finally:
+        nybl.clear_tuning()
+    assert_identical(nybl.gemm(x, w), default)
