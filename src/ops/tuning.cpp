@@ -128,7 +128,7 @@ void ops::apply_tuning(const Arguments& check, std::initializer_list<GemmProblem
   if (first.options.config != Config{} || first.options.batch_invariant || !table.has_rows())
     return;
   const std::optional<Config> config = table.find(key_of(check, first));
-  if (!config) return;
+  if (!config || *config == Config{}) return;
   // What a back end offers may differ within a bucket, and between packed and plain weights.
   for (const GemmProblem* product : products) {
     if (!is_offered(*config, configs(check.backend(), *product))) return;

@@ -79,7 +79,7 @@ void decode_row(const MXFP4& q, std::int64_t group, std::int64_t row, std::span<
     }
     const int code = code_byte(q, group, row, col / 2) >> (col % 2 * 4) & 15;
     const double magnitude = kCodeValues[code & 7] * scale;
-    out[col] = (magnitude >= 0x1p128 ? kInfinity : magnitude) * (1 - code / 8 * 2);
+    out[col] = (magnitude >= 0x1p128 ? kInfinity : magnitude) * (code < 8 ? 1 : -1);
   }
 }
 

@@ -70,6 +70,19 @@ TEST_P(Gemm, ProductsLargeEnoughForEightBitActivations) {
   }
 }
 
+TEST_P(Gemm, RowErrorLimitsHoldAtTheLongestDocumentedK) {
+  for (const auto& [x, w] : {std::pair{bf16, bf16}, {f16, mxfp4}, {mxfp4, mxfp4}}) {
+    GemmCase test(device(), {.m = sized(30, 1024),
+                             .n = sized(64, 1024),
+                             .k = 8192,
+                             .x = {.dtype = x, .low_scale = 117},
+                             .w = {.dtype = w, .low_scale = 117},
+                             .row_step = 29});
+    EXPECT_TRUE(test.passes());
+    EXPECT_TRUE(test.passes(kFast));
+  }
+}
+
 TEST_P(Gemm, OneFieldOfAConfigIsEnough) {
   GemmCase test(device(), {70, 200, 1024, {bf16}, {mxfp4, packed}});
   for (const Config& config :
