@@ -50,7 +50,8 @@ __device__ __forceinline__ std::uint32_t narrow_pair(float low, float high, DTyp
 
 __device__ __forceinline__ float2 widen_pair(std::uint32_t pair, DType dtype) {
   if (dtype == DType::bf16) return {__uint_as_float(pair << 16), __uint_as_float(pair & ~0xFFFFU)};
-  return {__half2float(__ushort_as_half(pair & 0xFFFF)), __half2float(__ushort_as_half(pair >> 16))};
+  return {__half2float(__ushort_as_half(pair & 0xFFFF)),
+          __half2float(__ushort_as_half(pair >> 16))};
 }
 
 __device__ __forceinline__ void widen_eight(uint4 bits, DType dtype, float (&values)[8]) {
@@ -68,7 +69,8 @@ template <class Void>
 __device__ __forceinline__ bool has_vector_rows(const core::BasicArray<Void>& array,
                                                 int element_bytes) {
   const std::uint64_t strides = (array.row_stride | array.group_stride) * element_bytes;
-  return array.col_stride == 1 && (reinterpret_cast<std::uintptr_t>(array.data) | strides) % 16 == 0;
+  return array.col_stride == 1 &&
+         (reinterpret_cast<std::uintptr_t>(array.data) | strides) % 16 == 0;
 }
 
 /// Eight neighbours of a row. Those from `count` on do not exist, and read as 0.

@@ -68,19 +68,21 @@ Workload workload_of(const core::ListProblems& list, Format format, int sm_count
       return list.on_device ? kUnknownSide : list.entries[i].*member;
     };
     tokens += side(&DeviceListProblem::m);
-    const auto area = static_cast<double>(side(&DeviceListProblem::m) * side(&DeviceListProblem::n));
+    const auto area =
+        static_cast<double>(side(&DeviceListProblem::m) * side(&DeviceListProblem::n));
     outputs += area;
     products += area * static_cast<double>(side(&DeviceListProblem::k));
   }
   tokens = std::max<std::int64_t>(tokens, 1);
-  return {.format = format,
-          .family = Family::list,
-          .tokens = tokens,
-          .features = std::max<std::int64_t>(outputs / tokens, 1),
-          .chunks = static_cast<int>(products / std::max(outputs, 1.0) / chunk_elements(format)) + 1,
-          .groups = static_cast<int>(count),
-          .wanted = list.options.config,
-          .sm_count = sm_count};
+  return {
+      .format = format,
+      .family = Family::list,
+      .tokens = tokens,
+      .features = std::max<std::int64_t>(outputs / tokens, 1),
+      .chunks = static_cast<int>(products / std::max(outputs, 1.0) / chunk_elements(format)) + 1,
+      .groups = static_cast<int>(count),
+      .wanted = list.options.config,
+      .sm_count = sm_count};
 }
 
 }  // namespace

@@ -57,9 +57,9 @@ std::optional<TierRange> tiers_of(const GemmProblem& problem) {
   constexpr std::int64_t kMinRoundedFeatures = 1536;
   constexpr double kMinRoundedWork = 2e10;
   const std::int64_t features = problem.n() * matrix_count(problem);
-  const bool pays = features >= kMinRoundedFeatures &&
-                    static_cast<double>(problem.m() * features) * static_cast<double>(problem.k()) >=
-                        kMinRoundedWork;
+  const bool pays = features >= kMinRoundedFeatures && static_cast<double>(problem.m() * features) *
+                                                               static_cast<double>(problem.k()) >=
+                                                           kMinRoundedWork;
   return fast && pays ? std::optional(TierRange{Tier::fp8, Tier::fp8}) : std::nullopt;
 }
 
@@ -196,7 +196,8 @@ class Product {
     for (std::int64_t first = 0; first < problem_.m(); first += pass) {
       x.rows = std::min(pass, problem_.m() - first);
       if (first > 0) {
-        x.values.data = static_cast<const std::uint16_t*>(x.values.data) + pass * x.values.row_stride;
+        x.values.data =
+            static_cast<const std::uint16_t*>(x.values.data) + pass * x.values.row_stride;
         params.out.data = static_cast<std::byte*>(params.out.data) +
                           pass * params.out.row_stride * core::byte_size(params.out.dtype);
       }
@@ -268,8 +269,9 @@ class Product {
       params.x_route = Route::by_hand;
     }
     if (params.x_route == Route::by_hand) return;
-    params.maps[kX] = make_tensor_map(x, params.x_route, terms, params.m, params.k,
-                                      params.x_route == Route::k_major ? tile.token_step : kSlabRows);
+    params.maps[kX] =
+        make_tensor_map(x, params.x_route, terms, params.m, params.k,
+                        params.x_route == Route::k_major ? tile.token_step : kSlabRows);
   }
 
   void map_weights(GemmParams& params) const {

@@ -66,7 +66,8 @@ Launcher::~Launcher() {
 
 unsigned Launcher::blocks_for(std::int64_t tasks) const {
   constexpr int kBlocksPerSm = 16;
-  return static_cast<unsigned>(std::min<std::int64_t>(tasks, std::int64_t{sm_count_} * kBlocksPerSm));
+  return static_cast<unsigned>(
+      std::min<std::int64_t>(tasks, std::int64_t{sm_count_} * kBlocksPerSm));
 }
 
 void Launcher::prepare(const void* kernel) const {

@@ -46,9 +46,8 @@ TEST(PieceSchedule, SumsEveryChunkOfEveryTileOnceAndInOrder) {
     const std::uint32_t tiles = up_to(trial % 2 == 0 ? 400 : 20);
     const int chunks = up_to(trial % 3 == 0 ? 6 : 300);
     const int stage_chunks = 1 << up_to(2);
-    const SplitPolicy policy = trial % 4 == 0
-                                   ? SplitPolicy{.pieces = 1 << up_to(3)}
-                                   : SplitPolicy{1, 1 + up_to(15), up_to(200), up_to(4)};
+    const SplitPolicy policy = trial % 4 == 0 ? SplitPolicy{.pieces = 1 << up_to(3)}
+                                              : SplitPolicy{1, 1 + up_to(15), up_to(200), up_to(4)};
     SCOPED_TRACE(trial);
     const auto dealt = deal(tiles, chunks, stage_chunks, policy, workers);
     ASSERT_EQ(dealt.size(), tiles);

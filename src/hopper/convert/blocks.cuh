@@ -66,7 +66,8 @@ __device__ __forceinline__ Codes load_codes(const core::Matrix& matrix, BlockInd
     for (int thread = 0; thread < 4; ++thread) {
       const std::uint32_t word = *reinterpret_cast<const std::uint32_t*>(bytes + 16 * thread);
 #pragma unroll
-      for (int p = 0; p < 4; ++p) codes.words[p] |= byte_of_pair(extract_pair(word, p)) << 8 * thread;
+      for (int p = 0; p < 4; ++p)
+        codes.words[p] |= byte_of_pair(extract_pair(word, p)) << 8 * thread;
     }
     return codes;
   }
@@ -77,7 +78,8 @@ __device__ __forceinline__ Codes load_codes(const core::Matrix& matrix, BlockInd
                    : at.group * values.group_stride +
                          core::shuffled_code_offset(at.row, first, values.row_stride);
   const std::int64_t count = (matrix.cols >> 1) - first;
-  if (count >= core::kBlockBytes && step == 1 && reinterpret_cast<std::uintptr_t>(bytes) % 16 == 0) {
+  if (count >= core::kBlockBytes && step == 1 &&
+      reinterpret_cast<std::uintptr_t>(bytes) % 16 == 0) {
     const uint4 vector = *reinterpret_cast<const uint4*>(bytes);
     return {{vector.x, vector.y, vector.z, vector.w}};
   }
@@ -90,7 +92,8 @@ __device__ __forceinline__ Codes load_codes(const core::Matrix& matrix, BlockInd
 
 __device__ __forceinline__ void store_block(const core::Destination& out, std::int64_t cols,
                                             BlockIndex at, const Codes& codes, int scale) {
-  static_cast<std::uint8_t*>(out.scales.data)[out.scales.offset(at.group, at.row, at.block)] = scale;
+  static_cast<std::uint8_t*>(out.scales.data)[out.scales.offset(at.group, at.row, at.block)] =
+      scale;
   const std::int64_t first = at.block * core::kBlockBytes;
   const std::int64_t count = (cols >> 1) - first;
   auto* bytes =
@@ -106,8 +109,8 @@ __device__ __forceinline__ void store_block(const core::Destination& out, std::i
   }
 }
 
-/// The thread blocks of the conversions cover 16 rows × 16 columns of cells at a time, a warp 8 × 4.
-/// That keeps whole sectors together in row-major, column-major and packed storage alike.
+/// The thread blocks of the conversions cover 16 rows × 16 columns of cells at a time, a warp 8
+/// × 4. That keeps whole sectors together in row-major, column-major and packed storage alike.
 inline constexpr int kSweepSide = 16;
 inline constexpr int kSweepThreads = kSweepSide * kSweepSide;
 

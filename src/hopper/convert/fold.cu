@@ -81,7 +81,8 @@ __global__ void __launch_bounds__(kSweepThreads) find_tier_kernel(const FindPara
     const int top = range.top < range.bottom ? core::kScaleBias : range.top;
     params.out.factors[group * sweep.rows + row] = __int_as_float((top - kHeadroom) << 23);
     const Tier tier = range.tier(params.allowed);
-    if (tier > *params.found) atomicMax(reinterpret_cast<int*>(params.found), static_cast<int>(tier));
+    if (tier > *params.found)
+      atomicMax(reinterpret_cast<int*>(params.found), static_cast<int>(tier));
   }
 }
 

@@ -60,7 +60,8 @@ __global__ void __launch_bounds__(kSweepThreads) dequantize_kernel(const Dequant
         values[2 * i + 1] = pair.y;
       }
       const std::int64_t col = at.block * core::kBlockElements + 8 * word;
-      store_eight(params.out, params.out.offset(at.group, at.row, col), params.q.cols - col, values);
+      store_eight(params.out, params.out.offset(at.group, at.row, col), params.q.cols - col,
+                  values);
     }
   });
 }

@@ -81,9 +81,9 @@ class Mainloop {
   using Activations = typename Operands::Activations;
   using Weights = typename Operands::Weights;
 
-  static constexpr bool kMovesRegisters = Tile::kConsumers == 2 && Tile::kBlocksPerSm == 1;
+  static constexpr bool kMovesRegisters = Tile::kConsumers == 2;
   static constexpr int kProducerRegisters = 40;
-  static constexpr int kConsumerRegisters = 232;
+  static constexpr int kConsumerRegisters = Tile::kBlocksPerSm == 1 ? 232 : 96;
 
   __device__ int cluster_size() const { return cluster_place(params_).size(); }
 
@@ -199,7 +199,8 @@ class Mainloop {
       const int first_feature = Tile::first_feature(seat_.warpgroup * Tile::kSlabs);
       const int tokens = first_feature < work.region.features ? work.region.tokens : 0;
       if (tokens == 0) {
-        for_each_stage(work, [](const Stage<Tile>&, auto release) { release(); }, [] {});
+        for_each_stage(
+            work, [](const Stage<Tile>&, auto release) { release(); }, [] {});
         continue;
       }
 
@@ -280,7 +281,7 @@ class Mainloop {
     if constexpr (Operands::kAnyWRoute) {
       if (mn_major_w) return choose_width<64, 64, true>(tokens, run);
     }
-    choose_width<16, 32, false>(tokens, run);
+    choose_width<Tile::kWidthStep == 32 ? 16 : 64, Tile::kWidthStep, false>(tokens, run);
   }
 
   template <int kWidth, int kStep, bool kMnMajorW, class Run>

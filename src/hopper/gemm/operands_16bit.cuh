@@ -38,8 +38,8 @@ class Operands16Bit {
   __device__ Operands16Bit(const GemmParams&, Seat) {}
 
   template <class Body, class Release>
-  __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums, const Stage<Tile>& stage,
-                                           Release release_previous) {
+  __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums,
+                                           const Stage<Tile>& stage, Release release_previous) {
     multiply_from_shared<kType, Body>(sums, stage);
     release_previous();
   }

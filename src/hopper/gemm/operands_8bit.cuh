@@ -18,8 +18,8 @@ class Operands8Bit {
       : params_(params), seat_(seat), until_promotion_(kPromotionChunks >> seat.warpgroup) {}
 
   template <class Body, class Release>
-  __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums, const Stage<Tile>& stage,
-                                           Release release_previous) {
+  __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums,
+                                           const Stage<Tile>& stage, Release release_previous) {
     if (kPromotes && until_promotion_-- == 0) {
       promote<Body::kWidth>(sums);
       until_promotion_ = kPromotionChunks - 1;

@@ -50,8 +50,8 @@ class OperandsMxfp4 {
       : seat_(seat), log_x_terms_(params.log_x_terms) {}
 
   template <class Body, class Release>
-  __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums, const Stage<Tile>& stage,
-                                           Release release_previous) {
+  __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums,
+                                           const Stage<Tile>& stage, Release release_previous) {
     Share next = load_share(stage, 0, 0);
     if (stage.chunks == Tile::kChunks && !has_large_scale(stage)) {
 #pragma unroll

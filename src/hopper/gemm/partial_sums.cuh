@@ -1,5 +1,5 @@
-// How the pieces of a split tile meet. Each warp of a helper leaves its sums in its block's slot and
-// raises a flag; the same warp of the owner adds them in the order of K and lowers the flag.
+// How the pieces of a split tile meet. Each warp of a helper leaves its sums in its block's slot
+// and raises a flag; the same warp of the owner adds them in the order of K and lowers the flag.
 #pragma once
 
 #include <cuda/atomic>
@@ -35,11 +35,17 @@ class PartialSums {
     __syncwarp();
 #pragma unroll 1
     for (int first = 0; first < work.helpers; first += kHelpersAtOnce) {
+      const float4* slots[kHelpersAtOnce];
+#pragma unroll
+      for (int j = 0; j < kHelpersAtOnce; ++j) {
+        slots[j] = slot_of(helper_block(first + j));
+        asm volatile("" : "+l"(slots[j]));  // Or every vector's address gets a pair of registers.
+      }
       for_each_vector(work, [&](int slab, int i, int index) {
 #pragma unroll
-        for (int helper = first; helper < first + kHelpersAtOnce; ++helper) {
-          const float4 part = helper < work.helpers ? __ldcg(slot_of(helper_block(helper)) + index)
-                                                    : float4{0, 0, 0, 0};
+        for (int j = 0; j < kHelpersAtOnce; ++j) {
+          const bool exists = j == 0 || first + j < work.helpers;
+          const float4 part = exists ? __ldcg(slots[j] + index) : float4{0, 0, 0, 0};
           sums[slab][i] += part.x;
           sums[slab][i + 1] += part.y;
           sums[slab][i + 2] += part.z;

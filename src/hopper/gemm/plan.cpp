@@ -43,6 +43,12 @@ void for_each_shape(Format format, Family family, Visit visit) {
   }
 }
 
+/// A cluster stays within a GPC, so clusters of four leave some SMs idle.
+int resident_clusters(int sm_count, Cluster cluster) {
+  const int size = cluster.m * cluster.n;
+  return size == 4 ? sm_count * 10 / 44 : sm_count / size;
+}
+
 /// The cost of a tile and a cluster on one workload.
 class Estimate {
  public:
@@ -51,8 +57,8 @@ class Estimate {
         tile_(tile),
         cluster_(cluster),
         slabs_(tile.consumers * tile.slabs),
-        workers_(cluster.m * cluster.n == 4 ? work.sm_count * 10 / 44
-                                            : work.sm_count / (cluster.m * cluster.n)) {
+        workers_(std::max(resident_clusters(work.sm_count, cluster),
+                          work.wanted.split_k.value_or(1))) {
     if (work.groups == 1) {
       add_groups(1, static_cast<double>(work.tokens));
       return;
@@ -74,12 +80,15 @@ class Estimate {
     }
     const double tile_cycles = chunk_cycles() * work_.chunks;
     const double dram_cycles_per_tile = weight_bytes_ / tiles_ / kDramRate;
-    return {.tail_pieces = static_cast<int>(knob("NK_PIECES", std::clamp(
-                static_cast<int>(std::sqrt(tile_cycles / piece_cycles())), 1, kMaxTailPieces))),
-            // With this many tiles left DRAM is busy anyway.
-            .tail_tiles = static_cast<int>(knob("NK_TAIL", std::min(tile_cycles / dram_cycles_per_tile, 1e3))),
-            .tail_cost = static_cast<int>(knob("NK_COST", 1) * (kHandoverCycles + 2 * piece_cycles()) /
-                                          (chunk_cycles() * tile_.chunks))};
+    return {
+        .tail_pieces = static_cast<int>(
+            knob("NK_PIECES", std::clamp(static_cast<int>(std::sqrt(tile_cycles / piece_cycles())),
+                                         1, kMaxTailPieces))),
+        // With this many tiles left DRAM is busy anyway.
+        .tail_tiles =
+            static_cast<int>(knob("NK_TAIL", std::min(tile_cycles / dram_cycles_per_tile, 1e3))),
+        .tail_cost = static_cast<int>(knob("NK_COST", 1) * (kHandoverCycles + 2 * piece_cycles()) /
+                                      (chunk_cycles() * tile_.chunks))};
   }
 
   double cycles(const SplitPolicy& split) const {
@@ -102,7 +111,7 @@ class Estimate {
     const auto across =
         static_cast<double>(core::ceil_div(work_.features, tile_.features * cluster_.n));
     const double each = rows / (down * cluster_.m);
-    const double width = each <= 16 ? 16 : std::ceil(each / kTokenStep) * kTokenStep;
+    const double width = each <= 16 ? 16 : std::ceil(each / tile_.width_step) * tile_.width_step;
     const double tiles = count * down * across;
     const double w_bytes = slabs_ * tile_.slab_bytes;
     const double x_bytes = std::max<double>(width, tile_.token_step) * kChunkBytes;
@@ -134,7 +143,8 @@ class Estimate {
   /// The K loops of a wave of `tiles`, and what follows them.
   std::array<double, 2> wave_cycles(std::uint32_t tiles, const SplitPolicy& split) const {
     Piece first{};
-    if (!PieceSchedule(tiles, work_.chunks, tile_.chunks, split, 0, workers_).next(first)) return {};
+    if (!PieceSchedule(tiles, work_.chunks, tile_.chunks, split, 0, workers_).next(first))
+      return {};
     const double pieces = first.chunks > 0 ? static_cast<double>(work_.chunks) / first.chunks : 1;
     const double store = 400 + sum_bytes() / tile_.matrices / 64;
     const double handover =
@@ -148,7 +158,7 @@ class Estimate {
   int slabs_;
   int workers_;
   double tiles_ = 0;
-  double widths_ = 0;     ///< This and the next two are sums over the tiles, for one chunk.
+  double widths_ = 0;  ///< This and the next two are sums over the tiles, for one chunk.
   double sm_cycles_ = 0;
   double l2_bytes_ = 0;
   double weight_bytes_ = 0;
@@ -169,7 +179,8 @@ Plan search(const Workload& work) {
                    if (cycles < best.cycles) best = {index, tile, cluster, split, 0, cycles};
                  });
   const TileLayout& tile = best.tile;
-  best.prefetch_chunks = static_cast<int>(knob("NK_PREFETCH", kPrefetchBytes)) / (tile.consumers * tile.slabs * tile.slab_bytes);
+  best.prefetch_chunks = static_cast<int>(knob("NK_PREFETCH", kPrefetchBytes)) /
+                         (tile.consumers * tile.slabs * tile.slab_bytes);
   return best;
 }
 

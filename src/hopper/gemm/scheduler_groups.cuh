@@ -39,14 +39,17 @@ class GroupScheduler {
       if (!params_.zero_tail || piece.tile >= grid(end_row - first_row).count()) return false;
     } else if (is_ragged()) {
 #pragma unroll 1
-      while (piece.tile >= cursor_.tiles_seen()) advance();
+      while (piece.tile >= cursor_.tiles_seen()) {
+        if (cursor_.has_seen_all(params_.groups)) return false;  // `ends` changed under a prefetch.
+        advance();
+      }
       const int lane = cursor_.lane_of(piece.tile);
       piece.tile -= cursor_.first_tile(lane);
       group = cursor_.first_group() + lane;
       first_row = __shfl_sync(ptx::kAllLanes, first_row_, lane);
       end_row = __shfl_sync(ptx::kAllLanes, end_row_, lane);
     }
-    work = {grid(end_row - first_row).region(piece.tile, Tile::kTokenStep),
+    work = {grid(end_row - first_row).region(piece.tile, kDealStep),
             group,
             piece.first_chunk,
             piece.chunks,
@@ -65,6 +68,8 @@ class GroupScheduler {
   static __device__ int weight_group(const Work& work) { return work.group; }
 
  private:
+  static constexpr int kDealStep = std::min(Tile::kWidthStep, Tile::kTokens);
+
   __device__ bool is_ragged() const { return params_.ends.data != nullptr; }
 
   __device__ TileGrid grid(int rows) const {
@@ -110,7 +115,7 @@ class GroupScheduler {
   int lane_;
   GroupCursor cursor_;
   int4 coming_ends_{};  ///< Fetched ahead, since each trip to L2 would delay a load.
-  int first_row_ = 0;  ///< Of this lane's group.
+  int first_row_ = 0;   ///< Of this lane's group.
   int end_row_ = 0;
   int last_end_ = params_.m;
   std::uint32_t tail_tile_ = worker_index(params_);

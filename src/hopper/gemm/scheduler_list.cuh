@@ -47,9 +47,7 @@ class ListScheduler {
     return true;
   }
 
-  __device__ Input input(int which) const {
-    return {map(which), array(which), problem().k};
-  }
+  __device__ Input input(int which) const { return {map(which), array(which), problem().k}; }
 
   static __device__ int weight_group(const Work&) { return 0; }
 
@@ -79,7 +77,8 @@ class ListScheduler {
     routes_[kW] = route_for(array(kW), 1, problem().n, problem().k, 2);
     // One warp writes each map, and all warps use both.
     const Route route = seat_.warp == kX ? routes_[kX] : routes_[kW];
-    if (seat_.warp <= kW && route != Route::by_hand && problem().k > 0) update_map(seat_.warp, route);
+    if (seat_.warp <= kW && route != Route::by_hand && problem().k > 0)
+      update_map(seat_.warp, route);
     ptx::sync_warpgroup(seat_.warpgroup);
     for (int which : {kX, kW}) {
       cuda::ptx::fence_proxy_tensormap_generic(cuda::ptx::sem_acquire, cuda::ptx::scope_gpu,

@@ -130,9 +130,9 @@ class TileStore {
       }
 #pragma unroll 1
       for (int j = 0; j < min(4, features - feature); ++j, offset += array.col_stride) {
-        store_float(array, offset,
-                    out_.beta == 0 ? values[j]
-                                   : fmaf(out_.beta, load_float(array, offset), values[j]));
+        store_float(
+            array, offset,
+            out_.beta == 0 ? values[j] : fmaf(out_.beta, load_float(array, offset), values[j]));
       }
     }
   }

@@ -64,6 +64,7 @@ struct TileLayout {
   int consumers;      ///< Warpgroups that multiply.
   int slabs;          ///< Of weights, for each consumer.
   int token_step;     ///< `kTokenStep`, or the whole of a smaller tile.
+  int width_step;     ///< Between the widths of its K loops.
   int slab_bytes;     ///< Of one slab's one chunk.
   int stage_bytes;    ///< Of activations and weights together.
   int staging_bytes;  ///< For each consumer's epilogue.
@@ -87,6 +88,8 @@ constexpr TileLayout tile_layout(Format format, Family family, int index) {
   tile.slabs = shape.features / kSlabRows / tile.consumers * tile.matrices;
   tile.threads = (tile.consumers + 1) * kWarpgroupThreads;
   tile.token_step = std::min(shape.tokens, kTokenStep);
+  // With more than five loops that decode, ptxas serialises their wgmmas.
+  tile.width_step = format == Format::mxfp4 && shape.tokens > 128 ? 64 : 32;
   tile.slab_bytes = format == Format::mxfp4 ? kPatchBytes : kSlabRows * kChunkBytes;
   tile.stage_bytes =
       shape.chunks * (shape.tokens * kChunkBytes + tile.consumers * tile.slabs * tile.slab_bytes);
@@ -107,7 +110,8 @@ constexpr TileLayout tile_layout(Format format, Family family, int index) {
                        : format == Format::mxfp4 ? kForMxfp4
                        : is_8_bit(format)        ? kFor8Bit
                                                  : kFor16Bit;
-  tile.exists = (shape.uses & use) != 0 && tile.slabs <= 2 && tile.slabs * tile.chunks <= 4 && sums <= kMaxSums;
+  tile.exists = (shape.uses & use) != 0 && tile.slabs <= 2 && tile.slabs * tile.chunks <= 4 &&
+                sums <= kMaxSums;
   return tile;
 }
 

@@ -21,6 +21,7 @@ struct Tile {
   static constexpr int kSlabs = kLayout.slabs;
   static constexpr int kAllSlabs = kConsumers * kSlabs;
   static constexpr int kTokenStep = kLayout.token_step;
+  static constexpr int kWidthStep = kLayout.width_step;
   static constexpr int kSlabBytes = kLayout.slab_bytes;
   static constexpr int kStagingBytes = kLayout.staging_bytes;
   static constexpr int kStages = kLayout.stages;

@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(32 * kWarps) combine_kernel(const core::Combin
         for (int j = 0; j < 8; ++j) sums[j] = fmaf(weights[i], values[j], sums[j]);
       }
     }
-    store_eight(problem.out, problem.out.offset(0, token, feature), problem.features - feature, sums);
+    store_eight(problem.out, problem.out.offset(0, token, feature), problem.features - feature,
+                sums);
   }
 }
 

@@ -74,7 +74,8 @@ __global__ void __launch_bounds__(32 * kSortWarps) sort_kernel(const DispatchPro
     own = __reduce_add_sync(ptx::kAllLanes, own);
     if (lane == 0) counts[warp] = {lower, own};
     __syncthreads();
-    int row = __reduce_add_sync(ptx::kAllLanes, counts[lane].x + (lane < warp ? counts[lane].y : 0));
+    int row =
+        __reduce_add_sync(ptx::kAllLanes, counts[lane].x + (lane < warp ? counts[lane].y : 0));
     __syncthreads();
     scan_pairs(problem, warp * run, (warp + 1) * run, [&](unsigned pair, int other) {
       const unsigned matches = __ballot_sync(ptx::kAllLanes, other == expert);
@@ -97,7 +98,8 @@ __device__ void copy_row(const DispatchProblem& problem, std::int64_t token, std
     uint4 values[kAhead];
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
-      if (first + 32 * i < vectors) values[i] = reinterpret_cast<const uint4*>(source)[first + 32 * i];
+      if (first + 32 * i < vectors)
+        values[i] = reinterpret_cast<const uint4*>(source)[first + 32 * i];
     }
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {

@@ -1,4 +1,5 @@
-// Chooses each token's experts. A warp takes a token, and keeps its experts' ranks in shared memory.
+// Chooses each token's experts. A warp takes a token, and keeps its experts' ranks in shared
+// memory.
 #include <cmath>
 
 #include "hopper/element.cuh"
@@ -48,7 +49,8 @@ class TokenRouter {
     const bool limits_groups = routing_.top_groups < routing_.groups;
     const bool needs_scores = problem_.bias.data != nullptr || limits_groups;
     rank_by_logit();
-    if (routing_.scoring == Scoring::softmax && (needs_scores || !routing_.normalize)) sum_softmax();
+    if (routing_.scoring == Scoring::softmax && (needs_scores || !routing_.normalize))
+      sum_softmax();
     if (needs_scores) rank_by_biased_score();
     if (limits_groups) drop_losing_groups();
     const int id = choose();

@@ -20,7 +20,8 @@ __device__ __forceinline__ T uniform(T value) {
 
 __device__ __forceinline__ bool elect_one_lane() {
   std::uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
   return elected != 0;
 }
 

@@ -26,7 +26,9 @@ __device__ __forceinline__ std::uint64_t advance_k(std::uint64_t tile, int step)
 }
 
 /// Comes between ordinary writes to registers and a wgmma that reads them.
-__device__ __forceinline__ void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void mma_fence() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
 
 __device__ __forceinline__ void mma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
