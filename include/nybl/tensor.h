@@ -57,8 +57,8 @@ struct BasicTensor {
   }
 
   template <class Other>
-    requires(std::is_const_v<Void> && !std::is_const_v<Other>)
-  BasicTensor(const BasicTensor<Other>& other)
+  requires(std::is_const_v<Void> && !std::is_const_v<Other>)
+      BasicTensor(const BasicTensor<Other>& other)
       : data(other.data),
         dtype(other.dtype),
         device(other.device),

@@ -28,6 +28,7 @@ struct TuningKey {
   std::int64_t k = 0;  ///< D for `swiglu` and `moe`.
   std::int64_t m = 1;  ///< The rows (T·top_k for `moe`), rounded up to a power of two.
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 misreads the 0 that this compares with.
   auto operator<=>(const TuningKey&) const = default;
 };
 

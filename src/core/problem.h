@@ -91,8 +91,8 @@ struct DispatchProblem {
   Array ids{};  ///< Addressed (0, token, choice).
   int top_k = 0;
   int experts = 0;
-  MutableArray sorted_x{};  ///< [tokens·top_k, features]; rows are dense and 16-byte aligned.
-  std::int32_t* ends = nullptr;        ///< [experts]
+  MutableArray sorted_x{};       ///< [tokens·top_k, features]; rows are dense and 16-byte aligned.
+  std::int32_t* ends = nullptr;  ///< [experts]
   std::int32_t* sorted_row = nullptr;  ///< [tokens·top_k]: each pair's row, or −1 if skipped.
 };
 
