@@ -42,13 +42,13 @@ def passes(entry: dict[str, str], build: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path, help="the folder with compile_commands.json")
+    parser.add_argument("paths", nargs="*", help="only these folders or files of the repository")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
 
-    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "*.cpp"]
-    sources = {
-        ROOT / name for name in subprocess.check_output(listing, cwd=ROOT, text=True).split()
-    }
+    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", *arguments.paths]
+    names = subprocess.check_output(listing, cwd=ROOT, text=True).splitlines()
+    sources = {ROOT / name for name in names if name.endswith(".cpp")}
     database = json.loads((arguments.build / "compile_commands.json").read_text())
     entries = {
         entry["file"]: entry for entry in database if Path(entry["file"]).resolve() in sources
