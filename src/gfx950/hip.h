@@ -67,10 +67,12 @@ class Runtime {
 
  private:
   explicit Runtime(void* library) {
+// NOLINTBEGIN(bugprone-macro-parentheses): a type cannot have them.
 #define NYBL_RESOLVE(name, signature) \
   (name) = reinterpret_cast<Pointer<signature>>(find(library, #name));
     NYBL_HIP_FUNCTIONS(NYBL_RESOLVE)
 #undef NYBL_RESOLVE
+    // NOLINTEND(bugprone-macro-parentheses)
   }
 
   static void* open() {

@@ -21,16 +21,16 @@ target_compile_definitions(hip_double PUBLIC __HIP_PLATFORM_AMD__
   PRIVATE NYBL_OBJDUMP="${NYBL_OBJDUMP}" NYBL_READELF="${NYBL_READELF}")
 target_compile_options(hip_double PRIVATE -O2 -fno-semantic-interposition)
 
-set(sources backend_test.cpp code_object_test.cpp emulator_test.cpp gemm_test.cpp harness.cpp
+set(sources backend_test.cpp code_object_test.cpp emulator_test.cpp gemm_test.cpp
   hip_header_test.cpp schedule_test.cpp)
-add_executable(gfx950_test ${sources})
+add_executable(gfx950_test harness.cpp ${sources})
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O0)  # The emulator does the work.
 target_compile_definitions(gfx950_test PRIVATE NYBL_HSACO_DIR="${PROJECT_BINARY_DIR}/src/gfx950")
 target_link_libraries(gfx950_test PRIVATE hip_double nybl_test_support GTest::gmock_main ${CMAKE_DL_LIBS})
 
 # One process for all, since each would disassemble the kernels anew.
 add_test(NAME gfx950 COMMAND gfx950_test --gtest_brief=1)
-set_tests_properties(gfx950 PROPERTIES LABELS gfx950)
+set_tests_properties(gfx950 PROPERTIES LABELS gfx950 ENVIRONMENT OMP_NUM_THREADS=1)
 
 # The command that owners of the card run, at a size that suits the emulator.
 function(add_command_test name expected)

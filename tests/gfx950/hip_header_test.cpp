@@ -24,11 +24,13 @@ using Pointer = Signature*;
 
 TEST(HipHeader, PrototypesAndSymbolsAgree) {
   const hip::Runtime& loaded = hip::Runtime::get();
+// NOLINTBEGIN(bugprone-macro-parentheses): a type cannot have them.
 #define NYBL_COMPARE(name, signature)                                          \
   EXPECT_EQ(reinterpret_cast<void*>(static_cast<Pointer<signature>>(&::name)), \
             reinterpret_cast<void*>(loaded.name));
   NYBL_HIP_FUNCTIONS(NYBL_COMPARE)
 #undef NYBL_COMPARE
+  // NOLINTEND(bugprone-macro-parentheses)
 }
 
 template <class Ours, class Theirs>
