@@ -66,6 +66,12 @@ __device__ ScaleRange measure(const core::Matrix& q, std::int64_t group, std::in
 
 __global__ void __launch_bounds__(kSweepThreads) find_tier_kernel(const FindParams params) {
   ptx::begin_small_kernel();
+  const auto raise_to = [&](Tier tier) {
+    if (tier > *params.found)
+      atomicMax(reinterpret_cast<int*>(params.found), static_cast<int>(tier));
+  };
+  // Even if no group has rows, the tier must be one that the host has launched.
+  if (blockIdx.x == 0 && threadIdx.x == 0) raise_to(params.allowed.first);
   const Sweep& sweep = params.sweep;
   for (std::uint32_t task = blockIdx.x; task < sweep.tasks; task += gridDim.x) {
     const std::int64_t group = task / sweep.down;
@@ -80,9 +86,7 @@ __global__ void __launch_bounds__(kSweepThreads) find_tier_kernel(const FindPara
     if (sweep_column() != 0 || row >= sweep.rows) continue;
     const int top = range.top < range.bottom ? core::kScaleBias : range.top;
     params.out.factors[group * sweep.rows + row] = __int_as_float((top - kHeadroom) << 23);
-    const Tier tier = range.tier(params.allowed);
-    if (tier > *params.found)
-      atomicMax(reinterpret_cast<int*>(params.found), static_cast<int>(tier));
+    raise_to(range.tier(params.allowed));
   }
 }
 
@@ -164,9 +168,18 @@ __global__ void __launch_bounds__(32 * kRoundWarps) round_kernel(const RoundPara
   for (std::int64_t row = blockIdx.x * kRoundWarps + threadIdx.x / 32; row < x.rows;
        row += gridDim.x * kRoundWarps) {
     const auto for_each_eight = [&](auto visit) {
-#pragma unroll 2
-      for (std::int64_t col = 8 * lane; col < x.cols; col += 8 * 32) {
-        float values[8];
+      const auto* vectors = reinterpret_cast<const uint4*>(
+          static_cast<const std::uint16_t*>(x.values.data) + row * x.values.row_stride);
+      const int whole = has_vector_rows(x.values, 2) ? static_cast<int>(x.cols / 8) : 0;
+      float values[8];
+      int i = lane;
+#pragma unroll 4
+      for (; i < whole; i += 32) {
+        widen_eight(vectors[i], x.dtype, values);
+        visit(8 * i, values);
+      }
+#pragma unroll 1
+      for (std::int64_t col = std::int64_t{8} * i; col < x.cols; col += 8 * 32) {
         load_eight(x.values, x.values.offset(0, row, col), x.cols - col, values);
         visit(col, values);
       }
