@@ -9,7 +9,6 @@
 #include "hopper/gemm/launch.h"
 
 namespace nybl::hopper {
-double knob(const char* name, double fallback);
 namespace {
 
 using core::Arena;
@@ -44,7 +43,7 @@ std::optional<TierRange> tiers_of(const GemmProblem& problem) {
   }
   const bool fast = options.precision == Precision::fast;
   // Unpacked weights take a pass through the workspace on the other path too.
-  const std::int64_t min_rows = knob("NK_ROWS", problem.w.storage == Storage::packed ? 768 : 256);
+  const std::int64_t min_rows = problem.w.storage == Storage::packed ? 768 : 256;
   if (problem.m() < min_rows * problem.w.groups) return std::nullopt;
   if (!offers(Format::fp8, family_of(problem), options.config)) return std::nullopt;
 
@@ -83,7 +82,7 @@ struct Scratch {
   Scratch(const GemmProblem& problem, bool has_tiers, Buffer workspace) {
     Arena arena(workspace);
     split.sums = arena.take<float>(kPartialSumBytes / sizeof(float));
-    split.flags = arena.take<std::uint64_t>(std::size_t{2 * kMaxBlocks} * kFlagsPerBlock);
+    split.flags = arena.take<std::uint64_t>(std::size_t{kMaxBlocks} * kFlagsPerBlock);
     if (has_tiers) take_factors(problem, arena);
     Arena shared = arena;
     if (has_tiers) take_folded(problem, shared);

@@ -3,11 +3,9 @@
 #include <cudaTypedefs.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <string>
 
 namespace nybl::hopper {
-double knob(const char* name, double fallback);
 namespace {
 
 /// Fetched at run time, so that the library loads where there is no driver.
@@ -69,8 +67,7 @@ CUtensorMap make_tensor_map(const core::Array& array, Route route, std::int64_t 
   const CUresult status = tensor_map_encoder()(
       &map, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
       const_cast<void*>(array.data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B,
-      static_cast<CUtensorMapL2promotion>(knob("NK_PROMO", CU_TENSOR_MAP_L2_PROMOTION_L2_256B)),
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw Error("CUDA failed to make a tensor map: error " + std::to_string(status));
@@ -87,17 +84,11 @@ void launch_gemm(GemmParams& params, Format format, Family family, const Plan& p
   params.split = plan.split;
 
   int workers = std::min(launcher.sm_count(), kMaxBlocks) / cluster;
-  if (plan.tile.blocks_per_sm == 2) workers *= knob("NK_BPS", 1);
   Launcher::Shape shape{static_cast<unsigned>(workers * cluster),
                         static_cast<unsigned>(plan.tile.threads), plan.tile.shared_bytes, cluster};
   if (cluster > 1) workers = std::min(workers, launcher.resident_clusters(kernel, shape));
   // A split needs a worker for each piece, even on a slice of a GPU that cannot run them at once.
   shape.blocks = std::max(workers, plan.split.pieces) * cluster;
-  if (knob("NK_SHOW", 0) != 0)
-    fprintf(stderr, "[%dx%dx%d c%d%d p%d/%d/%d/%d %.1fus] ", plan.tile.tokens, plan.tile.features,
-            plan.tile.chunks, plan.cluster.m, plan.cluster.n, plan.split.pieces,
-            plan.split.tail_pieces, plan.split.tail_tiles, plan.split.tail_cost,
-            plan.cycles / 1700);
   launcher.launch(kernel, shape, &params);
 }
 

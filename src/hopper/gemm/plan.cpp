@@ -3,16 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdlib>
 #include <limits>
 
 #include "core/backend.h"
 
 namespace nybl::hopper {
-double knob(const char* name, double fallback) {
-  const char* text = std::getenv(name);
-  return text ? std::atof(text) : fallback;
-}
 namespace {
 
 // The card, in bytes a cycle and in cycles, as measured on an H100 SXM.
@@ -57,8 +52,8 @@ class Estimate {
         tile_(tile),
         cluster_(cluster),
         slabs_(tile.consumers * tile.slabs),
-        workers_(std::max(resident_clusters(work.sm_count, cluster),
-                          work.wanted.split_k.value_or(1))) {
+        workers_(
+            std::max(resident_clusters(work.sm_count, cluster), work.wanted.split_k.value_or(1))) {
     if (work.groups == 1) {
       add_groups(1, static_cast<double>(work.tokens));
       return;
@@ -80,15 +75,12 @@ class Estimate {
     }
     const double tile_cycles = chunk_cycles() * work_.chunks;
     const double dram_cycles_per_tile = weight_bytes_ / tiles_ / kDramRate;
-    return {
-        .tail_pieces = static_cast<int>(
-            knob("NK_PIECES", std::clamp(static_cast<int>(std::sqrt(tile_cycles / piece_cycles())),
-                                         1, kMaxTailPieces))),
-        // With this many tiles left DRAM is busy anyway.
-        .tail_tiles =
-            static_cast<int>(knob("NK_TAIL", std::min(tile_cycles / dram_cycles_per_tile, 1e3))),
-        .tail_cost = static_cast<int>(knob("NK_COST", 1) * (kHandoverCycles + 2 * piece_cycles()) /
-                                      (chunk_cycles() * tile_.chunks))};
+    const auto best_pieces = static_cast<int>(std::sqrt(tile_cycles / piece_cycles()));
+    return {.tail_pieces = std::clamp(best_pieces, 1, kMaxTailPieces),
+            // With this many tiles left DRAM is busy anyway.
+            .tail_tiles = static_cast<int>(std::min(tile_cycles / dram_cycles_per_tile, 1e3)),
+            .tail_cost = static_cast<int>((kHandoverCycles + 2 * piece_cycles()) /
+                                          (chunk_cycles() * tile_.chunks))};
   }
 
   double cycles(const SplitPolicy& split) const {
@@ -179,8 +171,7 @@ Plan search(const Workload& work) {
                    if (cycles < best.cycles) best = {index, tile, cluster, split, 0, cycles};
                  });
   const TileLayout& tile = best.tile;
-  best.prefetch_chunks = static_cast<int>(knob("NK_PREFETCH", kPrefetchBytes)) /
-                         (tile.consumers * tile.slabs * tile.slab_bytes);
+  best.prefetch_chunks = kPrefetchBytes / (tile.consumers * tile.slabs * tile.slab_bytes);
   return best;
 }
 
@@ -213,7 +204,6 @@ bool offers(Format format, Family family, const Config& wanted) {
 }
 
 Plan plan(const Workload& workload) {
-  if (knob("NK_NOCACHE", 0) != 0) return search(workload);
   // A model asks for the same few plans over and over.
   constexpr std::size_t kRemembered = 16;
   thread_local std::array<std::pair<Workload, Plan>, kRemembered> recent;
