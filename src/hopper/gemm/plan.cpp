@@ -87,7 +87,7 @@ class Estimate {
     const auto tiles = static_cast<std::int64_t>(std::ceil(tiles_ - 1e-6));
     const int teams = workers_ / split.pieces;
     const auto left = static_cast<std::uint32_t>(tiles % teams);
-    const auto full_waves = static_cast<double>(tiles / teams);
+    const double full_waves = std::floor(static_cast<double>(tiles) / teams);
     const auto [full, full_after] = wave_cycles(teams, split);
     const auto [last, last_after] = wave_cycles(left, split);
     const double busy = full_waves * (full + full_after) + last + last_after;
