@@ -83,6 +83,14 @@ void write_floats(const float* values, const core::MutableArray& array, const Ru
   });
 }
 
+void prefetch(const Plane& plane, const Run& run) {
+  if (!plane.has_dense_rows() || run.row >= plane.rows) return;
+  const std::byte* start = plane.data + plane.offset(run.row, run.col);
+  for (std::int64_t byte = 0; byte < run.count * plane.element_bytes; byte += kLineBytes) {
+    __builtin_prefetch(start + byte);
+  }
+}
+
 void read_blocks(const core::Matrix& matrix, const Run& run, float* out) {
   if (matrix.dtype == DType::mxfp4) {
     for_each_piece(run, [&](const Run& piece) {

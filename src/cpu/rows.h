@@ -52,6 +52,9 @@ void write_raw(const void* source, const core::MutableArray& array, const Run& r
 void read_floats(const core::Array& array, const Run& run, float* out);
 void write_floats(const float* values, const core::MutableArray& array, const Run& run);
 
+/// Short runs of many rows arrive faster when asked for a few rows early.
+void prefetch(const Plane& plane, const Run& run);
+
 // These start at a block, and fill their last block up with zeros.
 void read_blocks(const core::Matrix& matrix, const Run& run, float* out);
 void read_blocks(const core::Matrix& matrix, const Run& run, IntegerBlock* out);

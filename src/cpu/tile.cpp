@@ -43,13 +43,16 @@ struct Summation {
   }
 
   void in_floats(Range slabs, float* sums) const {
+    constexpr int kRowsAhead = 4;
     const core::Matrix& x = tile.product->problem.x;
+    const Plane values = values_of(x, 0);
     const auto chunk_of_x = [&](std::int64_t block, std::int64_t count) {
       const std::int64_t col = block * kBlockElements;
       const std::int64_t stride = count * kBlockElements;
+      const std::int64_t cols = std::min(stride, x.cols - col);
       for (int row = 0; row < tile.rows; ++row) {
-        read_blocks(x, {0, tile.row + row, col, std::min(stride, x.cols - col)},
-                    scratch.x + row * stride);
+        if (x.dtype != DType::mxfp4) prefetch(values, {0, tile.row + row + kRowsAhead, col, cols});
+        read_blocks(x, {0, tile.row + row, col, cols}, scratch.x + row * stride);
       }
       return Rows<float>{scratch.x, stride, tile.rows};
     };
@@ -114,20 +117,24 @@ void sum_tile(const Plan& plan, const Tile& tile, int split, const IntegerBlock*
 void finish_tile(const Tile& tile, float* sums) {
   const Product& product = *tile.product;
   const core::GemmProblem& problem = product.problem;
-  for (std::int64_t slab = 0; slab < tile.slabs; ++slab, sums += tile.slab_sums()) {
+  const auto run_of = [&](std::int64_t group, std::int64_t row, std::int64_t slab) {
     const std::int64_t feature = tile.feature + slab * kSlabFeatures;
-    const std::int64_t count = std::min<std::int64_t>(kSlabFeatures, problem.n() - feature);
-    const Run features{product.group, 0, feature, count};
-    add_bias(problem.bias, features, tile.rows, sums);
-    if (problem.gated) {
-      float* up = sums + tile.slabs * tile.slab_sums();
-      add_bias(problem.up_bias, features, tile.rows, up);
-      kernels().activate(problem.activation, up, tile.rows, sums);
-    }
-    for (std::int64_t row = 0; row < tile.rows; ++row) {
-      const Run run{0, tile.row + row, feature, count};
-      blend(product, run, sums + row * kSlabFeatures);
-      write_floats(sums + row * kSlabFeatures, problem.out, run);
+    return Run{group, row, feature, std::min<std::int64_t>(kSlabFeatures, problem.n() - feature)};
+  };
+  for (int slab = 0; slab < tile.slabs; ++slab) {
+    float* gate = sums + slab * tile.slab_sums();
+    add_bias(problem.bias, run_of(product.group, 0, slab), tile.rows, gate);
+    if (!problem.gated) continue;
+    float* up = gate + tile.slabs * tile.slab_sums();
+    add_bias(problem.up_bias, run_of(product.group, 0, slab), tile.rows, up);
+    kernels().activate(problem.activation, up, tile.rows, gate);
+  }
+  for (std::int64_t row = 0; row < tile.rows; ++row) {
+    for (int slab = 0; slab < tile.slabs; ++slab) {
+      const Run run = run_of(0, tile.row + row, slab);
+      float* values = sums + slab * tile.slab_sums() + row * kSlabFeatures;
+      blend(product, run, values);
+      write_floats(values, problem.out, run);
     }
   }
 }

@@ -46,14 +46,14 @@ struct FloatProduct {
     for (int run = 0; run < w.blocks * Format::kLines / kRun; ++run) {
       Floats scales[kVectors] = {};
       if constexpr (kScaled) {
-        if constexpr (kStreaming) prefetch_stream<Isa>(w.scales, run / kWordBytes);
+        if constexpr (kStreaming) prefetch_scales<Isa>(w, run);
         NYBL_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           scales[v] = scale_value<Floats>(load_scale_bytes<Isa>(w, v, run));
         }
       }
       _Pragma("GCC unroll 1") for (int line = run * kRun; line < (run + 1) * kRun; ++line) {
-        if constexpr (kStreaming) prefetch_stream<Isa>(w.values, line);
+        if constexpr (kStreaming) prefetch_values<Isa, Format>(w, line);
         NYBL_UNROLL
         for (int index = 0; index < kPerWord; ++index) {
           Floats weights[kVectors];

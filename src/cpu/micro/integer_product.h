@@ -64,8 +64,11 @@ struct IntegerProduct {
     NYBL_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       if constexpr (std::is_same_v<Format, Mxfp4>) {
-        if (step % 2 == 0) prefetch_stream<Isa>(w.values, block * Format::kLines + step / 2);
-        if (step == 1) prefetch_stream<Isa>(w.scales, block / kWordBytes);
+        if (step % 2 == 0) prefetch_values<Isa, Format>(w, block * Format::kLines + step / 2);
+        if (step == 1) prefetch_scales<Isa>(w, block);
+      } else if (step < kRows) {
+        // The next tile's rows are too short for the processor to see them coming.
+        prefetch<kFirstLevel>(x.data, ((kRows + step) * x.stride + block) * sizeof(IntegerBlock));
       }
       Words weights[kVectors];
       NYBL_UNROLL

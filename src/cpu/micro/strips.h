@@ -30,22 +30,41 @@ NYBL_INLINE static void store_sums(const typename Isa::Floats (&tile)[kRows][Isa
   }
 }
 
-/// Asks for a line of each of a strip's panels. It may lie past the weights, which is harmless for
-/// a prefetch but not for pointer arithmetic.
-template <class Isa, int kLocality>
-NYBL_INLINE static void prefetch(const Panels& panels, std::int64_t line) {
+enum Cache { kSecondLevel = 2, kFirstLevel = 3 };
+
+/// The address may lie past an operand, which is harmless here but not in pointer arithmetic.
+template <Cache kCache>
+NYBL_INLINE static void prefetch(const void* data, std::int64_t offset) {
+  __builtin_prefetch(as<const void*>(as<std::uintptr_t>(data) + offset), 0, kCache);
+}
+
+template <class Isa, Cache kCache>
+NYBL_INLINE static void prefetch_strip(const Panels& panels, std::int64_t offset) {
   NYBL_UNROLL
   for (int panel = 0; panel < kStripFeatures<Isa> / kPanelRows; ++panel) {
-    const std::int64_t offset = panel * panels.stride + line * kLineBytes;
-    __builtin_prefetch(as<const void*>(as<std::uintptr_t>(panels.data) + offset), 0, kLocality);
+    prefetch<kCache>(panels.data, offset + panel * panels.stride);
   }
 }
 
-/// Asks for what a stream will need about one memory latency after `line`.
+/// Of a strip that is `lines` long. Lines past its end are those of the next strip.
 template <class Isa>
-NYBL_INLINE static void prefetch_stream(const Panels& panels, std::int64_t line) {
-  constexpr int kLinesAhead = 16;
-  prefetch<Isa, 3>(panels, line + kLinesAhead);
+NYBL_INLINE static void prefetch_line(const Panels& panels, std::int64_t line, int lines) {
+  const std::int64_t jump = kStripFeatures<Isa> / kPanelRows * panels.stride - lines * kLineBytes;
+  prefetch_strip<Isa, kFirstLevel>(panels, line * kLineBytes + (line < lines ? 0 : jump));
+}
+
+/// A stream asks for its weights about one memory latency before it needs them.
+static constexpr int kLinesAhead = 16;
+
+template <class Isa, class Format>
+NYBL_INLINE static void prefetch_values(const Slab& w, int line) {
+  prefetch_line<Isa>(w.values, line + kLinesAhead, w.blocks * Format::kLines);
+}
+
+template <class Isa>
+NYBL_INLINE static void prefetch_scales(const Slab& w, int block) {
+  if (block % kWordBytes != 0) return;
+  prefetch_line<Isa>(w.scales, block / kWordBytes + 2, (w.blocks + kWordBytes - 1) / kWordBytes);
 }
 
 /// Runs the register tile that is as high as `x`, which has at most `kRows` rows.
@@ -70,11 +89,13 @@ static void multiply_widened(const Rows<Element>& x, const Slab& strip, std::byt
   int line = lines;
   if (strip.dtype == DType::mxfp4) {
     const int scale_lines = strip.blocks / kWordBytes;
-    for (int i = scale_lines; i < 2 * scale_lines; ++i) prefetch<Isa, 2>(strip.scales, i);
+    for (int i = scale_lines; i < 2 * scale_lines; ++i) {
+      prefetch_strip<Isa, kSecondLevel>(strip.scales, i * kLineBytes);
+    }
   }
   for (std::int64_t row = 0; row < x.count; row += kRows) {
-    for (int i = 0; i < lines_per_tile && line < 2 * lines; ++i) {
-      prefetch<Isa, 2>(strip.values, line++);
+    for (int i = 0; i < lines_per_tile && line < 2 * lines; ++i, ++line) {
+      prefetch_strip<Isa, kSecondLevel>(strip.values, line * kLineBytes);
     }
     const int rows = x.count - row < kRows ? static_cast<int>(x.count - row) : kRows;
     multiply_tile<Product, Widened, kRows>(Rows<Element>{x.data + row * x.stride, x.stride, rows},
