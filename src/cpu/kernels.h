@@ -24,7 +24,7 @@ inline constexpr int kSlabFeatures = 64;
 inline constexpr int kSlabPanels = kSlabFeatures / kPanelRows;
 
 /// Up to this many rows, decoding weights in registers beats widening them in memory first.
-inline constexpr int kStreamRows = 4;
+inline constexpr int kStreamRows = 12;
 
 struct Panels {
   const std::byte* data = nullptr;

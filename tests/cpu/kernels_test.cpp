@@ -31,7 +31,7 @@ TEST(CpuKernels, TheForcedInstructionSetIsTheOneInUse) {
 TEST(CpuKernels, EveryTileHeightAndTailIsRightAndStaysInsideItsBuffers) {
   support::Random random(1);
   for (const Types& types : kAllTypes) {
-    for (std::int64_t m = 1; m <= 13; ++m) {
+    for (const std::int64_t m : {1, 2, 3, 4, 7, 12, 13, 14, 15, 16, 17, 18}) {
       Buffers memory(m % 2 == 0 ? Guard::before : Guard::behind);
       const std::int64_t n =
           16 * random.integer(1, 9) - random.integer(0, 1) * random.integer(1, 15);
@@ -41,7 +41,7 @@ TEST(CpuKernels, EveryTileHeightAndTailIsRightAndStaysInsideItsBuffers) {
                    << "types " << &types - kAllTypes << ", " << m << "×" << n << "×" << k);
       const Operand x = random_operand(memory, random, types.x, m, k, m % 4 == 3);
       const Operand w = random_operand(memory, random, types.w, n, k, m % 3 == 2);
-      const Options options{.precision = types.precision, .config = {.split_k = 1 << m / 4}};
+      const Options options{.precision = types.precision, .config = {.split_k = 1 << m / 2 % 4}};
       const std::vector<double> got = multiply(memory, x, w, options);
       const std::vector<double> expected = expected_product(x, w);
       const double largest =
@@ -54,7 +54,7 @@ TEST(CpuKernels, EveryTileHeightAndTailIsRightAndStaysInsideItsBuffers) {
 }
 
 TEST(CpuKernels, TheLargestIntegerSumsDoNotOverflow) {
-  for (const std::int64_t m : {1, 7}) {
+  for (const std::int64_t m : {1, 19}) {
     for (const double value : {127.0, -127.0}) {
       for (const int code : {0x7, 0xF}) {
         Buffers memory;

@@ -54,7 +54,7 @@ NYBL_INLINE static void prefetch_line(const Panels& panels, std::int64_t line, i
 }
 
 /// A stream asks for its weights about one memory latency before it needs them.
-static constexpr int kLinesAhead = 16;
+static constexpr int kLinesAhead = 8;
 
 template <class Isa, class Format>
 NYBL_INLINE static void prefetch_values(const Slab& w, int line) {
@@ -67,11 +67,24 @@ NYBL_INLINE static void prefetch_scales(const Slab& w, int block) {
   prefetch_line<Isa>(w.scales, block / kWordBytes + 2, (w.blocks + kWordBytes - 1) / kWordBytes);
 }
 
-/// Runs the register tile that is as high as `x`, which has at most `kRows` rows.
+/// Runs the register tile that starts at `row`: `kRows` high, or as high as the rest of `x`.
 template <class Product, class Format, int kRows, class Element>
-static void multiply_tile(const Rows<Element>& x, const Slab& w, float* sums) {
-  if (x.count == kRows) return Product::template multiply<Format, kRows>(x, w, sums);
-  if constexpr (kRows > 1) multiply_tile<Product, Format, kRows - 1>(x, w, sums);
+static void multiply_tile(const Rows<Element>& x, std::int64_t row, const Slab& w, float* sums) {
+  if (x.count - row >= kRows) {
+    Product::template multiply<Format, kRows>({x.data + row * x.stride, x.stride, kRows}, w,
+                                              sums + row * kSlabFeatures);
+  } else if constexpr (kRows > 1) {
+    multiply_tile<Product, Format, kRows - 1>(x, row, w, sums);
+  }
+}
+
+/// The first rows bring the strip from memory, and the others decode it again from the cache.
+template <class Product, class Format, class Element>
+static void multiply_streamed(const Rows<Element>& x, const Slab& strip, float* sums) {
+  constexpr int kRows = 4;
+  for (int row = 0; row < x.count; row += kRows) {
+    multiply_tile<Product, Format, kRows>(x, row, strip, sums);
+  }
 }
 
 /// All rows share one widened copy of the strip. Meanwhile its next blocks come from memory.
@@ -97,9 +110,7 @@ static void multiply_widened(const Rows<Element>& x, const Slab& strip, std::byt
     for (int i = 0; i < lines_per_tile && line < 2 * lines; ++i, ++line) {
       prefetch_strip<Isa, kSecondLevel>(strip.values, line * kLineBytes);
     }
-    const int rows = x.count - row < kRows ? static_cast<int>(x.count - row) : kRows;
-    multiply_tile<Product, Widened, kRows>(Rows<Element>{x.data + row * x.stride, x.stride, rows},
-                                           widened, sums + row * kSlabFeatures);
+    multiply_tile<Product, Widened, kRows>(x, row, widened, sums);
   }
 }
 
@@ -110,7 +121,7 @@ static void multiply_slab(const Rows<Element>& x, const Slab& w, std::byte* scra
     strip.values.data += feature / kPanelRows * w.values.stride;
     strip.scales.data += feature / kPanelRows * w.scales.stride;
     if (x.count <= kStreamRows) {
-      multiply_tile<Product, Format, kStreamRows>(x, strip, sums + feature);
+      multiply_streamed<Product, Format>(x, strip, sums + feature);
     } else {
       multiply_widened<Isa, Product, Format>(x, strip, scratch, sums + feature);
     }
