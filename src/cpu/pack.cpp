@@ -43,8 +43,12 @@ std::int64_t copy_quads(const Plane& plane, const Window& window, std::byte* out
   const std::int64_t quads =
       std::min(window.cols, plane.cols - window.col) * plane.element_bytes / kQuadBytes;
   const std::byte* source = plane.data + plane.offset(window.row, window.col);
+  // Sixteen short streams are too many for the hardware prefetcher, so ask for the next panel's.
+  const bool has_next = window.row + 2 * kPanelRows <= plane.rows;
+  const std::byte* next = source + (has_next ? kPanelRows * plane.row_stride : 0);
   for (std::int64_t quad = 0; quad < quads; ++quad) {
     for (std::int64_t row = 0; row < kPanelRows; row += 4) {
+      __builtin_prefetch(next + quad * quad_stride + (row + quad % 4) * row_stride, 0, 2);
       transpose_quads(source + quad * quad_stride + row * row_stride, row_stride,
                       out + quad * 4 * kLineBytes + row * kWordBytes);
     }
