@@ -2,18 +2,19 @@
 
 import argparse
 import copy
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
-from generation import medians, tokens_per_second
+from generation import Clock, medians, tokens_per_second
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nybl
 
-WINDOW, PROMPT_TOKENS, DECODE_STEPS, ROUNDS = 512, 256, 16, 5
+WINDOW, PROMPT_TOKENS, DECODE_STEPS, ROUNDS = 512, 128, 8, 5
 VARIANTS = {  # The model's type, and `accelerate`'s arguments.
     "torch FP32": (torch.float32, None),
     "torch BF16": (torch.bfloat16, None),
@@ -38,10 +39,15 @@ def accuracy(models: dict[str, torch.nn.Module], windows: Tensor) -> dict[str, l
     return {name: [float(loss.exp()), float(distance)] for name, (loss, distance) in means.items()}
 
 
-def speed(models: dict[str, torch.nn.Module], prompt: Tensor) -> dict[str, list[float]]:
+def speed(
+    models: dict[str, torch.nn.Module], prompt: Tensor, clock: Clock
+) -> dict[str, list[float]]:
     """The models take turns, since a shared machine's speed drifts."""
     rounds = [
-        {name: tokens_per_second(model, prompt, DECODE_STEPS) for name, model in models.items()}
+        {
+            name: tokens_per_second(model, prompt, DECODE_STEPS, clock)
+            for name, model in models.items()
+        }
         for _ in range(ROUNDS)
     ]
     return {name: medians([each[name] for each in rounds]) for name in models}
@@ -54,7 +60,11 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="default: the Python reference in pydoc_data")
     parser.add_argument("--windows", type=int, default=4, help=f"of {WINDOW} tokens each")
     parser.add_argument("--only", choices=["accuracy", "speed"])
+    parser.add_argument("--cpu-time", action="store_true", help="one thread, on a busy machine")
     options = parser.parse_args()
+    clock = time.thread_time if options.cpu_time else time.perf_counter
+    if options.cpu_time:
+        torch.set_num_threads(1)
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     text = options.text.read_text() if options.text else "\n".join(topics.values())
@@ -88,7 +98,7 @@ def main() -> None:
             print(f"\n{name}: {tokenizer.decode(reply[0, inputs.input_ids.shape[1] :])}")
     if options.only != "accuracy":
         print("\n| Model | Prefill, tokens/s | Decode, tokens/s |\n|---|---|---|")
-        for name, (prefill, decode) in speed(models, windows[:1, :PROMPT_TOKENS]).items():
+        for name, (prefill, decode) in speed(models, windows[:1, :PROMPT_TOKENS], clock).items():
             print(f"| {name} | {prefill:.0f} | {decode:.1f} |")
 
 
