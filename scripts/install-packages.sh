@@ -22,6 +22,7 @@ for group in "$@"; do
   case $group in
     build)
       need g++ command -v "${CXX:-c++}"
+      need make command -v make
       need cmake command -v cmake
       need ninja-build command -v ninja
       need libcli11-dev has_header CLI/CLI.hpp
