@@ -51,6 +51,8 @@ testing::AssertionResult fails_with(const std::function<void()>& call,
                            testing::Values(nybl::Device{}, nybl::Device{nybl::DeviceType::cuda}), \
                            testing::PrintToStringParamName())
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
 #define NYBL_ON_EVERY_DEVICE(Suite)               \
   class Suite : public nybl::test::DeviceTest {}; \
   NYBL_INSTANTIATE_ON_EVERY_DEVICE(Suite)
+// NOLINTEND(bugprone-macro-parentheses)

@@ -60,7 +60,7 @@ class GemmCase : public Case {
 
   void set_ends(const std::vector<int>& values) const;
   bool is_exact(Precision precision) const;
-  Table multiply(const Operand& left, const Operand& right,
+  Table multiply(const Operand& all_rows, const Operand& right,
                  const std::optional<Tensor>& addend) const;
 
   GemmSpec spec_;
