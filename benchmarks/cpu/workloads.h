@@ -38,7 +38,7 @@ struct Gemm {
   OwnedOperand w;
 };
 
-Contender nybl_gemm(const Gemm& gemm, const Options& options, bool packed);
+Contender nybl_gemm(const Gemm& problem, const Options& options, bool packed);
 
 struct ExpertLayer {
   Contender layer;     ///< `route`, then `moe`.
