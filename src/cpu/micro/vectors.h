@@ -9,7 +9,11 @@
 #include "cpu/kernels.h"
 
 // Accumulators stay in registers only if the loops that index them disappear.
+#ifdef NYBL_CPU_SIMDE
+#define NYBL_UNROLL  // Unrolled, the emulation takes minutes to compile.
+#else
 #define NYBL_UNROLL _Pragma("GCC unroll 32")
+#endif
 #define NYBL_INLINE [[gnu::always_inline]] inline
 
 namespace nybl::cpu::micro {
