@@ -74,18 +74,24 @@ TEST(TuningFiles, SurviveSpreadsheets) {
   std::string utf16 = "\xFF\xFE";
   for (const char c : replaced(plain, ",", "\t")) utf16 += {c, '\0'};
   const Folder folder;
-  for (const std::string& variant :
-       {plain, utf16, "\xEF\xBB\xBF" + replaced(plain, "\n", "\r\n"), replaced(plain, "\n", "\r"),
-        "sep=;\n" + replaced(semicolons, "8192", "8.192"), replaced(semicolons, "8192", "8192,00"),
-        replaced(plain, "8192", "\"8,192\""),
-        replaced(plain, "8192",
-                 "8\xC2\xA0"
-                 "192"),
-        replaced(plain, "8192", "8192.0"), "H100 results,,\n\n" + kHeader + ",,,\n" + kLine + "\n",
-        replaced(plain, ",", " , "),
-        replaced(replaced(plain, "tile_m", "Tile M"), "hopper", "Hopper"),
-        "note," + kHeader + "\"two\nlines, \"\"quoted\"\"\"," + kLine,
-        plain.substr(0, plain.size() - 1)}) {
+  const std::vector<std::string> variants{
+      plain,
+      utf16,
+      "\xEF\xBB\xBF" + replaced(plain, "\n", "\r\n"),
+      replaced(plain, "\n", "\r"),
+      "sep=;\n" + replaced(semicolons, "8192", "8.192"),
+      replaced(semicolons, "8192", "8192,00"),
+      replaced(plain, "8192", "\"8,192\""),
+      replaced(plain, "8192",
+               "8\xC2\xA0"
+               "192"),
+      replaced(plain, "8192", "8192.0"),
+      "H100 results,,\n\n" + kHeader + ",,,\n" + kLine + "\n",
+      replaced(plain, ",", " , "),
+      replaced(replaced(plain, "tile_m", "Tile M"), "hopper", "Hopper"),
+      "note," + kHeader + "\"two\nlines, \"\"quoted\"\"\"," + kLine,
+      plain.substr(0, plain.size() - 1)};
+  for (const std::string& variant : variants) {
     const TuningFile file = read_tuning(folder.holding(variant));
     EXPECT_EQ(file.rows, std::vector{kRow}) << variant;
     EXPECT_EQ(file.skipped, std::vector<std::string>{}) << variant;
