@@ -168,6 +168,9 @@ class Product {
     }
 
     GemmParams params = common_params();
+    // Beside the rounding of float activations, what the tensor cores drop does not show.
+    constexpr int kExactPromotionChunks = 16, kRoundedPromotionChunks = 128;
+    params.promotion_chunks = folds_x ? kExactPromotionChunks : kRoundedPromotionChunks;
     for (int i = 0; i <= matrix_count(problem_); ++i) {
       const Folded& folded = scratch_.folded[i];
       params.inputs[i] = {folded.values, DType::u8, problem_.n() * folded.row_bytes,
@@ -251,9 +254,10 @@ class Product {
       map_activations(params, chosen.tile);
       if (format != Format::mxfp4) map_weights(params);
     }
-    // An expert layer's first product follows the sort, so an early look would see old `ends`.
-    const bool knows_its_weights = !(problem_.grouped && problem_.gated);
-    const bool prefetches = knows_its_weights && !tiers_ && scratch_.patches[0] == nullptr &&
+    // An expert layer's second product starts only once its first has waited for the sort.
+    const bool follows_experts = !problem_.zero_tail && !problem_.gated && problem_.k() > 0;
+    params.schedules_early = !problem_.grouped || follows_experts;
+    const bool prefetches = !tiers_ && scratch_.patches[0] == nullptr &&
                             params.w_route != Route::by_hand && params.chunks > 0;
     params.prefetch = prefetches ? chosen.prefetch_chunks : 0;
     launch_gemm(params, format, family, chosen, launcher_);

@@ -160,7 +160,7 @@ struct RoundParams {
 };
 
 /// A warp takes a row: one pass for its largest magnitude, and one, from the cache, to round.
-__global__ void __launch_bounds__(32 * kRoundWarps) round_kernel(const RoundParams params) {
+__global__ void __launch_bounds__(32 * kRoundWarps, 4) round_kernel(const RoundParams params) {
   ptx::begin_small_kernel();
   if (!params.gate.is_open()) return;
   const core::Matrix& x = params.x;

@@ -10,56 +10,73 @@ namespace nybl::hopper {
 template <class Tile>
 class Biases {
  public:
+  /// Only starts the loads: to convert here would be to wait for DRAM before the K loop.
   __device__ __forceinline__ Biases(const GemmParams& params, const Work& work, Seat seat) {
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       const core::Array& bias = params.biases[Tile::matrix(slab)];
-      if (bias.data == nullptr || work.group < 0) continue;
+      if (bias.data == nullptr || work.group < 0 || work.helpers == kHelper) continue;
       const int row = Tile::first_feature(seat.warpgroup * Tile::kSlabs + slab) + seat.row();
+      const auto load = [&]<class Stored>(Stored, auto to_bits) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int feature = work.region.feature + min(row + 8 * half, work.region.features - 1);
-        values_[slab][half] = load_float(bias, bias.offset(work.group, 0, feature));
+        for (int half = 0; half < 2; ++half) {
+          const int feature = work.region.feature + min(row + 8 * half, work.region.features - 1);
+          bits_[slab][half] =
+              to_bits(static_cast<const Stored*>(bias.data)[bias.offset(work.group, 0, feature)]);
+        }
+      };
+      if (bias.dtype == DType::f64) {
+        load(double{}, [](double value) { return __float_as_uint(static_cast<float>(value)); });
+      } else if (bias.dtype == DType::f32) {
+        load(float{}, [](float value) { return __float_as_uint(value); });
+      } else {
+        load(std::uint16_t{}, [](std::uint16_t value) { return value; });
       }
     }
   }
 
-  __device__ float add(const typename Tile::Sums& sums, int slab, int i, float alpha = 1) const {
-    return fmaf(sums[slab][i], alpha, values_[slab][i / 2 % 2]);
+  __device__ __forceinline__ void widen_biases(const GemmParams& params) {
+#pragma unroll
+    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+      const DType dtype = params.biases[Tile::matrix(slab)].dtype;
+      if (dtype != DType::bf16 && dtype != DType::f16) continue;
+      for (std::uint32_t& bits : bits_[slab]) bits = __float_as_uint(widen_pair(bits, dtype).x);
+    }
+  }
+
+ protected:
+  __device__ float biased(const typename Tile::Sums& sums, int slab, int i, float alpha = 1) const {
+    return fmaf(sums[slab][i], alpha, __uint_as_float(bits_[slab][i / 2 % 2]));
   }
 
  private:
-  float values_[Tile::kSlabs][2] = {};
+  std::uint32_t bits_[Tile::kSlabs][2] = {};
 };
 
 template <class Tile>
-class LinearEpilogue {
+class LinearEpilogue : public Biases<Tile> {
  public:
   static constexpr int kOutputSlabs = Tile::kSlabs;
 
-  __device__ LinearEpilogue(const GemmParams& params, const Work& work, Seat seat)
-      : biases_(params, work, seat) {}
+  using Biases<Tile>::Biases;
 
   __device__ float value(const typename Tile::Sums& sums, int slab, int i, float alpha) const {
-    return biases_.add(sums, slab, i, alpha);
+    return this->biased(sums, slab, i, alpha);
   }
-
- private:
-  Biases<Tile> biases_;
 };
 
 template <class Tile>
-class SwigluEpilogue {
+class SwigluEpilogue : public Biases<Tile> {
  public:
   static constexpr int kOutputSlabs = 1;
 
   __device__ SwigluEpilogue(const GemmParams& params, const Work& work, Seat seat)
-      : activation_(params.activation), biases_(params, work, seat) {}
+      : Biases<Tile>(params, work, seat), activation_(params.activation) {}
 
   __device__ float value(const typename Tile::Sums& sums, int, int i, float) const {
     const float limit = activation_.limit;
-    const float gate = at_most(biases_.add(sums, 0, i), limit);
-    const float up = -at_most(-at_most(biases_.add(sums, 1, i), limit), limit);
+    const float gate = at_most(this->biased(sums, 0, i), limit);
+    const float up = -at_most(-at_most(this->biased(sums, 1, i), limit), limit);
     return __fdividef(gate, 1 + __expf(-activation_.alpha * gate)) * (up + activation_.up_offset);
   }
 
@@ -72,7 +89,6 @@ class SwigluEpilogue {
   }
 
   const Activation& activation_;
-  Biases<Tile> biases_;
 };
 
 }  // namespace nybl::hopper

@@ -83,7 +83,7 @@ void launch_gemm(GemmParams& params, Format format, Family family, const Plan& p
   params.log_cluster_n = plan.cluster.n / 2;
   params.split = plan.split;
 
-  int workers = std::min(launcher.sm_count(), kMaxBlocks) / cluster;
+  int workers = std::min(launcher.sm_count(), kMaxSms) * plan.blocks_per_sm / cluster;
   Launcher::Shape shape{static_cast<unsigned>(workers * cluster),
                         static_cast<unsigned>(plan.tile.threads), plan.tile.shared_bytes, cluster};
   if (cluster > 1) workers = std::min(workers, launcher.resident_clusters(kernel, shape));

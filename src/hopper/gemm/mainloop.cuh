@@ -60,7 +60,7 @@ class Mainloop {
     }
     if (threadIdx.x < Tile::kStages) {
       shared_.full[threadIdx.x].init(4);
-      shared_.empty[threadIdx.x].init(4 * Tile::kConsumers * cluster_size());
+      shared_.empty[threadIdx.x].init(4 * Tile::kConsumers * (32 + cluster_size() - 1));
       ptx::publish_to_async_proxy();
     }
     __syncthreads();
@@ -82,20 +82,24 @@ class Mainloop {
   using Weights = typename Operands::Weights;
 
   static constexpr bool kMovesRegisters = Tile::kConsumers == 2;
-  static constexpr int kProducerRegisters = 40;
-  static constexpr int kConsumerRegisters = Tile::kBlocksPerSm == 1 ? 232 : 96;
+  static constexpr int kConsumerRegisters = Tile::kLayout.consumer_registers;
+  static constexpr int kProducerRegisters =
+      (Tile::kBlocksPerSm == 1 ? 3 * 168 : 3 * 80) - 2 * kConsumerRegisters;
 
   __device__ int cluster_size() const { return cluster_place(params_).size(); }
 
   // ---- The producer. One warp could not issue a stage's copies in time, so four share them. ----
 
   __device__ __forceinline__ void produce() {
-    if (params_.prefetch > 0) prefetch_first_weights();
-    ptx::wait_for_previous_kernel();
-
+    // Scheduling takes about a microsecond, so it comes before the wait where it reads no input.
+    if (!params_.schedules_early) ptx::wait_for_previous_kernel();
     Scheduler scheduler(params_, shared_.scheduler, seat_);
-    Work work;
-    while (scheduler.next(work)) {
+    bool is_first = true;
+    for (Work work; scheduler.next(work); is_first = false) {
+      if (is_first && params_.schedules_early) {
+        prefetch(scheduler, work);
+        ptx::wait_for_previous_kernel();
+      }
       if (work.x_route == Route::by_hand || work.w_route == Route::by_hand) {
         load_work<true>(scheduler, work);
       } else {
@@ -103,6 +107,7 @@ class Mainloop {
       }
     }
 
+    ptx::wait_for_previous_kernel();  // A block without work has not waited yet.
     ptx::let_next_kernel_start();
     shared_.empty[ring_.stage].wait(ring_.lap ^ 1);
     if (ptx::elect_one_lane()) {
@@ -171,22 +176,17 @@ class Mainloop {
     __syncwarp();
   }
 
-  /// The previous kernel may still be writing any input, even `ends`. But L2 is coherent and ends
-  /// are clamped, so the worst that an early look can do is fetch the wrong weights.
-  __device__ __forceinline__ void prefetch_first_weights() {
-    if constexpr (Scheduler::kCanLookAhead) {
-      Scheduler scheduler(params_, shared_.scheduler, seat_);
-      Work work;
-      if (scheduler.next(work) && has_slab(work, my_slab()) && ptx::elect_one_lane()) {
-        if (work.x_route != Route::by_hand) ptx::prefetch_map(scheduler.input(kX).map);
-        const Input w = scheduler.input(kW + Tile::matrix(my_slab()));
+  /// The previous kernel may still be writing the weights, but L2 is coherent.
+  __device__ __forceinline__ void prefetch(const Scheduler& scheduler, const Work& work) {
+    if (params_.prefetch > 0 && has_slab(work, my_slab()) && ptx::elect_one_lane()) {
+      if (work.x_route != Route::by_hand) ptx::prefetch_map(scheduler.input(kX).map);
+      const Input w = scheduler.input(kW + Tile::matrix(my_slab()));
 #pragma unroll 1
-        for (int done = 0; done < min(work.chunks, params_.prefetch); done += Tile::kChunks) {
-          Weights::prefetch(my_slab(), w, stage_load(work, done));
-        }
+      for (int done = 0; done < min(work.chunks, params_.prefetch); done += Tile::kChunks) {
+        Weights::prefetch(my_slab(), w, stage_load(work, done));
       }
-      __syncwarp();
     }
+    __syncwarp();
   }
 
   // ---- The consumers. They touch memory only after a stage is full, and so after the wait. ----
@@ -204,7 +204,7 @@ class Mainloop {
         continue;
       }
 
-      const Epilogue epilogue(params_, work, seat_.afresh());
+      Epilogue epilogue(params_, work, seat_.afresh());
       Operands operands(params_, seat_.afresh());
       typename Tile::Accumulators accumulators = {};
       pin<Tile::kTokens>(accumulators);
@@ -233,6 +233,7 @@ class Mainloop {
         continue;
       }
       if (Scheduler::kCanSplit && work.helpers > 0) partial_sums.collect(sums, work);
+      epilogue.widen_biases(params_);
       TileStore<Tile, Epilogue>(epilogue, Scheduler::output(params_, work), work.region,
                                 shared_.staging[seat_.warpgroup], seat_.afresh())
           .store(sums);
@@ -259,10 +260,15 @@ class Mainloop {
     release(previous, true);
   }
 
-  /// Any block of the cluster may write this block's stage, so each of them must know it is free.
+  /// Every thread arrives here. Other blocks of the cluster write this stage too, and hear from
+  /// one lane of each warp.
   __device__ __forceinline__ void release(int stage, bool held) {
+    if (!held) return;
+    shared_.empty[stage].arrive();
+    if (cluster_size() == 1) return;
     __syncwarp();
-    shared_.empty[stage].arrive_in_cluster(seat_.lane, held ? cluster_size() : 0);
+    const int peer = cluster_place(params_).rank ^ seat_.lane;
+    shared_.empty[stage].arrive_at(peer, seat_.lane > 0 && seat_.lane < cluster_size());
   }
 
   /// Runs the narrowest loop that covers the tokens. Transposed operands get fewer widths.

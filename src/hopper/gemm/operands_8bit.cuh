@@ -15,14 +15,14 @@ class Operands8Bit {
 
   // The consumers promote at different times, so that one of them keeps the tensor cores busy.
   __device__ Operands8Bit(const GemmParams& params, Seat seat)
-      : params_(params), seat_(seat), until_promotion_(kPromotionChunks >> seat.warpgroup) {}
+      : params_(params), seat_(seat), until_promotion_(params.promotion_chunks >> seat.warpgroup) {}
 
   template <class Body, class Release>
   __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums,
                                            const Stage<Tile>& stage, Release release_previous) {
     if (kPromotes && until_promotion_-- == 0) {
       promote<Body::kWidth>(sums);
-      until_promotion_ = kPromotionChunks - 1;
+      until_promotion_ = params_.promotion_chunks - 1;
     }
     multiply_from_shared<kType, Body>(sums, stage);
     release_previous();
@@ -65,7 +65,6 @@ class Operands8Bit {
 
  private:
   static constexpr bool kPromotes = kType == ptx::MmaType::e4m3;
-  static constexpr int kPromotionChunks = 8;
   /// INT8 operands each hold a quarter of what their factors assume.
   static constexpr float kUnit = kPromotes ? 1 : 16;
 

@@ -52,12 +52,11 @@ class OperandsMxfp4 {
   template <class Body, class Release>
   __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums,
                                            const Stage<Tile>& stage, Release release_previous) {
-    Share next = load_share(stage, 0, 0);
+    const Share first = load_share(stage, 0, 0);  // In flight while the scales are checked.
     if (stage.chunks == Tile::kChunks && !has_large_scale(stage)) {
 #pragma unroll
       for (int i = 0; i < kPatches; ++i) {
-        const Share share = next;
-        if (i + 1 < kPatches) next = load_share(stage, (i + 1) / kSlabs, (i + 1) % kSlabs);
+        const Share share = i == 0 ? first : load_share(stage, i / kSlabs, i % kSlabs);
         multiply_patch<Body, false>(sums[i % kSlabs], share, stage.x_tile(i / kSlabs));
         if (i == 0) release_previous();
       }
@@ -101,35 +100,46 @@ class OperandsMxfp4 {
     return __any_sync(ptx::kAllLanes, (scales.x | scales.y | scales.z | scales.w) & 0x80808080U);
   }
 
-  /// A patch is two MX blocks, and each is decoded while the tensor cores read the one before.
   /// Extracted pairs are 2^126 too small. Up to byte 127 a scale has room to make up for that, so
   /// one multiplication does it all; larger scales take two.
+  template <bool kAnyScale>
+  static __device__ __forceinline__ void decode_block(std::uint32_t (&fragments)[2][4],
+                                                      const Share& share, int block) {
+    const std::uint32_t words[] = {share.codes.x, share.codes.y, share.codes.z, share.codes.w};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int index = 2 * block + half;
+      const std::uint32_t factor =
+          kAnyScale ? scale_pair(__byte_perm(share.scales, 0, 0x4440 + index))
+                    : __byte_perm(share.scales + 0x7E7E7E7EU, 0, 0x4040 + 0x0101 * index) << 7;
+#pragma unroll
+      for (int p = 0; p < 4; ++p) {
+        const std::uint32_t pair = extract_pair(words[index], p);
+        std::uint32_t& fragment = fragments[p / 2][p % 2 * 2 + half];
+        fragment = multiply_pairs(kAnyScale ? normalize_pair(pair) : pair, factor);
+        ptx::pin(fragment);
+      }
+    }
+  }
+
+  /// A batch of MX blocks is decoded while the tensor cores read the one before. Narrow wgmmas are
+  /// short beside the fence and the wait, and leave registers free, so they take both blocks at
+  /// once.
   template <class Body, bool kAnyScale>
   static __device__ __forceinline__ void multiply_patch(std::uint32_t (&sums)[Tile::kTokens / 2],
                                                         const Share& share, std::uint64_t x_tile) {
-    const std::uint32_t words[] = {share.codes.x, share.codes.y, share.codes.z, share.codes.w};
+    constexpr int kBatch = Tile::kTokens <= 64 && kPatches > 1 && !kAnyScale ? 2 : 1;
 #pragma unroll
-    for (int block = 0; block < 2; ++block) {
-      std::uint32_t fragments[2][4];
+    for (int first = 0; first < 2; first += kBatch) {
+      std::uint32_t fragments[kBatch][2][4];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int index = 2 * block + half;
-        const std::uint32_t factor =
-            kAnyScale ? scale_pair(__byte_perm(share.scales, 0, 0x4440 + index))
-                      : __byte_perm(share.scales + 0x7E7E7E7EU, 0, 0x4040 + 0x0101 * index) << 7;
-#pragma unroll
-        for (int p = 0; p < 4; ++p) {
-          const std::uint32_t pair = extract_pair(words[index], p);
-          std::uint32_t& fragment = fragments[p / 2][p % 2 * 2 + half];
-          fragment = multiply_pairs(kAnyScale ? normalize_pair(pair) : pair, factor);
-          ptx::pin(fragment);
-        }
-      }
+      for (int i = 0; i < kBatch; ++i) decode_block<kAnyScale>(fragments[i], share, first + i);
       ptx::mma_fence();
 #pragma unroll
-      for (int step = 0; step < 2; ++step) {
+      for (int step = 0; step < 2 * kBatch; ++step) {
         ptx::Mma<Body::kWidth>::template from_registers<ptx::MmaType::bf16, Body::kMnMajorX>(
-            sums, fragments[step], ptx::advance_k<Body::kMnMajorX>(x_tile, 2 * block + step));
+            sums, fragments[step / 2][step % 2],
+            ptx::advance_k<Body::kMnMajorX>(x_tile, 2 * first + step));
       }
       ptx::mma_commit();
       ptx::mma_wait<1>();

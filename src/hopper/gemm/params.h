@@ -32,9 +32,10 @@ NYBL_HOST_DEVICE Route route_for(const core::Array& array, std::int64_t groups, 
 }
 
 /// Room for the partial sums of split tiles: a slot for each block, and a flag for each warp.
-inline constexpr int kMaxBlocks = 144;
+inline constexpr int kMaxSms = 144;
+inline constexpr int kMaxBlocks = 2 * kMaxSms;
 inline constexpr int kFlagsPerBlock = 8;
-inline constexpr std::size_t kPartialSumBytes = std::size_t{kMaxBlocks} << 17;
+inline constexpr std::size_t kPartialSumBytes = std::size_t{kMaxSms} << 17;
 
 struct SplitScratch {
   float* sums = nullptr;
@@ -69,6 +70,7 @@ struct GemmParams {
   int groups = 1;  ///< Or a list's problems.
   core::Array ends{};
   bool zero_tail = false;
+  bool schedules_early = false;  ///< Whether the tiles are known before the previous kernel ends.
   int prefetch = 0;  ///< Chunks of weights to ask L2 for while the previous kernel ends.
   ListParams list{};
 
@@ -80,6 +82,7 @@ struct GemmParams {
 
   const float* x_factors = nullptr;  ///< For 8-bit operands: [m], and [groups][n] twice.
   const float* w_factors[2] = {};
+  int promotion_chunks = 0;  ///< How often FP8 sums are put aside.
   core::Array biases[2];
   Activation activation{};
   core::MutableArray out{};

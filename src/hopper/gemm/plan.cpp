@@ -10,13 +10,22 @@
 namespace nybl::hopper {
 namespace {
 
-// The card, in bytes a cycle and in cycles, as measured on an H100 SXM.
+// The card, in bytes a cycle and in cycles. The first is an H100's, and the rest are fitted.
 constexpr double kDramRate = 1750;
-constexpr double kL2Rate = 3000;
-constexpr double kSmRate = 50;
-constexpr double kStageCycles = 150;
-constexpr double kHandoverCycles = 2000;
-constexpr double kClusterCycles = 800;
+constexpr double kL2Rate = 7000;
+constexpr double kSmRate = 80;
+constexpr double kStoreRate = 65;
+constexpr double kShortestStage = 350;
+constexpr double kDecodingStage = 170;  // Added to every stage that is decoded.
+constexpr double kDecodingPatch = 135;
+constexpr double kLoneConsumer = 1.8;  // Decoding by one warpgroup, over that by two.
+constexpr double kOverlapLoss = 0.3;   // The share of the shorter of decoding and wgmma that shows.
+constexpr double kTileCycles = 730;
+constexpr double kHandoverCycles = 2400;
+constexpr double kClusterCycles = 900;
+constexpr double kClusterSlowdown = 1.0;
+constexpr double kSharedSmSlowdown = 1.5;  // Of a block beside another.
+constexpr double kLimitLoss = 0.45;  // The share of the shorter of DRAM and SM time that shows.
 constexpr int kMaxTailPieces = 16;
 constexpr int kPrefetchBytes = 64 << 10;
 
@@ -56,15 +65,25 @@ class Estimate {
             std::max(resident_clusters(work.sm_count, cluster), work.wanted.split_k.value_or(1))) {
     if (work.groups == 1) {
       add_groups(1, static_cast<double>(work.tokens));
-      return;
+    } else {
+      // Routers favour some experts: these are the quartiles of their loads over the mean.
+      const double mean = static_cast<double>(work.tokens) / work.groups;
+      for (const double share : {0.2, 0.55, 1.05, 2.2}) {
+        const double busy = 1 - std::exp(-mean * share);
+        add_groups(busy * work.groups / 4, mean * share / busy);
+      }
     }
-    // Routers favour some experts: these are the quartiles of their loads over the mean.
-    const double mean = static_cast<double>(work.tokens) / work.groups;
-    for (const double share : {0.25, 0.65, 1.1, 2.0}) {
-      const double busy = 1 - std::exp(-mean * share);
-      add_groups(busy * work.groups / 4, mean * share / busy);
+    // Decoding waits on latency, which a second block hides. It needs tiles enough to stay busy.
+    if (work.format == Format::mxfp4 && tile.blocks_per_sm == 2 && cluster == Cluster{} &&
+        tiles_ >= 1.5 * workers_) {
+      blocks_per_sm_ = 2;
+      workers_ *= 2;
+      sm_cycles_ *= kSharedSmSlowdown;
     }
+    if (cluster != Cluster{}) sm_cycles_ *= kClusterSlowdown;
   }
+
+  int blocks_per_sm() const { return blocks_per_sm_; }
 
   SplitPolicy split() const {
     if (work_.wanted.split_k) return {.pieces = *work_.wanted.split_k};
@@ -92,8 +111,7 @@ class Estimate {
     const auto [last, last_after] = wave_cycles(left, split);
     const double busy = full_waves * (full + full_after) + last + last_after;
     const double streaming = weight_bytes_ / kDramRate + (left > 0 ? last_after : full_after);
-    // Neither limit hides the other entirely.
-    return std::max(busy, streaming) + 0.1 * std::min(busy, streaming) +
+    return std::max(busy, streaming) + kLimitLoss * std::min(busy, streaming) +
            (cluster_ != Cluster{} ? kClusterCycles : 0);
   }
 
@@ -110,7 +128,7 @@ class Estimate {
     tiles_ += tiles;
     widths_ += tiles * width;
     sm_cycles_ += tiles * std::max({multiply_cycles(width), (w_bytes + x_bytes) / kSmRate,
-                                    kStageCycles / tile_.chunks});
+                                    kShortestStage / tile_.chunks});
     l2_bytes_ += tiles * (w_bytes * cluster_.n + x_bytes * cluster_.m);
     weight_bytes_ += count * static_cast<double>(core::ceil_div(work_.features, kSlabRows)) *
                      tile_.matrices * tile_.slab_bytes * work_.chunks;
@@ -120,8 +138,10 @@ class Estimate {
   double multiply_cycles(double width) const {
     const double tensor_cores = 2 * width;
     if (work_.format != Format::mxfp4) return slabs_ * std::max(tensor_cores, 72 + 1.15 * width);
-    const double decoding = tile_.consumers == 2 ? 100 : 170;
-    return slabs_ * std::max(tensor_cores + decoding / 4, decoding + tensor_cores / 4);
+    const double decoding = kDecodingPatch * (tile_.consumers == 1 ? kLoneConsumer : 1);
+    const double patch =
+        std::max(tensor_cores, decoding) + kOverlapLoss * std::min(tensor_cores, decoding);
+    return slabs_ * patch + kDecodingStage / tile_.chunks;
   }
 
   double chunk_cycles(double busy_workers) const {
@@ -138,7 +158,7 @@ class Estimate {
     if (!PieceSchedule(tiles, work_.chunks, tile_.chunks, split, 0, workers_).next(first))
       return {};
     const double pieces = first.chunks > 0 ? static_cast<double>(work_.chunks) / first.chunks : 1;
-    const double store = 400 + sum_bytes() / tile_.matrices / 64;
+    const double store = kTileCycles + sum_bytes() / tile_.matrices / kStoreRate;
     const double handover =
         first.helpers > 0 ? kHandoverCycles + (first.helpers + 1) * piece_cycles() : 0;
     return {first.chunks * chunk_cycles(tiles * pieces), store + handover};
@@ -149,6 +169,7 @@ class Estimate {
   Cluster cluster_;
   int slabs_;
   int workers_;
+  int blocks_per_sm_ = 1;
   double tiles_ = 0;
   double widths_ = 0;  ///< This and the next two are sums over the tiles, for one chunk.
   double sm_cycles_ = 0;
@@ -161,15 +182,17 @@ Plan search(const Workload& work) {
   shape.split_k.reset();
   shape.tensormap_update.reset();
   Plan best{.cycles = std::numeric_limits<double>::infinity()};
-  for_each_shape(work.format, work.family,
-                 [&](int index, const TileLayout& tile, const Config& config) {
-                   if (!core::agrees(shape, config)) return;
-                   const Cluster cluster = config.cluster.value_or(Cluster{});
-                   const Estimate estimate(work, tile, cluster);
-                   const SplitPolicy split = estimate.split();
-                   const double cycles = estimate.cycles(split);
-                   if (cycles < best.cycles) best = {index, tile, cluster, split, 0, cycles};
-                 });
+  const auto consider = [&](int index, const TileLayout& tile, const Config& config) {
+    const Cluster cluster = config.cluster.value_or(Cluster{});
+    // Clusters of four leave SMs idle, and have won on no shape measured.
+    if (!core::agrees(shape, config) || (cluster == Cluster{2, 2} && !shape.cluster)) return;
+    const Estimate estimate(work, tile, cluster);
+    const SplitPolicy split = estimate.split();
+    const double cycles = estimate.cycles(split);
+    if (cycles >= best.cycles) return;
+    best = {index, tile, cluster, split, estimate.blocks_per_sm(), 0, cycles};
+  };
+  for_each_shape(work.format, work.family, consider);
   const TileLayout& tile = best.tile;
   best.prefetch_chunks = kPrefetchBytes / (tile.consumers * tile.slabs * tile.slab_bytes);
   return best;

@@ -30,6 +30,7 @@ struct Plan {
   TileLayout tile{};
   Cluster cluster{};
   SplitPolicy split{};
+  int blocks_per_sm = 1;
   int prefetch_chunks = 0;
   double cycles = 0;  ///< Predicted.
 };

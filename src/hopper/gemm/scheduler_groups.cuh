@@ -11,7 +11,6 @@ template <class Tile>
 class GroupScheduler {
  public:
   static constexpr bool kCanSplit = true;
-  static constexpr bool kCanLookAhead = true;
 
   struct Shared {};
 
@@ -39,10 +38,7 @@ class GroupScheduler {
       if (!params_.zero_tail || piece.tile >= grid(end_row - first_row).count()) return false;
     } else if (is_ragged()) {
 #pragma unroll 1
-      while (piece.tile >= cursor_.tiles_seen()) {
-        if (cursor_.has_seen_all(params_.groups)) return false;  // `ends` changed under a prefetch.
-        advance();
-      }
+      while (piece.tile >= cursor_.tiles_seen()) advance();
       const int lane = cursor_.lane_of(piece.tile);
       piece.tile -= cursor_.first_tile(lane);
       group = cursor_.first_group() + lane;
@@ -76,7 +72,6 @@ class GroupScheduler {
     return TileGrid(rows, params_.n, Tile::kTokens, Tile::kFeatures, cluster_place(params_));
   }
 
-  /// Bypasses L1: the prefetch reads `ends` early, and must leave no stale copy behind.
   __device__ int load_end(int group) const {
     const auto* ends = static_cast<const int*>(params_.ends.data);
     return group < params_.groups ? __ldcg(ends + group * params_.ends.col_stride) : 0;

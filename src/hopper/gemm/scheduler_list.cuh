@@ -11,7 +11,6 @@ template <class Tile>
 class ListScheduler {
  public:
   static constexpr bool kCanSplit = false;
-  static constexpr bool kCanLookAhead = false;
 
   struct Shared {
     alignas(128) CUtensorMap maps[2];

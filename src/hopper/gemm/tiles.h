@@ -40,16 +40,19 @@ inline constexpr std::array kTileShapes{
     TileShape{16, 64, 2, kFor16Bit},
     TileShape{16, 128, 2, kForMxfp4},
     TileShape{16, 128, 4, kForMxfp4},
-    TileShape{16, 256, 2, kForMxfp4},
-    TileShape{32, 64, 1, kFor16Bit},
+    TileShape{32, 64, 2, kFor16Bit},
     TileShape{32, 128, 2, kForMxfp4},
+    TileShape{32, 256, 2, kForMxfp4},
     TileShape{64, 64, 1, kFor16Bit | kForMxfp4 | kForLists},
+    TileShape{64, 64, 2, kFor16Bit},
     TileShape{64, 128, 1, kFor16Bit},
     TileShape{64, 128, 2, kForMxfp4},
     TileShape{64, 256, 2, kForMxfp4},
     TileShape{128, 64, 1, kFor16Bit | kForLists},
-    TileShape{128, 128, 1, kFor16Bit | kForMxfp4 | kFor8Bit | kForLists},
-    TileShape{128, 256, 1, kFor16Bit | kForMxfp4 | kFor8Bit | kForLists},
+    TileShape{128, 128, 1, kFor16Bit | kFor8Bit | kForLists},
+    TileShape{128, 128, 2, kForMxfp4},
+    TileShape{128, 256, 1, kFor16Bit | kFor8Bit | kForLists},
+    TileShape{128, 256, 2, kForMxfp4},
     TileShape{256, 128, 1, kFor16Bit | kForMxfp4 | kFor8Bit | kForLists},
 };
 inline constexpr int kTileCount = kTileShapes.size();
@@ -69,6 +72,7 @@ struct TileLayout {
   int stage_bytes;    ///< Of activations and weights together.
   int staging_bytes;  ///< For each consumer's epilogue.
   int blocks_per_sm;
+  int consumer_registers;  ///< Where there are two consumers. The producer gets the rest.
   int stages;
   int shared_bytes;
   int threads;
@@ -103,6 +107,7 @@ constexpr TileLayout tile_layout(Format format, Family family, int index) {
   };
   const int sums = tile.slabs * shape.tokens / 2;
   tile.blocks_per_sm = sums <= kMaxSumsWhenSharing && stages_with(2) >= 4 ? 2 : 1;
+  tile.consumer_registers = tile.blocks_per_sm == 2 ? 96 : format == Format::fp8 ? 232 : 224;
   tile.stages = stages_with(tile.blocks_per_sm);
   tile.shared_bytes = fixed_bytes + tile.stages * tile.stage_bytes;
 

@@ -11,6 +11,7 @@ using core::DispatchProblem;
 
 constexpr int kGatherWarps = 4;
 constexpr int kSortWarps = 32;
+constexpr int kIdsAhead = 8;
 /// Up to here each pair can afford to look at all the others, which saves a launch.
 constexpr int kFewPairs = 1024;
 
@@ -19,31 +20,43 @@ __host__ __device__ unsigned pair_count(const DispatchProblem& problem) {
 }
 
 /// Skipped pairs, and those past the end, get an expert after all the real ones.
-__device__ int expert_of(const DispatchProblem& problem, unsigned pair) {
-  if (pair >= pair_count(problem)) return problem.experts;
-  const core::Array& ids = problem.ids;
-  const bool dense = ids.col_stride == 1 && ids.row_stride == problem.top_k;
-  const std::int64_t offset =
-      dense ? pair : ids.offset(0, pair / problem.top_k, pair % problem.top_k);
-  const std::int64_t id = ids.dtype == DType::i32
-                              ? static_cast<const std::int32_t*>(ids.data)[offset]
-                              : static_cast<const std::int64_t*>(ids.data)[offset];
-  return id >= 0 && id < problem.experts ? static_cast<int>(id) : problem.experts;
+__device__ int expert_of(const DispatchProblem& problem, unsigned pair, std::int64_t id) {
+  const bool counts = pair < pair_count(problem) && id >= 0 && id < problem.experts;
+  return counts ? static_cast<int>(id) : problem.experts;
 }
 
-/// Calls `visit(pair, expert)` for the warp's run of pairs, 32 at a time, with loads kept ahead.
+__device__ std::int64_t load_id(const DispatchProblem& problem, unsigned pair) {
+  const core::Array& ids = problem.ids;
+  const std::int64_t offset = ids.offset(0, pair / problem.top_k, pair % problem.top_k);
+  return ids.dtype == DType::i32 ? static_cast<const std::int32_t*>(ids.data)[offset]
+                                 : static_cast<const std::int64_t*>(ids.data)[offset];
+}
+
+/// Calls `visit(pair, expert)` for the warp's run of pairs, 32 at a time. Dense ids are loaded
+/// without a branch between them, so that their latencies overlap.
 template <class Visit>
 __device__ __forceinline__ void scan_pairs(const DispatchProblem& problem, unsigned begin,
                                            unsigned end, Visit visit) {
-  constexpr int kAhead = 4;
-  for (unsigned first = begin; first < end; first += 32 * kAhead) {
-    int experts[kAhead];
+  const auto scan = [&](auto load) {
+    for (unsigned first = begin + threadIdx.x % 32; first - threadIdx.x % 32 < end;
+         first += 32 * kIdsAhead) {
+      decltype(load(0)) ids[kIdsAhead];
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) {
-      experts[i] = expert_of(problem, first + 32 * i + threadIdx.x % 32);
+      for (int i = 0; i < kIdsAhead; ++i)
+        ids[i] = load(min(first + 32 * i, pair_count(problem) - 1));
+#pragma unroll
+      for (int i = 0; i < kIdsAhead; ++i) {
+        visit(first + 32 * i, expert_of(problem, first + 32 * i, ids[i]));
+      }
     }
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) visit(first + 32 * i + threadIdx.x % 32, experts[i]);
+  };
+  const core::Array& ids = problem.ids;
+  if (ids.col_stride != 1 || ids.row_stride != problem.top_k) {
+    scan([&](unsigned pair) { return load_id(problem, pair); });
+  } else if (ids.dtype == DType::i32) {
+    scan([&](unsigned pair) { return static_cast<const std::int32_t*>(ids.data)[pair]; });
+  } else {
+    scan([&](unsigned pair) { return static_cast<const std::int64_t*>(ids.data)[pair]; });
   }
 }
 
@@ -62,7 +75,8 @@ __global__ void __launch_bounds__(32 * kSortWarps) sort_kernel(const DispatchPro
   ptx::begin_small_kernel();
   const int warp = threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
-  const unsigned run = core::round_up(core::ceil_div(pair_count(problem), kSortWarps), 128);
+  const unsigned run =
+      core::round_up(core::ceil_div(pair_count(problem), kSortWarps), 32 * kIdsAhead);
   for (int expert = blockIdx.x; expert < problem.experts; expert += gridDim.x) {
     int lower = 0;
     int own = 0;
@@ -124,7 +138,7 @@ __global__ void __launch_bounds__(32 * kGatherWarps) gather_kernel(const Dispatc
       if (leads) problem.ends[task - pairs] = end;
       continue;
     }
-    const int expert = expert_of(problem, task);
+    const int expert = expert_of(problem, task, load_id(problem, task));
     const int row = kSorted ? problem.sorted_row[task] : count_before(problem, expert, task);
     const bool skipped = expert == problem.experts;
     __syncwarp();

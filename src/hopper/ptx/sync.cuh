@@ -57,14 +57,14 @@ class Barrier {
 
   __device__ void arrive() { static_cast<void>(cuda::ptx::mbarrier_arrive(&state_)); }
 
-  /// Each lane below `blocks` arrives at this barrier's twin in that block of the cluster. Unlike
-  /// cuda::ptx's form it has no cluster-wide fence, which handing back a buffer does not need.
-  __device__ void arrive_in_cluster(int lane, int blocks) {
+  /// Arrives at this barrier's twin in block `rank` of the cluster, if `active`. Unlike cuda::ptx's
+  /// form it has no cluster-wide fence, which handing back a buffer does not need.
+  __device__ void arrive_at(int rank, bool active) {
     asm volatile(
-        "{ .reg .pred p; .reg .b32 twin; setp.lt.s32 p, %1, %2;"
+        "{ .reg .pred p; .reg .b32 twin; setp.ne.s32 p, %2, 0;"
         "  mapa.shared::cluster.u32 twin, %0, %1;"
         "  @p mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(&state_)),
-        "r"(lane), "r"(blocks)
+        "r"(rank), "r"(int{active})
         : "memory");
   }
 
