@@ -24,7 +24,7 @@ make_environment() {
   local packages='import sysconfig; print(sysconfig.get_path("purelib"))'
   rm -rf "$scratch/env"
   "$python" -m venv --without-pip "$scratch/env"
-  "$python" -c 'import sys; print(*sys.path[1:], sep="\n")' \
+  "$python" -c 'import sys; print(*(p for p in sys.path if p.endswith("-packages")), sep="\n")' \
     >"$("$scratch/env/bin/python" -c "$packages")/borrowed.pth"
 }
 
