@@ -17,12 +17,22 @@ import nybl
 # What an H100 80GB HBM3 reaches at best: a plain read, and cuBLAS in BF16 and FP8.
 READ_BYTES_PER_SECOND = 3.15e12
 READ_START_SECONDS = 2.2e-6
+H100_NOMINAL_BYTES_PER_SECOND = 3.352e12
 FLOPS_16_BIT = 856e12
 FLOPS_8_BIT = 1526e12
 
 COLD_BYTES = 200e6
 SAMPLED_ROWS = 16
 BF16_GEMM_ERROR = 3e-3  # Rounding the result to BF16 alone gives 1.7e-3.
+
+
+def _read_bytes_per_second() -> float:
+    """The H100's rate, scaled by this card's memory clock and bus."""
+    if not torch.cuda.is_available():
+        return READ_BYTES_PER_SECOND
+    card = torch.cuda.get_device_properties(0)
+    nominal = 2e3 * card.memory_clock_rate * card.memory_bus_width / 8
+    return READ_BYTES_PER_SECOND * float(nominal) / H100_NOMINAL_BYTES_PER_SECOND
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,7 @@ class Work:
 
     @property
     def limit_us(self) -> float:
-        reading = READ_START_SECONDS + self.bytes / READ_BYTES_PER_SECOND
+        reading = READ_START_SECONDS + self.bytes / _read_bytes_per_second()
         return 1e6 * max(reading, self.flops / self.peak_flops)
 
     def error_of(self, result: Tensor) -> float:

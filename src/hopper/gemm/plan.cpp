@@ -23,6 +23,7 @@ constexpr double kOverlapLoss = 0.3;   // The share of the shorter of decoding a
 constexpr double kTileCycles = 730;
 constexpr double kHandoverCycles = 2400;
 constexpr double kClusterCycles = 900;
+constexpr double kLateStartCycles = 1500;  // Of a tile that cannot start beside the last kernel.
 constexpr double kClusterSlowdown = 1.0;
 constexpr double kSharedSmSlowdown = 1.5;  // Of a block beside another.
 constexpr double kLimitLoss = 0.45;  // The share of the shorter of DRAM and SM time that shows.
@@ -112,7 +113,8 @@ class Estimate {
     const double busy = full_waves * (full + full_after) + last + last_after;
     const double streaming = weight_bytes_ / kDramRate + (left > 0 ? last_after : full_after);
     return std::max(busy, streaming) + kLimitLoss * std::min(busy, streaming) +
-           (cluster_ != Cluster{} ? kClusterCycles : 0);
+           (cluster_ != Cluster{} ? kClusterCycles : 0) +
+           (tile_.blocks_per_sm == 1 ? kLateStartCycles : 0);
   }
 
  private:

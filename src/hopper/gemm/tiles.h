@@ -80,7 +80,7 @@ struct TileLayout {
 
 constexpr TileLayout tile_layout(Format format, Family family, int index) {
   constexpr int kSmBytes = 228 << 10, kReservedPerBlock = 1024, kBookkeepingBytes = 1024;
-  constexpr int kMaxStages = 12, kMaxSums = 128, kMaxSumsWhenSharing = 32;
+  constexpr int kMaxStages = 12, kMaxSums = 128;
 
   const TileShape shape = kTileShapes.at(index);
   TileLayout tile{};
@@ -106,7 +106,9 @@ constexpr TileLayout tile_layout(Format format, Family family, int index) {
                     kMaxStages);
   };
   const int sums = tile.slabs * shape.tokens / 2;
-  tile.blocks_per_sm = sums <= kMaxSumsWhenSharing && stages_with(2) >= 4 ? 2 : 1;
+  const int most_sums_to_share = tile.consumers == 1 && format != Format::mxfp4 ? 64 : 32;
+  const int fewest_stages = shape.chunks == 1 || format == Format::mxfp4 ? 4 : 3;
+  tile.blocks_per_sm = sums <= most_sums_to_share && stages_with(2) >= fewest_stages ? 2 : 1;
   tile.consumer_registers = tile.blocks_per_sm == 2 ? 96 : format == Format::fp8 ? 232 : 224;
   tile.stages = stages_with(tile.blocks_per_sm);
   tile.shared_bytes = fixed_bytes + tile.stages * tile.stage_bytes;
