@@ -2,13 +2,14 @@ option(NYBL_TRAP_ON_HANG "Make Hopper kernels trap at a barrier that waits too l
 
 add_library(nybl_hopper OBJECT
   backend.cpp list.cu product.cpp runtime.cpp
-  convert/fold.cu convert/pack.cu convert/quantize.cu
+  convert/fold.cu convert/pack.cu convert/quantize.cu convert/round.cu
   gemm/launch.cpp gemm/plan.cpp
   moe/combine.cu moe/dispatch.cu moe/route.cu)
 
 # Each format and family is a translation unit of its own, so that they compile side by side.
 foreach(kernels IN ITEMS mxfp4_linear mxfp4_gated bf16_linear bf16_gated bf16_list
-                         f16_linear f16_gated f16_list int8_linear fp8_linear fp8_gated)
+                         f16_linear f16_gated f16_list int8_linear fp8_linear
+                         w4a8_linear w4a8_gated)
   string(REPLACE "_" ", Family::" arguments "Format::${kernels}")
   file(CONFIGURE OUTPUT ${kernels}.cu CONTENT [[
 #include "hopper/gemm/instantiate.cuh"

@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include "core/problem.h"
 
@@ -62,6 +63,11 @@ __device__ __forceinline__ void widen_eight(uint4 bits, DType dtype, float (&val
     values[2 * i] = pair.x;
     values[2 * i + 1] = pair.y;
   }
+}
+
+__device__ __forceinline__ std::uint32_t to_e4m3(float a, float b, float c, float d) {
+  return __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3) |
+         std::uint32_t{__nv_cvt_float2_to_fp8x2({c, d}, __NV_SATFINITE, __NV_E4M3)} << 16;
 }
 
 /// Whether every row is dense and starts at a multiple of 16 bytes.

@@ -5,7 +5,9 @@
 #include <random>
 
 #include "core/arena.h"
+#include "core/mxfp4.h"
 #include "hopper/convert/convert.h"
+#include "hopper/fold_packed.h"
 #include "hopper/gemm/launch.h"
 
 namespace nybl::hopper {
@@ -31,35 +33,52 @@ const Matrix& weights(const GemmProblem& problem, int index) {
   return index == 0 ? problem.w : problem.up;
 }
 
-/// The 8-bit tiers that a product may use, if folding its weights pays.
-std::optional<TierRange> tiers_of(const GemmProblem& problem) {
+Format eight_bit_format(const GemmProblem& problem) {
+  return problem.x.dtype == DType::mxfp4 ? Format::fp8 : Format::w4a8;
+}
+
+/// MXFP4 on both sides is folded into the workspace.
+std::optional<TierRange> tiers_for_folding(const GemmProblem& problem) {
   // An INT8 product is at most 96², and a sum must stay within 31 bits.
   constexpr std::int64_t kMaxInt8K = 233'000;
   constexpr std::int64_t kMinFeatures = 256;
-  const Options& options = problem.options;
-  if (problem.w.dtype != DType::mxfp4 || options.batch_invariant || problem.k() == 0 ||
-      problem.n() < kMinFeatures) {
-    return std::nullopt;
-  }
-  const bool fast = options.precision == Precision::fast;
   // Unpacked weights take a pass through the workspace on the other path too.
   const std::int64_t min_rows = problem.w.storage == Storage::packed ? 768 : 256;
-  if (problem.m() < min_rows * problem.w.groups) return std::nullopt;
-  if (!offers(Format::fp8, family_of(problem), options.config)) return std::nullopt;
-
-  const Tier widest = fast ? Tier::fp8 : Tier::int8;
-  if (problem.x.dtype == DType::mxfp4) {
-    const Tier narrowest = problem.k() <= kMaxInt8K ? Tier::int8 : Tier::fp8;
-    return narrowest <= widest ? std::optional(TierRange{narrowest, widest}) : std::nullopt;
+  const Tier narrowest = problem.k() <= kMaxInt8K ? Tier::int8 : Tier::fp8;
+  const Tier widest = problem.options.precision == Precision::fast ? Tier::fp8 : Tier::int8;
+  if (problem.n() < kMinFeatures || problem.m() < min_rows * problem.w.groups ||
+      narrowest > widest) {
+    return std::nullopt;
   }
-  // Float activations need a pass of their own, and the extra launches need a product to hide in.
-  constexpr std::int64_t kMinRoundedFeatures = 1536;
-  constexpr double kMinRoundedWork = 2e10;
+  return TierRange{narrowest, widest};
+}
+
+/// Float activations need a pass of their own, and the extra launches need a product to hide in.
+std::optional<TierRange> tiers_for_rounding(const GemmProblem& problem) {
+  constexpr std::int64_t kMinRows = 256, kMinFeatures = 1536;
+  constexpr double kMinWork = 2e10;
+  // FP8 tensor cores drop addends far below the sum, and these kernels have no room for a second.
+  constexpr std::int64_t kMaxK = 16384;
   const std::int64_t features = problem.n() * matrix_count(problem);
-  const bool pays = features >= kMinRoundedFeatures && static_cast<double>(problem.m() * features) *
-                                                               static_cast<double>(problem.k()) >=
-                                                           kMinRoundedWork;
-  return fast && pays ? std::optional(TierRange{Tier::fp8, Tier::fp8}) : std::nullopt;
+  const double work =
+      static_cast<double>(problem.m() * features) * static_cast<double>(problem.k());
+  if (problem.options.precision != Precision::fast || problem.k() > kMaxK ||
+      problem.m() < kMinRows * problem.w.groups || features < kMinFeatures || work < kMinWork) {
+    return std::nullopt;
+  }
+  return TierRange{Tier::fp8, Tier::fp8, kTopLevel};
+}
+
+/// The 8-bit tiers that a product may use, if they pay.
+std::optional<TierRange> tiers_of(const GemmProblem& problem) {
+  if (problem.w.dtype != DType::mxfp4 || problem.options.batch_invariant || problem.k() == 0) {
+    return std::nullopt;
+  }
+  const auto tiers =
+      problem.x.dtype == DType::mxfp4 ? tiers_for_folding(problem) : tiers_for_rounding(problem);
+  const bool offered =
+      tiers && offers(eight_bit_format(problem), family_of(problem), problem.options.config);
+  return offered ? tiers : std::nullopt;
 }
 
 /// FP16 activations take twice their room as two BF16 terms, so a large product goes in two halves.
@@ -84,9 +103,12 @@ struct Scratch {
     split.sums = arena.take<float>(kPartialSumBytes / sizeof(float));
     split.flags = arena.take<std::uint64_t>(std::size_t{kMaxBlocks} * kFlagsPerBlock);
     if (has_tiers) take_factors(problem, arena);
+    const bool every_tier_packs = problem.x.dtype != DType::mxfp4;
+    if (every_tier_packs) take_patches(problem, arena);
     Arena shared = arena;
     if (has_tiers) take_folded(problem, shared);
-    if (problem.w.dtype == DType::mxfp4) take_wide(problem, arena);
+    take_wide(problem, arena);
+    if (!every_tier_packs) take_patches(problem, arena);
     bytes = std::max(arena.size(), shared.size());
   }
 
@@ -101,7 +123,7 @@ struct Scratch {
 
   void take_folded(const GemmProblem& problem, Arena& arena) {
     const std::int64_t row_bytes = padded_row(problem.k());
-    for (int i = 0; i <= matrix_count(problem); ++i) {
+    for (int i = kX; i <= (problem.x.dtype == DType::mxfp4 ? kW : kX); ++i) {
       const std::int64_t rows = i == kX ? problem.m() : problem.w.groups * problem.n();
       folded[i].values = arena.take<std::uint8_t>(rows * row_bytes);
       folded[i].row_bytes = row_bytes;
@@ -109,15 +131,19 @@ struct Scratch {
   }
 
   void take_wide(const GemmProblem& problem, Arena& arena) {
-    if (problem.x.dtype != DType::bf16) {
-      const std::int64_t row = core::round_up(problem.k(), 8);
-      const std::int64_t term = rows_per_pass(problem) * row;
-      const int terms = problem.x.dtype == DType::f16 ? 2 : 1;
-      wide_x = {arena.take<std::uint16_t>(terms * term), DType::bf16, term, row, 1};
-    }
+    if (problem.w.dtype != DType::mxfp4 || problem.x.dtype == DType::bf16) return;
+    const std::int64_t row = core::round_up(problem.k(), 8);
+    const std::int64_t term = rows_per_pass(problem) * row;
+    const int terms = problem.x.dtype == DType::f16 ? 2 : 1;
+    wide_x = {arena.take<std::uint16_t>(terms * term), DType::bf16, term, row, 1};
+  }
+
+  void take_patches(const GemmProblem& problem, Arena& arena) {
     for (int i = 0; i < matrix_count(problem); ++i) {
       const Matrix& w = weights(problem, i);
-      if (w.storage != Storage::packed) patches[i] = arena.take(packed_bytes(w));
+      if (w.dtype == DType::mxfp4 && w.storage != Storage::packed) {
+        patches[i] = arena.take(packed_bytes(w));
+      }
     }
   }
 
@@ -141,54 +167,61 @@ class Product {
         scratch_(problem, tiers_.has_value(), workspace) {}
 
   void run() const {
-    if (tiers_) run_8_bit(*tiers_);
-    run_16_bit({scratch_.found, Tier::bf16});
+    const TierGate widest{scratch_.found, Tier::bf16};
+    if (tiers_) find_tier_of_operands();
+    if (tiers_ && problem_.x.dtype == DType::mxfp4) {
+      run_folded();
+      pack_weights(widest);
+    } else {
+      pack_weights({});
+      if (tiers_) run_rounded();
+    }
+    run_16_bit(widest);
   }
 
  private:
   GroupsInUse groups_in_use() const { return {problem_.grouped ? problem_.ends : core::Array{}}; }
 
-  void run_8_bit(TierRange tiers) const {
-    const bool folds_x = problem_.x.dtype == DType::mxfp4;
-    const auto for_each_mxfp4 = [&](auto visit) {
-      if (folds_x) visit(problem_.x, scratch_.folded[kX], GroupsInUse{});
-      for (int i = 0; i < matrix_count(problem_); ++i) {
-        visit(weights(problem_, i), scratch_.folded[kW + i], groups_in_use());
-      }
-    };
+  void find_tier_of_operands() const {
     check(cudaMemsetAsync(scratch_.found, 0, sizeof(Tier), launcher_.stream()), "clear a flag");
-    for_each_mxfp4([&](const Matrix& q, const Folded& out, GroupsInUse groups) {
-      find_tier(q, out, groups, tiers, scratch_.found, launcher_);
-    });
-    for_each_mxfp4([&](const Matrix& q, const Folded& out, GroupsInUse groups) {
-      fold(q, out, groups, scratch_.found, launcher_);
-    });
-    if (!folds_x) {
-      round_to_fp8(problem_.x, scratch_.folded[kX], {scratch_.found, Tier::fp8}, launcher_);
+    if (problem_.x.dtype == DType::mxfp4) {
+      find_tier(problem_.x, scratch_.folded[kX], {}, *tiers_, scratch_.found, launcher_);
     }
+    for (int i = 0; i < matrix_count(problem_); ++i) {
+      find_tier(weights(problem_, i), scratch_.folded[kW + i], groups_in_use(), *tiers_,
+                scratch_.found, launcher_);
+    }
+  }
 
+  core::Array folded_input(int which) const {
+    const Folded& folded = scratch_.folded[which];
+    return {folded.values, DType::u8, problem_.n() * folded.row_bytes, folded.row_bytes, 1};
+  }
+
+  void run_folded() const {
+    fold(problem_.x, scratch_.folded[kX], {}, scratch_.found, launcher_);
+    fold(problem_.w, scratch_.folded[kW], groups_in_use(), scratch_.found, launcher_);
     GemmParams params = common_params();
-    // Beside the rounding of float activations, what the tensor cores drop does not show.
-    constexpr int kExactPromotionChunks = 16, kRoundedPromotionChunks = 128;
-    params.promotion_chunks = folds_x ? kExactPromotionChunks : kRoundedPromotionChunks;
-    for (int i = 0; i <= matrix_count(problem_); ++i) {
-      const Folded& folded = scratch_.folded[i];
-      params.inputs[i] = {folded.values, DType::u8, problem_.n() * folded.row_bytes,
-                          folded.row_bytes, 1};
-      (i == kX ? params.x_factors : params.w_factors[i - kW]) = folded.factors;
-    }
+    for (const int which : {kX, kW}) params.inputs[which] = folded_input(which);
     for (const Tier tier : {Tier::int8, Tier::fp8}) {
-      if (tier < tiers.first || tier > tiers.last) continue;
+      if (tier < tiers_->first || tier > tiers_->last) continue;
       params.gate = {scratch_.found, tier};
       launch(params, tier == Tier::int8 ? Format::int8 : Format::fp8, problem_.options.config);
     }
   }
 
+  void run_rounded() const {
+    GemmParams params = common_params();
+    params.gate = {scratch_.found, Tier::fp8};
+    round_to_fp8(problem_.x, scratch_.folded[kX], params.gate, launcher_);
+    params.inputs[kX] = folded_input(kX);
+    params.k = core::round_up(params.k, core::kBlockElements);  // A block's order is not that of k.
+    launch(params, Format::w4a8, problem_.options.config);
+  }
+
   void run_16_bit(TierGate gate) const {
     GemmParams params = common_params();
     params.gate = gate;
-    for (int i = 0; i < matrix_count(problem_); ++i) params.inputs[kW + i] = ready_weights(i, gate);
-
     const Format format = format_of(problem_.w);
     Config config = problem_.options.config;
     if (tiers_) config.tile_k.reset();  // It named an 8-bit tile.
@@ -214,14 +247,20 @@ class Product {
     }
   }
 
-  /// Packs MXFP4 weights that came unpacked, and describes them to the kernel.
-  core::Array ready_weights(int index, TierGate gate) const {
+  /// Those that came unpacked.
+  void pack_weights(TierGate gate) const {
+    for (int i = 0; i < matrix_count(problem_); ++i) {
+      if (scratch_.patches[i] == nullptr) continue;
+      pack_mxfp4(weights(problem_, i), scratch_.patches[i], groups_in_use(), gate, launcher_);
+    }
+  }
+
+  core::Array weight_input(int index) const {
     const Matrix& w = weights(problem_, index);
     const bool packed = w.storage == Storage::packed;
     if (w.dtype != DType::mxfp4) {
       return packed ? read_only(packed_16_bit_layout(w, w.values.data)) : w.values;
     }
-    if (!packed) pack_mxfp4(w, scratch_.patches[index], groups_in_use(), gate, launcher_);
     const PatchGrid grid(w.rows, w.cols);
     return {packed ? w.values.data : scratch_.patches[index], DType::u8, grid.offset(1, 0, 0),
             grid.offset(0, 1, 0), 1};
@@ -232,6 +271,11 @@ class Product {
     params.m = static_cast<int>(problem_.m());
     params.n = static_cast<int>(problem_.n());
     params.k = static_cast<int>(problem_.k());
+    params.x_factors = scratch_.folded[kX].factors;
+    for (int i = 0; i < matrix_count(problem_); ++i) {
+      params.inputs[kW + i] = weight_input(i);
+      params.w_factors[i] = scratch_.folded[kW + i].factors;
+    }
     params.groups = static_cast<int>(problem_.w.groups);
     if (problem_.grouped) params.ends = problem_.ends;
     params.zero_tail = problem_.grouped && problem_.zero_tail;
@@ -252,7 +296,7 @@ class Product {
                               problem_.options.batch_invariant, config, launcher_.sm_count()});
     if (params.chunks > 0) {
       map_activations(params, chosen.tile);
-      if (format != Format::mxfp4) map_weights(params);
+      if (!has_patches(format)) map_weights(params);
     }
     // An expert layer's second product starts only once its first has waited for the sort.
     const bool follows_experts = !problem_.zero_tail && !problem_.gated && problem_.k() > 0;
@@ -311,7 +355,7 @@ std::size_t packed_bytes(const Matrix& w) {
 std::vector<Config> product_configs(const GemmProblem& problem) {
   std::vector<Config> all = configs(format_of(problem.w), family_of(problem));
   if (tiers_of(problem)) {
-    for (const Config& config : configs(Format::fp8, family_of(problem))) {
+    for (const Config& config : configs(eight_bit_format(problem), family_of(problem))) {
       if (std::ranges::find(all, config) == all.end()) all.push_back(config);
     }
   }

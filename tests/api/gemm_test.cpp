@@ -55,7 +55,7 @@ TEST_P(Gemm, EveryConfigAtFastPrecision) {
 }
 
 TEST_P(Gemm, ProductsLargeEnoughForEightBitActivations) {
-  for (const auto& [x, low_scale] : {std::pair{bf16, 124}, {f16, 113}, {bf16, 112}}) {
+  for (const auto& [x, low_scale] : {std::pair{bf16, 124}, {f16, 116}, {bf16, 116}, {bf16, 115}}) {
     GemmCase test(
         device(),
         {.m = sized(100, 4100),
@@ -67,6 +67,27 @@ TEST_P(Gemm, ProductsLargeEnoughForEightBitActivations) {
          .row_step = 29});
     EXPECT_TRUE(test.passes(kFast));
     EXPECT_TRUE(test.passes());
+  }
+}
+
+TEST_P(Gemm, EightBitActivationsWithEveryTailAndTile) {
+  for (const std::int64_t tail : {2, 64, 82, 128}) {
+    GemmCase test(device(), {.m = sized(30, 2900),
+                             .n = sized(72, 1672),
+                             .k = sized(128, 4224) + tail,
+                             .x = {bf16, plain, {.transposed = tail == 82}},
+                             .w = {mxfp4, packed},
+                             .row_step = 97});
+    EXPECT_TRUE(test.passes(kFast));
+    for (const Config& config : test.configs()) {
+      const bool large = config.tile_m >= 128 && config.tile_n >= 128;
+      if (tail != 64 || !large || config.split_k.value_or(2) != 2) continue;
+      EXPECT_TRUE(test.passes({.precision = Precision::fast,
+                               .config = {.tile_m = config.tile_m,
+                                          .tile_n = config.tile_n,
+                                          .split_k = config.split_k,
+                                          .cluster = config.cluster}}));
+    }
   }
 }
 

@@ -65,6 +65,15 @@ TEST_P(Sanitize, EightBitTiers) {
   EXPECT_TRUE(wide.passes(kFast));
 }
 
+TEST_P(Sanitize, EightBitActivations) {
+  GemmCase test(device(), {.m = sized(20, 2056),
+                           .n = sized(40, 2312),
+                           .k = sized(160, 4258),
+                           .w = {mxfp4, packed},
+                           .row_step = 257});
+  EXPECT_TRUE(test.passes(kFast));
+}
+
 TEST_P(Sanitize, Conversions) {
   const TestTensor x(device(), bf16, {2, 19, 70});
   TestMatrix q(device(), {mxfp4}, {2, 19, 70});

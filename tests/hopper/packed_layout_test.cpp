@@ -6,6 +6,8 @@
 #include <cmath>
 #include <random>
 
+#include "hopper/fold_packed.h"
+
 namespace nybl::hopper {
 namespace {
 
@@ -35,6 +37,42 @@ TEST(PackedLayout, FourPairsShareAWordWithoutLoss) {
       word |= deposit_pair(pairs[p], p);
     }
     for (int p = 0; p < 4; ++p) ASSERT_EQ(extract_pair(word, p), pairs[p]);
+  }
+}
+
+double value_of_e4m3(std::uint32_t bits) {
+  const int exponent = static_cast<int>(bits >> 3 & 15);
+  const double magnitude =
+      exponent == 0 ? std::ldexp(bits & 7, -9) : std::ldexp(8 + (bits & 7), exponent - 10);
+  return (bits & 0x7F) == 0x7F ? std::nan("") : (bits & 0x80) != 0 ? -magnitude : magnitude;
+}
+
+TEST(FoldWord, GivesEachPlaceOfABlockItsValue) {
+  std::mt19937 random(7);
+  for (int trial = 0; trial < 1200; ++trial) {
+    const int level = trial % (kTopLevel + 1);
+    unsigned codes[32];
+    for (unsigned& code : codes) code = random() % 16;
+    for (int thread = 0; thread < 4; ++thread) {
+      std::uint32_t word = 0;
+      for (int p = 0; p < 4; ++p) {
+        const int k = 8 * p + 2 * thread;
+        word |= deposit_pair(pair_of_byte(codes[k] | codes[k + 1] << 4), p);
+      }
+      const EightBytes bytes = fold_word(word, level);
+      for (int i = 0; i < 8; ++i) {
+        const int place = i / 4 * 16 + 4 * thread + i % 4;
+        ASSERT_EQ(value_of_e4m3((i < 4 ? bytes.first : bytes.second) >> i % 4 * 8 & 0xFF),
+                  std::ldexp(value_of_code(codes[folded_k(place)]), level - kTopLevel + kHeadroom));
+      }
+    }
+  }
+}
+
+TEST(FoldWord, ZerosStayZerosAtAnyLevel) {
+  for (int level = -255; level <= 255; ++level) {
+    const EightBytes bytes = fold_word(0, level);
+    EXPECT_EQ(bytes.first | bytes.second, 0U);
   }
 }
 

@@ -9,7 +9,8 @@
 namespace nybl::hopper {
 namespace {
 
-constexpr Format kFormats[] = {Format::bf16, Format::f16, Format::mxfp4, Format::int8, Format::fp8};
+constexpr Format kFormats[] = {Format::bf16, Format::f16, Format::mxfp4,
+                               Format::int8, Format::fp8, Format::w4a8};
 
 Workload random_workload(std::mt19937& random, Format format, Family family) {
   const auto spread = [&](int bits) { return 1 + random() % (1U << random() % bits); };
@@ -65,7 +66,7 @@ TEST(Plan, HasTheStableConfigs) {
 
 TEST(Plan, AnEightBitConfigHasAFallback) {
   for (const Family family : {Family::linear, Family::gated}) {
-    for (Config config : configs(Format::fp8, family)) {
+    for (Config config : configs(Format::w4a8, family)) {
       config.tile_k.reset();
       EXPECT_TRUE(offers(Format::mxfp4, family, config));
     }

@@ -42,10 +42,14 @@ struct Folded {
   float* factors;
 };
 
+/// How far a block's scale may lie below its row's largest, for E4M3 to hold its values.
+inline constexpr int kFp8Span = 14;
+
 /// The narrowest and widest 8-bit tiers that a call may use. BF16 is always there behind them.
 struct TierRange {
   Tier first;
   Tier last;
+  int fp8_span = kFp8Span;
 };
 
 /// Raises `*found`, which starts at 0, to the tier that `q` needs, and notes its rows' factors.
@@ -56,6 +60,7 @@ void find_tier(const core::Matrix& q, const Folded& out, GroupsInUse groups, Tie
 void fold(const core::Matrix& q, const Folded& out, GroupsInUse groups, const Tier* found,
           const Launcher& launcher);
 
+/// Rounds 16-bit activations, for weights that `fold_word` folds.
 void round_to_fp8(const core::Matrix& x, const Folded& out, TierGate gate,
                   const Launcher& launcher);
 

@@ -3,17 +3,14 @@
 // A row's factor is 2^-6 of its largest scale, its top. What is left of a block's scale is then
 // folded into its codes: an E4M3 holds them exactly while that scale is at most 14 binades below
 // the top. An INT8 holds a quarter of the same number while it is at most 3 below.
-#include <cuda_fp8.h>
-
 #include "hopper/convert/blocks.cuh"
 #include "hopper/convert/convert.h"
+#include "hopper/fold_packed.h"
 
 namespace nybl::hopper {
 namespace {
 
 constexpr int kInt8Span = 3;
-constexpr int kFp8Span = 14;
-constexpr int kHeadroom = 6;
 /// Tops further than this from 1 could overflow or underflow between a sum's two factors.
 constexpr int kTopReach = 40;
 
@@ -26,7 +23,7 @@ struct ScaleRange {
     const Tier tier = span < 0                                  ? allowed.first  // Only zeros.
                       : abs(top - core::kScaleBias) > kTopReach ? Tier::bf16
                       : span <= kInt8Span                       ? allowed.first
-                      : span <= kFp8Span                        ? Tier::fp8
+                      : span <= allowed.fp8_span                ? Tier::fp8
                                                                 : Tier::bf16;
     return tier > allowed.last ? Tier::bf16 : tier;
   }
@@ -90,11 +87,6 @@ __global__ void __launch_bounds__(kSweepThreads) find_tier_kernel(const FindPara
   }
 }
 
-__device__ std::uint32_t to_e4m3(float a, float b, float c, float d) {
-  return __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3) |
-         std::uint32_t{__nv_cvt_float2_to_fp8x2({c, d}, __NV_SATFINITE, __NV_E4M3)} << 16;
-}
-
 /// The eight magnitudes, a byte each, for a block that is `depth` binades below its row's top.
 /// A block of zeros may lie anywhere, so the depth is clamped.
 __device__ uint2 magnitudes(Tier tier, int depth) {
@@ -111,9 +103,7 @@ __device__ uint2 magnitudes(Tier tier, int depth) {
 __device__ std::uint32_t fold_four(Tier tier, uint2 table, std::uint32_t codes) {
   // A selector with its top bit set gives the sign of the entry, and that is 0.
   const auto look_up = [&](std::uint32_t selectors) {
-    std::uint32_t bytes;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(table.x), "r"(table.y), "r"(selectors));
-    return bytes;
+    return pick_bytes(table.x, table.y, selectors);
   };
   constexpr std::uint32_t kSigns = 0x80808080U;
   const std::uint32_t negatives = look_up(codes ^ 0x8888U);
@@ -151,59 +141,6 @@ __global__ void __launch_bounds__(kSweepThreads) fold_kernel(const FoldParams pa
   });
 }
 
-constexpr int kRoundWarps = 8;
-
-struct RoundParams {
-  core::Matrix x;
-  Folded out;
-  TierGate gate;
-};
-
-/// A warp takes a row: one pass for its largest magnitude, and one, from the cache, to round.
-__global__ void __launch_bounds__(32 * kRoundWarps, 4) round_kernel(const RoundParams params) {
-  ptx::begin_small_kernel();
-  if (!params.gate.is_open()) return;
-  const core::Matrix& x = params.x;
-  const int lane = threadIdx.x % 32;
-  for (std::int64_t row = blockIdx.x * kRoundWarps + threadIdx.x / 32; row < x.rows;
-       row += gridDim.x * kRoundWarps) {
-    const auto for_each_eight = [&](auto visit) {
-      const auto* vectors = reinterpret_cast<const uint4*>(
-          static_cast<const std::uint16_t*>(x.values.data) + row * x.values.row_stride);
-      const int whole = has_vector_rows(x.values, 2) ? static_cast<int>(x.cols / 8) : 0;
-      float values[8];
-      int i = lane;
-#pragma unroll 4
-      for (; i < whole; i += 32) {
-        widen_eight(vectors[i], x.dtype, values);
-        visit(8 * i, values);
-      }
-#pragma unroll 1
-      for (std::int64_t col = std::int64_t{8} * i; col < x.cols; col += 8 * 32) {
-        load_eight(x.values, x.values.offset(0, row, col), x.cols - col, values);
-        visit(col, values);
-      }
-    };
-    std::uint32_t largest = 0;
-    for_each_eight([&](std::int64_t, const float(&values)[8]) {
-      for (const float value : values) largest = max(largest, __float_as_uint(value) & 0x7FFFFFFFU);
-    });
-    // A power of two puts the largest in [224, 448) and adds no rounding of its own. Inf and NaN
-    // have no place in that scale, so they spoil the row through its factor.
-    largest = __reduce_max_sync(ptx::kAllLanes, largest);
-    const int exponent = max(static_cast<int>((largest + 0x200000U) >> 23) - 8, 1);
-    const float inverse = __int_as_float((254 - exponent) << 23);
-    if (lane == 0) {
-      params.out.factors[row] = __int_as_float(largest >= 0x7F800000U ? ~0 : exponent << 23);
-    }
-    for_each_eight([&](std::int64_t col, const float(&v)[8]) {
-      *reinterpret_cast<uint2*>(params.out.values + row * params.out.row_bytes + col) = {
-          to_e4m3(v[0] * inverse, v[1] * inverse, v[2] * inverse, v[3] * inverse),
-          to_e4m3(v[4] * inverse, v[5] * inverse, v[6] * inverse, v[7] * inverse)};
-    });
-  }
-}
-
 }  // namespace
 
 void find_tier(const core::Matrix& q, const Folded& out, GroupsInUse groups, TierRange range,
@@ -217,12 +154,6 @@ void fold(const core::Matrix& q, const Folded& out, GroupsInUse groups, const Ti
           const Launcher& launcher) {
   const Sweep sweep = sweep_blocks(q);
   launcher.launch_tasks(fold_kernel, sweep.tasks, kSweepThreads, {sweep, q, out, groups, found});
-}
-
-void round_to_fp8(const core::Matrix& x, const Folded& out, TierGate gate,
-                  const Launcher& launcher) {
-  launcher.launch_tasks(round_kernel, core::ceil_div(x.rows, kRoundWarps), 32 * kRoundWarps,
-                        {x, out, gate});
 }
 
 }  // namespace nybl::hopper

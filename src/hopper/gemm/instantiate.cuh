@@ -10,6 +10,7 @@
 #include "hopper/gemm/operands_16bit.cuh"
 #include "hopper/gemm/operands_8bit.cuh"
 #include "hopper/gemm/operands_mxfp4.cuh"
+#include "hopper/gemm/operands_w4a8.cuh"
 #include "hopper/gemm/scheduler_groups.cuh"
 #include "hopper/gemm/scheduler_list.cuh"
 
@@ -20,7 +21,7 @@ template <class Tile>
 using AllOperands =
     std::tuple<Operands16Bit<Tile, ptx::MmaType::bf16>, Operands16Bit<Tile, ptx::MmaType::f16>,
                OperandsMxfp4<Tile>, Operands8Bit<Tile, ptx::MmaType::s8>,
-               Operands8Bit<Tile, ptx::MmaType::e4m3>>;
+               Operands8Bit<Tile, ptx::MmaType::e4m3>, OperandsW4a8<Tile>>;
 
 template <Format kFormat, Family kFamily, int kIndex>
 const void* kernel_if_any() {

@@ -26,7 +26,7 @@ const void* kernel_of(Family family, int tile_index) {
   if constexpr (kFormat == Format::bf16 || kFormat == Format::f16) {
     if (family == Family::list) return gemm_kernel<kFormat, Family::list>(tile_index);
   }
-  if constexpr (kFormat != Format::int8) {
+  if constexpr (kFormat != Format::int8 && kFormat != Format::fp8) {
     if (family == Family::gated) return gemm_kernel<kFormat, Family::gated>(tile_index);
   }
   return gemm_kernel<kFormat, Family::linear>(tile_index);
@@ -42,8 +42,10 @@ const void* kernel_of(Format format, Family family, int tile_index) {
       return kernel_of<Format::mxfp4>(family, tile_index);
     case Format::int8:
       return kernel_of<Format::int8>(family, tile_index);
-    default:
+    case Format::fp8:
       return kernel_of<Format::fp8>(family, tile_index);
+    default:
+      return kernel_of<Format::w4a8>(family, tile_index);
   }
 }
 

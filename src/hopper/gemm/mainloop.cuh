@@ -205,7 +205,7 @@ class Mainloop {
       }
 
       Epilogue epilogue(params_, work, seat_.afresh());
-      Operands operands(params_, seat_.afresh());
+      Operands operands(params_, work, seat_.afresh());
       typename Tile::Accumulators accumulators = {};
       pin<Tile::kTokens>(accumulators);
       choose_body(work, tokens, [&]<class Body>(Body) {

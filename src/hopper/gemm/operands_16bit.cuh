@@ -35,7 +35,7 @@ class Operands16Bit {
   static constexpr bool kAnyXRoute = true;
   static constexpr bool kAnyWRoute = true;
 
-  __device__ Operands16Bit(const GemmParams&, Seat) {}
+  __device__ Operands16Bit(const GemmParams&, const Work&, Seat) {}
 
   template <class Body, class Release>
   __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums,

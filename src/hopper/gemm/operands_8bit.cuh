@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hopper/gemm/operands_16bit.cuh"
+#include "hopper/gemm/row_factors.cuh"
 
 namespace nybl::hopper {
 
@@ -14,15 +15,15 @@ class Operands8Bit {
   static constexpr bool kAnyWRoute = false;
 
   // The consumers promote at different times, so that one of them keeps the tensor cores busy.
-  __device__ Operands8Bit(const GemmParams& params, Seat seat)
-      : params_(params), seat_(seat), until_promotion_(params.promotion_chunks >> seat.warpgroup) {}
+  __device__ Operands8Bit(const GemmParams& params, const Work&, Seat seat)
+      : params_(params), seat_(seat), until_promotion_(kPromotionChunks >> seat.warpgroup) {}
 
   template <class Body, class Release>
   __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums,
                                            const Stage<Tile>& stage, Release release_previous) {
     if (kPromotes && until_promotion_-- == 0) {
       promote<Body::kWidth>(sums);
-      until_promotion_ = params_.promotion_chunks - 1;
+      until_promotion_ = kPromotionChunks - 1;
     }
     multiply_from_shared<kType, Body>(sums, stage);
     release_previous();
@@ -32,39 +33,20 @@ class Operands8Bit {
   __device__ __forceinline__ void finish(typename Tile::Sums& sums, const Work& work) {
     if (work.group < 0) return;
     const Seat seat = seat_.afresh();
-    const Region& region = work.region;
     float w_factors[Tile::kSlabs][2];
 #pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      const float* factors =
-          params_.w_factors[Tile::matrix(slab)] + std::int64_t{work.group} * params_.n;
-      const int row = Tile::first_feature(seat_.warpgroup * Tile::kSlabs + slab) + seat.row();
-      w_factors[slab][0] = kUnit * factors[region.feature + min(row, region.features - 1)];
-      w_factors[slab][1] = kUnit * factors[region.feature + min(row + 8, region.features - 1)];
+    for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
+      w_factors[i / 2][i % 2] = kUnit * weight_factor<Tile>(params_, work, seat, i / 2, i % 2);
     }
-    // Each lane fetches one token in 32, and the lanes then trade: that takes far fewer registers.
-    float x_factors[Tile::kTokens / 32];
-#pragma unroll
-    for (int step = 0; step < Tile::kTokens / 32; ++step) {
-      x_factors[step] =
-          params_.x_factors[region.token + min(32 * step + seat.lane, region.tokens - 1)];
-    }
-#pragma unroll
-    for (int i = 0; i < Tile::kTokens / 2; ++i) {
-      const int token = i / 4 * 8 + i % 2;
-      const float x_factor =
-          __shfl_sync(ptx::kAllLanes, x_factors[token / 32], token % 32 + seat.lane % 4 * 2);
-#pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-        float& sum = sums[slab][i];
-        sum = kPromotes ? sum + promoted(slab, i) : __int2float_rn(__float_as_int(sum));
-        sum = sum * w_factors[slab][i / 2 % 2] * x_factor;
-      }
-    }
+    apply_factors<Tile>(sums, params_, work, seat, w_factors, [&](int slab, int i) {
+      const float sum = sums[slab][i];
+      return kPromotes ? sum + promoted(slab, i) : __int2float_rn(__float_as_int(sum));
+    });
   }
 
  private:
   static constexpr bool kPromotes = kType == ptx::MmaType::e4m3;
+  static constexpr int kPromotionChunks = 16;
   /// INT8 operands each hold a quarter of what their factors assume.
   static constexpr float kUnit = kPromotes ? 1 : 16;
 

@@ -3,40 +3,9 @@
 #pragma once
 
 #include "hopper/decode.cuh"
-#include "hopper/gemm/stage_loader.cuh"
+#include "hopper/gemm/patch_loader.cuh"
 
 namespace nybl::hopper {
-
-/// A slab's chunks are neighbouring patches, so they are one copy and need no tensor map.
-template <class Tile>
-struct PatchWeights {
-  static __device__ __forceinline__ int load(typename Tile::StageW& stage, int slab, const Input& w,
-                                             const StageLoad& load) {
-    const Sharing sharing = Sharing::of_weights(load.place);
-    if (sharing.is_mine(slab)) {
-      ptx::load_bytes(stage[slab], source(slab, w, load), bytes(load), load.full,
-                      sharing.receivers);
-    }
-    return bytes(load);
-  }
-
-  static __device__ __forceinline__ void prefetch(int slab, const Input& w, const StageLoad& load) {
-    ptx::prefetch_bytes(source(slab, w, load), bytes(load));
-  }
-
- private:
-  /// The array's rows are rows of patches, and its strides count bytes.
-  static __device__ const std::byte* source(int slab, const Input& w, const StageLoad& load) {
-    const unsigned feature = load.work.region.feature + Tile::first_feature(slab);
-    return static_cast<const std::byte*>(w.array.data) +
-           w.array.offset(load.weight_group, feature / kPatchSide, 0) +
-           std::int64_t{load.first_chunk >> load.log_x_terms} * kPatchBytes;
-  }
-
-  static __device__ int bytes(const StageLoad& load) {
-    return ((load.chunks + load.log_x_terms) >> load.log_x_terms) * kPatchBytes;
-  }
-};
 
 template <class Tile>
 class OperandsMxfp4 {
@@ -46,17 +15,17 @@ class OperandsMxfp4 {
   static constexpr bool kAnyXRoute = true;
   static constexpr bool kAnyWRoute = false;
 
-  __device__ OperandsMxfp4(const GemmParams& params, Seat seat)
+  __device__ OperandsMxfp4(const GemmParams& params, const Work&, Seat seat)
       : seat_(seat), log_x_terms_(params.log_x_terms) {}
 
   template <class Body, class Release>
   __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums,
                                            const Stage<Tile>& stage, Release release_previous) {
-    const Share first = load_share(stage, 0, 0);  // In flight while the scales are checked.
+    const PatchShare first = load_share(stage, 0, 0);  // In flight while the scales are checked.
     if (stage.chunks == Tile::kChunks && !has_large_scale(stage)) {
 #pragma unroll
       for (int i = 0; i < kPatches; ++i) {
-        const Share share = i == 0 ? first : load_share(stage, i / kSlabs, i % kSlabs);
+        const PatchShare share = i == 0 ? first : load_share(stage, i / kSlabs, i % kSlabs);
         multiply_patch<Body, false>(sums[i % kSlabs], share, stage.x_tile(i / kSlabs));
         if (i == 0) release_previous();
       }
@@ -79,16 +48,8 @@ class OperandsMxfp4 {
   static constexpr int kPatches = kSlabs * Tile::kChunks;
   static_assert(kPatches <= 4, "a warp checks four patches' scales with one load");
 
-  /// What one thread decodes of a patch.
-  struct Share {
-    uint4 codes;
-    std::uint32_t scales;
-  };
-
-  __device__ Share load_share(const Stage<Tile>& stage, int chunk, int slab) const {
-    const std::byte* patch = stage.slabs[slab][chunk >> log_x_terms_];
-    return {reinterpret_cast<const uint4*>(patch)[seat_.thread()],
-            reinterpret_cast<const std::uint32_t*>(patch + kPatchCodeBytes)[seat_.thread() / 4]};
+  __device__ PatchShare load_share(const Stage<Tile>& stage, int chunk, int slab) const {
+    return PatchShare::of(stage.slabs[slab][chunk >> log_x_terms_], seat_);
   }
 
   /// Every warp looks at all the scales, since a warpgroup must agree on its wgmmas.
@@ -104,8 +65,7 @@ class OperandsMxfp4 {
   /// one multiplication does it all; larger scales take two.
   template <bool kAnyScale>
   static __device__ __forceinline__ void decode_block(std::uint32_t (&fragments)[2][4],
-                                                      const Share& share, int block) {
-    const std::uint32_t words[] = {share.codes.x, share.codes.y, share.codes.z, share.codes.w};
+                                                      const PatchShare& share, int block) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int index = 2 * block + half;
@@ -114,7 +74,7 @@ class OperandsMxfp4 {
                     : __byte_perm(share.scales + 0x7E7E7E7EU, 0, 0x4040 + 0x0101 * index) << 7;
 #pragma unroll
       for (int p = 0; p < 4; ++p) {
-        const std::uint32_t pair = extract_pair(words[index], p);
+        const std::uint32_t pair = extract_pair(share.word(index), p);
         std::uint32_t& fragment = fragments[p / 2][p % 2 * 2 + half];
         fragment = multiply_pairs(kAnyScale ? normalize_pair(pair) : pair, factor);
         ptx::pin(fragment);
@@ -127,7 +87,8 @@ class OperandsMxfp4 {
   /// once.
   template <class Body, bool kAnyScale>
   static __device__ __forceinline__ void multiply_patch(std::uint32_t (&sums)[Tile::kTokens / 2],
-                                                        const Share& share, std::uint64_t x_tile) {
+                                                        const PatchShare& share,
+                                                        std::uint64_t x_tile) {
     constexpr int kBatch = Tile::kTokens <= 64 && kPatches > 1 && !kAnyScale ? 2 : 1;
 #pragma unroll
     for (int first = 0; first < 2; first += kBatch) {

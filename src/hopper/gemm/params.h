@@ -82,7 +82,6 @@ struct GemmParams {
 
   const float* x_factors = nullptr;  ///< For 8-bit operands: [m], and [groups][n] twice.
   const float* w_factors[2] = {};
-  int promotion_chunks = 0;  ///< How often FP8 sums are put aside.
   core::Array biases[2];
   Activation activation{};
   core::MutableArray out{};

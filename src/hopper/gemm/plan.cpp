@@ -18,6 +18,7 @@ constexpr double kStoreRate = 65;
 constexpr double kShortestStage = 350;
 constexpr double kDecodingStage = 170;  // Added to every stage that is decoded.
 constexpr double kDecodingPatch = 135;
+constexpr double kFoldingChunk = 240;
 constexpr double kLoneConsumer = 1.8;  // Decoding by one warpgroup, over that by two.
 constexpr double kOverlapLoss = 0.3;   // The share of the shorter of decoding and wgmma that shows.
 constexpr double kTileCycles = 730;
@@ -139,8 +140,10 @@ class Estimate {
   /// For one chunk. Narrow wgmmas wait on shared memory, or on decoding.
   double multiply_cycles(double width) const {
     const double tensor_cores = 2 * width;
-    if (work_.format != Format::mxfp4) return slabs_ * std::max(tensor_cores, 72 + 1.15 * width);
-    const double decoding = kDecodingPatch * (tile_.consumers == 1 ? kLoneConsumer : 1);
+    if (!has_patches(work_.format)) return slabs_ * std::max(tensor_cores, 72 + 1.15 * width);
+    const double decoding = work_.format == Format::w4a8
+                                ? kFoldingChunk
+                                : kDecodingPatch * (tile_.consumers == 1 ? kLoneConsumer : 1);
     const double patch =
         std::max(tensor_cores, decoding) + kOverlapLoss * std::min(tensor_cores, decoding);
     return slabs_ * patch + kDecodingStage / tile_.chunks;

@@ -9,8 +9,9 @@
 
 namespace nybl::hopper {
 
-/// What the kernel's stages hold. `mxfp4` is packed weights against BF16 activations.
-enum class Format : std::uint8_t { bf16, f16, mxfp4, int8, fp8 };
+/// What the kernel's stages hold. `mxfp4` is packed weights against BF16 activations, and
+/// `w4a8` the same against FP8.
+enum class Format : std::uint8_t { bf16, f16, mxfp4, int8, fp8, w4a8 };
 
 /// A scheduler and an epilogue.
 enum class Family : std::uint8_t { linear, gated, list };
@@ -23,7 +24,10 @@ inline constexpr int kWarpgroupThreads = 128;
 /// Activations are loaded, and outputs stored, this many tokens at a time.
 inline constexpr int kTokenStep = 32;
 
-constexpr bool is_8_bit(Format format) { return format == Format::int8 || format == Format::fp8; }
+constexpr bool is_8_bit(Format format) { return format >= Format::int8; }
+constexpr bool has_patches(Format format) {
+  return format == Format::mxfp4 || format == Format::w4a8;
+}
 constexpr int chunk_elements(Format format) { return is_8_bit(format) ? 128 : 64; }
 
 struct TileShape {
@@ -93,8 +97,9 @@ constexpr TileLayout tile_layout(Format format, Family family, int index) {
   tile.threads = (tile.consumers + 1) * kWarpgroupThreads;
   tile.token_step = std::min(shape.tokens, kTokenStep);
   // With more than five loops that decode, ptxas serialises their wgmmas.
-  tile.width_step = format == Format::mxfp4 && shape.tokens > 128 ? 64 : 32;
-  tile.slab_bytes = format == Format::mxfp4 ? kPatchBytes : kSlabRows * kChunkBytes;
+  tile.width_step = has_patches(format) && shape.tokens > 128 ? 64 : 32;
+  tile.slab_bytes = has_patches(format) ? kPatchBytes * chunk_elements(format) / kPatchSide
+                                        : kSlabRows * kChunkBytes;
   tile.stage_bytes =
       shape.chunks * (shape.tokens * kChunkBytes + tile.consumers * tile.slabs * tile.slab_bytes);
   tile.staging_bytes = tile.token_step * kSlabRows * int{sizeof(float)};

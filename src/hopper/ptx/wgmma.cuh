@@ -64,6 +64,12 @@ inline constexpr char kFlags<MmaType::e4m3, false, false>[] = "1,1,1";
 template <>
 inline constexpr char kFlags<MmaType::s8, false, false>[] = "1";
 
+// The same where A is in registers.
+template <MmaType kType, bool kB>
+inline constexpr char kRegisterFlags[] = {'1', ',', '1', ',', '1', ',', '0' + kB, 0};
+template <>
+inline constexpr char kRegisterFlags<MmaType::e4m3, false>[] = "1,1,1";
+
 }  // namespace spelling
 
 /// Sum i of a thread is at row 16·warp + lane/4 + 8·(i/2%2), column 8·(i/4) + 2·(lane%4) + i%2.
@@ -112,9 +118,10 @@ struct Mma;
         std::uint32_t (&sums)[kSums], const std::uint32_t (&a)[4], std::uint64_t b_tile) {       \
       asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "%" #types                         \
                    " {" NYBL_NAMES_##width "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b   \
-                   ", 1, 1, 1, %" #flags ";"                                                     \
+                   ", %" #flags ";"                                                              \
                    : NYBL_SUMS_##width                                                           \
-                   : "C"(spelling::kTypes<kType>), "n"(int{kMnMajorB}), "l"(b_tile), "r"(a[0]),  \
+                   : "C"(spelling::kTypes<kType>),                                               \
+                     "C"(spelling::kRegisterFlags<kType, kMnMajorB>), "l"(b_tile), "r"(a[0]),    \
                      "r"(a[1]), "r"(a[2]), "r"(a[3]));                                           \
     }                                                                                            \
   };

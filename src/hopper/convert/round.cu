@@ -1,0 +1,128 @@
+// Rounds float activations to E4M3, with one factor a row, in the order of `folded_k`.
+#include "hopper/convert/convert.h"
+#include "hopper/element.cuh"
+#include "hopper/fold_packed.h"
+#include "hopper/ptx/sync.cuh"
+
+namespace nybl::hopper {
+namespace {
+
+constexpr int kRowThreads = 128;
+/// A thread keeps this many sixteens in registers. The rest of a longer row is read twice.
+constexpr int kKept = 2;
+
+struct RoundParams {
+  core::Matrix x;
+  Folded out;
+  TierGate gate;
+};
+
+/// Half a block of a row. Elements past the row's end are 0.
+struct Sixteen {
+  uint4 halves[2] = {};
+
+  Sixteen() = default;
+
+  __device__ __forceinline__ Sixteen(const core::Matrix& x, std::int64_t row, int first) {
+    const auto* source =
+        static_cast<const std::uint16_t*>(x.values.data) + x.values.offset(0, row, first);
+    if (first + 16 <= x.cols && has_vector_rows(x.values, 2)) {
+      halves[0] = reinterpret_cast<const uint4*>(source)[0];
+      halves[1] = reinterpret_cast<const uint4*>(source)[1];
+    } else if (first < x.cols) {
+      const auto pair = [&](int i) {
+        const auto at = [&](int j) {
+          return first + j < x.cols ? source[j * x.values.col_stride] : 0U;
+        };
+        return at(i) | at(i + 1) << 16;
+      };
+      halves[0] = {pair(0), pair(2), pair(4), pair(6)};
+      halves[1] = {pair(8), pair(10), pair(12), pair(14)};
+    }
+  }
+
+  /// Magnitudes order as their bits do, with NaN on top.
+  __device__ std::uint32_t largest_pair(std::uint32_t so_far) const {
+    for (const uint4& half : halves) {
+      for (const std::uint32_t pair : {half.x, half.y, half.z, half.w}) {
+        so_far = __vmaxu2(so_far, pair & 0x7FFF7FFFU);
+      }
+    }
+    return so_far;
+  }
+
+  template <int kPlace>
+  __device__ __forceinline__ uint4 rounded(DType dtype, float inverse) const {
+    float values[2][8];
+    widen_eight(halves[0], dtype, values[0]);
+    widen_eight(halves[1], dtype, values[1]);
+    const auto four = [&](int first) {
+      const auto at = [&](int i) {
+        const int k = folded_k(kPlace + first + i) - kPlace;
+        return values[k / 8][k % 8] * inverse;
+      };
+      return to_e4m3(at(0), at(1), at(2), at(3));
+    };
+    return {four(0), four(4), four(8), four(12)};
+  }
+};
+
+__device__ std::uint32_t largest_in_block(std::uint32_t value) {
+  __shared__ std::uint32_t of_warp[kRowThreads / 32];
+  value = __reduce_max_sync(ptx::kAllLanes, value);
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  for (const std::uint32_t other : of_warp) value = max(value, other);
+  return value;
+}
+
+__global__ void __launch_bounds__(kRowThreads, 8) round_kernel(const RoundParams params) {
+  ptx::begin_small_kernel();
+  if (!params.gate.is_open()) return;
+  const core::Matrix& x = params.x;
+  constexpr int kStride = 16 * kRowThreads;
+  const int first = 16 * static_cast<int>(threadIdx.x);
+  const int cols = static_cast<int>(params.out.row_bytes);
+  for (std::int64_t row = blockIdx.x; row < x.rows; row += gridDim.x) {
+    Sixteen kept[kKept];
+#pragma unroll
+    for (int i = 0; i < kKept; ++i) kept[i] = {x, row, first + i * kStride};
+    std::uint32_t pair = 0;
+#pragma unroll 1
+    for (int col = first + kKept * kStride; col < cols; col += kStride) {
+      pair = Sixteen(x, row, col).largest_pair(pair);
+    }
+    for (const Sixteen& sixteen : kept) pair = sixteen.largest_pair(pair);
+    const std::uint32_t largest =
+        __float_as_uint(widen_pair(largest_in_block(max(pair >> 16, pair & 0xFFFF)), x.dtype).x);
+
+    // A power of two puts the largest in [224, 448) and adds no rounding of its own. Inf and NaN
+    // have no place in that scale, so they spoil the row through its factor.
+    const int exponent = max(static_cast<int>((largest + 0x200000U) >> 23) - 8, 1);
+    const float inverse = __int_as_float((254 - exponent) << 23);
+    if (threadIdx.x == 0) {
+      params.out.factors[row] = __int_as_float(largest >= 0x7F800000U ? ~0 : exponent << 23);
+    }
+    const auto store = [&](const Sixteen& sixteen, int col) {
+      *reinterpret_cast<uint4*>(params.out.values + row * cols + col) =
+          threadIdx.x % 2 == 0 ? sixteen.rounded<0>(x.dtype, inverse)
+                               : sixteen.rounded<16>(x.dtype, inverse);
+    };
+#pragma unroll
+    for (int i = 0; i < kKept; ++i) {
+      if (first + i * kStride < cols) store(kept[i], first + i * kStride);
+    }
+#pragma unroll 1
+    for (int col = first + kKept * kStride; col < cols; col += kStride) store({x, row, col}, col);
+  }
+}
+
+}  // namespace
+
+void round_to_fp8(const core::Matrix& x, const Folded& out, TierGate gate,
+                  const Launcher& launcher) {
+  launcher.launch_tasks(round_kernel, x.rows, kRowThreads, {x, out, gate});
+}
+
+}  // namespace nybl::hopper

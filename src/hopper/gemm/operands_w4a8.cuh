@@ -1,0 +1,89 @@
+// Packed MXFP4 weights against activations rounded to FP8. Each thread folds its share of the
+// weights into wgmma's A registers, so there is no 8-bit copy of them.
+#pragma once
+
+#include "hopper/fold_packed.h"
+#include "hopper/gemm/patch_loader.cuh"
+#include "hopper/gemm/row_factors.cuh"
+
+namespace nybl::hopper {
+
+template <class Tile>
+class OperandsW4a8 {
+ public:
+  using Activations = SwizzledActivations<Tile, 128>;
+  using Weights = PatchWeights<Tile>;
+  static constexpr bool kAnyXRoute = false;
+  static constexpr bool kAnyWRoute = false;
+
+  __device__ __forceinline__ OperandsW4a8(const GemmParams& params, const Work& work, Seat seat)
+      : params_(params), seat_(seat), k_left_(params.k - work.first_chunk * 2 * kPatchSide) {
+    if (work.group < 0) return;
+#pragma unroll
+    for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
+      const float factor = weight_factor<Tile>(params, work, seat, i / 2, i % 2);
+      to_level_[i / 2][i % 2] = kLevelOfFactor - (__float_as_int(factor) >> 23);
+    }
+  }
+
+  template <class Body, class Release>
+  __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums,
+                                           const Stage<Tile>& stage, Release release_previous) {
+    // Past the row's end the activations are 0, but stale bytes could fold to NaN.
+    const int second_patch = k_left_ > kPatchSide ? kPatchBytes : 0;
+    k_left_ -= 2 * kPatchSide;
+    const auto load_share = [&](int i) {
+      return PatchShare::of(stage.slabs[i / 2][0] + i % 2 * second_patch, seat_);
+    };
+    PatchShare next = load_share(0);
+#pragma unroll
+    for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
+      const int slab = i / 2;
+      const int patch = i % 2;
+      const PatchShare share = next;
+      if (i + 1 < 2 * Tile::kSlabs) next = load_share(i + 1);
+      std::uint32_t fragments[2][4];
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        const std::uint32_t level =
+            __dp4a(share.scales, 1U << 8 * index, to_level_[slab][index % 2]);
+        const EightBytes bytes = fold_word(share.word(index), level);
+        ptx::pin(fragments[index / 2][index % 2] = bytes.first);
+        ptx::pin(fragments[index / 2][index % 2 + 2] = bytes.second);
+      }
+      ptx::mma_fence();
+#pragma unroll
+      for (int block = 0; block < 2; ++block) {
+        ptx::Mma<Body::kWidth>::template from_registers<ptx::MmaType::e4m3, false>(
+            sums[slab], fragments[block],
+            ptx::advance_k<false>(stage.x_tile(0), 2 * patch + block));
+      }
+      ptx::mma_commit();
+      ptx::mma_wait<1>();
+      // Any earlier, and ptxas serialises the wgmmas.
+      if (i == Tile::kSlabs - 1) release_previous();
+    }
+  }
+
+  __device__ __forceinline__ void finish(typename Tile::Sums& sums, const Work& work) {
+    if (work.group < 0) return;
+    float w_factors[Tile::kSlabs][2];
+#pragma unroll
+    for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
+      w_factors[i / 2][i % 2] = __uint_as_float((kLevelOfFactor - to_level_[i / 2][i % 2]) << 23);
+    }
+    apply_factors<Tile>(sums, params_, work, seat_.afresh(), w_factors,
+                        [&](int slab, int i) { return sums[slab][i]; });
+  }
+
+ private:
+  static_assert(Tile::kChunks == 1);
+  static constexpr int kLevelOfFactor = kTopLevel - kHeadroom;
+
+  const GemmParams& params_;
+  Seat seat_;
+  int k_left_;
+  std::uint32_t to_level_[Tile::kSlabs][2] = {};  ///< What to add to a scale byte of each row.
+};
+
+}  // namespace nybl::hopper
