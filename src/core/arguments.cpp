@@ -267,14 +267,14 @@ void Arguments::expect_no_overlap() {
 }
 
 Call Arguments::finish(const Context& context, std::size_t workspace_bytes) {
-  const Buffer workspace = buffer("workspace", context.workspace, workspace_bytes);
-  expect_no_overlap();
   const Backend& chosen = backend();
   try {
     chosen.check_device(device_);
   } catch (const Error& error) {
     fail(first_.value_or("device"), "a usable device", concat(device_, " (", error.what(), ")"));
   }
+  const Buffer workspace = buffer("workspace", context.workspace, workspace_bytes);
+  expect_no_overlap();
   return {device_, context.stream, workspace};
 }
 

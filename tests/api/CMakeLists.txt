@@ -4,6 +4,7 @@ add_executable(nybl_api_tests
   sanitize_test.cpp scales_test.cpp tuning_test.cpp)
 target_link_libraries(nybl_api_tests PRIVATE nybl_test_support GTest::gtest_main)
 
-add_test(NAME api_cpu COMMAND nybl_api_tests --gtest_filter=-*/cuda --gtest_brief=1)
+# tests/cpu runs */cpu, once for each instruction set.
+add_test(NAME api COMMAND nybl_api_tests --gtest_filter=-*/cuda:*/cpu --gtest_brief=1)
 add_test(NAME api_cuda COMMAND nybl_api_tests --gtest_filter=*/cuda --gtest_brief=1)
 set_tests_properties(api_cuda PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION "PASSED  . 0 tests")

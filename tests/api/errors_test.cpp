@@ -262,9 +262,10 @@ TEST(Devices, OneThatIsMissingIsAnErrorAndNeverACopy) {
   std::array<float, 2> data{};
   for (const DeviceType type : {DeviceType::cuda, DeviceType::rocm, static_cast<DeviceType>(7)}) {
     const Device device{type, 99};
-    const MutableTensor in(&data[0], bf16, device, {1, 1});
+    const Tensor byte(&data[0], u8, device, {1, 1});
+    const MXFP4 in{byte, byte};  // Which every back end multiplies.
     const GemmArgs args{in, in, {&data[1], f32, device, {1, 1}}};
-    EXPECT_TRUE(fails_with([&] { gemm(args, {}); }, {"gemm: x: ", "device", ":99"}));
+    EXPECT_TRUE(fails_with([&] { gemm(args, {}); }, {"gemm: x", "device", ":99"}));
   }
 }
 

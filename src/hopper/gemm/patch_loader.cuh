@@ -21,16 +21,13 @@ struct PatchShare {
   }
 };
 
-/// A slab's chunks are neighbouring patches, so they are one copy and need no tensor map.
+/// A slab's chunks are neighbouring patches, so they are one copy and need no tensor map. They
+/// are so few bytes that a cluster gains nothing by sharing them.
 template <class Tile>
 struct PatchWeights {
   static __device__ __forceinline__ int load(typename Tile::StageW& stage, int slab, const Input& w,
                                              const StageLoad& load) {
-    const Sharing sharing = Sharing::of_weights(load.place);
-    if (sharing.is_mine(slab)) {
-      ptx::load_bytes(stage[slab], source(slab, w, load), bytes(w, load), load.full,
-                      sharing.receivers);
-    }
+    ptx::load_bytes(stage[slab], source(slab, w, load), bytes(w, load), load.full);
     return bytes(w, load);
   }
 

@@ -132,7 +132,8 @@ class Estimate {
     widths_ += tiles * width;
     sm_cycles_ += tiles * std::max({multiply_cycles(width), (w_bytes + x_bytes) / kSmRate,
                                     kShortestStage / tile_.chunks});
-    l2_bytes_ += tiles * (w_bytes * cluster_.n + x_bytes * cluster_.m);
+    l2_bytes_ += tiles * (w_bytes * cluster_.n * (has_patches(work_.format) ? cluster_.m : 1) +
+                          x_bytes * cluster_.m);
     weight_bytes_ += count * static_cast<double>(core::ceil_div(work_.features, kSlabRows)) *
                      tile_.matrices * tile_.slab_bytes * work_.chunks;
   }

@@ -23,13 +23,9 @@ __device__ __forceinline__ void load_box(void* target, const void* map,
 }
 
 __device__ __forceinline__ void load_bytes(void* target, const void* source, std::uint32_t bytes,
-                                           Barrier& full, std::uint16_t receivers) {
+                                           Barrier& full) {
   using namespace cuda::ptx;
-  if (receivers == 0) {
-    cp_async_bulk(space_cluster, space_global, target, source, bytes, full.handle());
-  } else {
-    cp_async_bulk(space_cluster, space_global, target, source, bytes, full.handle(), receivers);
-  }
+  cp_async_bulk(space_cluster, space_global, target, source, bytes, full.handle());
 }
 
 __device__ __forceinline__ void prefetch_box(const void* map, const std::int32_t (&corner)[3]) {
