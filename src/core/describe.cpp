@@ -89,6 +89,7 @@ FeedForwardProblem feed_forward(Arguments& check, const Matrix& x, const FeedFor
   check.expect_shape("the hidden activations", {x.rows, gated.n()}, 2, {{"M"}, hidden});
 
   GemmProblem down = both;
+  down.follows_gated = gated.n() > 0;
   down.x.cols = gated.n();
   down.w = check.matrix("down", ffn.down, {gated.w.dtype}, {experts, {model, hidden}});
   down.bias = bias(check, "down_bias", ffn.down_bias, experts, model);

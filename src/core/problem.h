@@ -68,6 +68,8 @@ struct GemmProblem {
   Matrix up{};  ///< The type and shape of `w`, but its own storage and strides.
   Array up_bias{};
   Activation activation{};
+  /// Whether the call before on this stream is the gated product that writes `x`.
+  bool follows_gated = false;
 
   /// The config may be partial, and then agrees with at least one of the back end's.
   Options options{};

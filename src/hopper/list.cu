@@ -23,7 +23,7 @@ constexpr int kLargeUpload = 320;  // Arguments may take up to 32 KiB.
 
 template <int kCapacity>
 __global__ void upload_kernel(const __grid_constant__ Upload<kCapacity> upload) {
-  ptx::begin_small_kernel();
+  ptx::begin_small_kernel(upload.count);
   constexpr int kWords = sizeof(DeviceListProblem) / sizeof(int);
   for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < upload.count * kWords;
        i += gridDim.x * blockDim.x) {

@@ -292,19 +292,39 @@ class Product {
     const Family family = family_of(problem_);
     params.chunks = static_cast<int>(core::ceil_div(problem_.k(), chunk_elements(format)))
                     << params.log_x_terms;
-    const Plan chosen = plan({format, family, params.m, params.n, params.chunks, params.groups,
-                              problem_.options.batch_invariant, config, launcher_.sm_count()});
+    Workload work{format,
+                  family,
+                  params.m,
+                  params.n,
+                  params.chunks,
+                  params.groups,
+                  problem_.options.batch_invariant,
+                  config,
+                  launcher_.sm_count()};
+    work.follows_large_blocks = follows_large_blocks(work);
+    const Plan chosen = plan(work);
     if (params.chunks > 0) {
       map_activations(params, chosen.tile);
       if (!has_patches(format)) map_weights(params);
     }
     // An expert layer's second product starts only once its first has waited for the sort.
-    const bool follows_experts = !problem_.zero_tail && !problem_.gated && problem_.k() > 0;
-    params.schedules_early = !problem_.grouped || follows_experts;
-    const bool prefetches = !tiers_ && scratch_.patches[0] == nullptr &&
-                            params.w_route != Route::by_hand && params.chunks > 0;
+    params.schedules_early = !problem_.grouped || problem_.follows_gated;
+    params.prefetches_maps =
+        params.chunks > 0 && params.x_route != Route::by_hand && params.w_route != Route::by_hand;
+    const bool prefetches = params.prefetches_maps && params.schedules_early && !tiers_ &&
+                            scratch_.patches[0] == nullptr;
     params.prefetch = prefetches ? chosen.prefetch_chunks : 0;
     launch_gemm(params, format, family, chosen, launcher_);
+  }
+
+  /// A guess, since the gated product may have had another type or Config.
+  bool follows_large_blocks(Workload work) const {
+    if (!problem_.follows_gated || tiers_) return false;
+    work.family = Family::gated;
+    work.features = problem_.k();
+    work.chunks = static_cast<int>(core::ceil_div(problem_.n(), chunk_elements(work.format)));
+    if (!offers(work.format, work.family, work.wanted)) work.wanted = {};
+    return plan(work).tile.blocks_per_sm == 1;
   }
 
   void map_activations(GemmParams& params, const TileLayout& tile) const {

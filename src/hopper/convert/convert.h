@@ -42,7 +42,8 @@ struct Folded {
   float* factors;
 };
 
-/// How far a block's scale may lie below its row's largest, for E4M3 to hold its values.
+/// How far a block's scale may lie below its row's largest, for each type to hold its values.
+inline constexpr int kInt8Span = 3;
 inline constexpr int kFp8Span = 14;
 
 /// The narrowest and widest 8-bit tiers that a call may use. BF16 is always there behind them.

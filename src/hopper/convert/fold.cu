@@ -10,83 +10,6 @@
 namespace nybl::hopper {
 namespace {
 
-constexpr int kInt8Span = 3;
-/// Tops further than this from 1 could overflow or underflow between a sum's two factors.
-constexpr int kTopReach = 40;
-
-struct ScaleRange {
-  int bottom = core::kNanScale;
-  int top = 0;
-
-  __device__ Tier tier(TierRange allowed) const {
-    const int span = top - bottom;
-    const Tier tier = span < 0                                  ? allowed.first  // Only zeros.
-                      : abs(top - core::kScaleBias) > kTopReach ? Tier::bf16
-                      : span <= kInt8Span                       ? allowed.first
-                      : span <= allowed.fp8_span                ? Tier::fp8
-                                                                : Tier::bf16;
-    return tier > allowed.last ? Tier::bf16 : tier;
-  }
-};
-
-struct FindParams {
-  Sweep sweep;  ///< One task for each band of rows.
-  core::Matrix q;
-  Folded out;
-  GroupsInUse groups;
-  TierRange allowed;
-  Tier* found;
-};
-
-/// The whole thread block measures its 16 rows, and each thread learns its own row's range.
-template <bool kSkipZeros>
-__device__ ScaleRange measure(const core::Matrix& q, std::int64_t group, std::int64_t row) {
-  __shared__ int2 parts[kSweepSide][kSweepSide + 1];
-  ScaleRange range;
-  const std::int64_t blocks = row < q.rows ? blocks_in_row(q) : 0;
-#pragma unroll 4
-  for (std::int64_t block = sweep_column(); block < blocks; block += kSweepSide) {
-    const int scale = load_scale(q, {group, row, block});
-    if (kSkipZeros && load_codes(q, {group, row, block}).is_zero() && scale != core::kNanScale) {
-      continue;
-    }
-    range = {min(range.bottom, scale), max(range.top, scale)};
-  }
-  parts[sweep_row()][sweep_column()] = {range.bottom, range.top};
-  __syncthreads();
-  for (int column = 0; column < kSweepSide; ++column) {
-    const int2 part = parts[sweep_row()][column];
-    range = {min(range.bottom, part.x), max(range.top, part.y)};
-  }
-  return range;
-}
-
-__global__ void __launch_bounds__(kSweepThreads) find_tier_kernel(const FindParams params) {
-  ptx::begin_small_kernel();
-  const auto raise_to = [&](Tier tier) {
-    if (tier > *params.found)
-      atomicMax(reinterpret_cast<int*>(params.found), static_cast<int>(tier));
-  };
-  // Even if no group has rows, the tier must be one that the host has launched.
-  if (blockIdx.x == 0 && threadIdx.x == 0) raise_to(params.allowed.first);
-  const Sweep& sweep = params.sweep;
-  for (std::uint32_t task = blockIdx.x; task < sweep.tasks; task += gridDim.x) {
-    const std::int64_t group = task / sweep.down;
-    const std::int64_t row = std::int64_t{task % sweep.down} * kSweepSide + sweep_row();
-    if (!params.groups.contains(group)) continue;
-    // The codes are 16 times the bytes, and only matter if the scales alone do not fit.
-    ScaleRange range = measure<false>(params.q, group, row);
-    if (__syncthreads_or(range.tier(params.allowed) == Tier::bf16)) {
-      range = measure<true>(params.q, group, row);
-      __syncthreads();
-    }
-    if (sweep_column() != 0 || row >= sweep.rows) continue;
-    const int top = range.top < range.bottom ? core::kScaleBias : range.top;
-    params.out.factors[group * sweep.rows + row] = __int_as_float((top - kHeadroom) << 23);
-    raise_to(range.tier(params.allowed));
-  }
-}
-
 /// The eight magnitudes, a byte each, for a block that is `depth` binades below its row's top.
 /// A block of zeros may lie anywhere, so the depth is clamped.
 __device__ uint2 magnitudes(Tier tier, int depth) {
@@ -120,7 +43,7 @@ struct FoldParams {
 };
 
 __global__ void __launch_bounds__(kSweepThreads) fold_kernel(const FoldParams params) {
-  ptx::begin_small_kernel();
+  ptx::begin_small_kernel(params);
   const Tier tier = *params.found;
   if (tier == Tier::bf16) return;
   params.sweep.for_each([&](BlockIndex at) {
@@ -142,13 +65,6 @@ __global__ void __launch_bounds__(kSweepThreads) fold_kernel(const FoldParams pa
 }
 
 }  // namespace
-
-void find_tier(const core::Matrix& q, const Folded& out, GroupsInUse groups, TierRange range,
-               Tier* found, const Launcher& launcher) {
-  const Sweep sweep(q.groups, q.rows, 1);
-  launcher.launch_tasks(find_tier_kernel, sweep.tasks, kSweepThreads,
-                        {sweep, q, out, groups, range, found});
-}
 
 void fold(const core::Matrix& q, const Folded& out, GroupsInUse groups, const Tier* found,
           const Launcher& launcher) {

@@ -14,7 +14,7 @@ struct PackParams {
 };
 
 __global__ void __launch_bounds__(kSweepThreads) pack_kernel(const PackParams params) {
-  ptx::begin_small_kernel();
+  ptx::begin_small_kernel(params);
   if (!params.gate.is_open()) return;
   params.sweep.for_each([&](BlockIndex cell) {
     if (!params.groups.contains(cell.group)) return;
@@ -50,7 +50,7 @@ struct UnpackParams {
 };
 
 __global__ void __launch_bounds__(kSweepThreads) unpack_kernel(const UnpackParams params) {
-  ptx::begin_small_kernel();
+  ptx::begin_small_kernel(params);
   params.sweep.for_each([&](BlockIndex at) {
     store_block(params.out, params.packed.cols, at, load_codes(params.packed, at),
                 load_scale(params.packed, at));
@@ -66,7 +66,7 @@ struct CopyParams {
 
 /// Moves bits, not values, so that even a NaN's payload survives.
 __global__ void __launch_bounds__(kSweepThreads) copy_kernel(const CopyParams params) {
-  ptx::begin_small_kernel();
+  ptx::begin_small_kernel(params);
   const core::Array& from = params.from.values;
   params.sweep.for_each([&](BlockIndex at) {
     const std::int64_t col = at.block * 8;
@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kSweepThreads) copy_kernel(const CopyParams pa
 }
 
 __global__ void __launch_bounds__(kSweepThreads) split_kernel(const CopyParams params) {
-  ptx::begin_small_kernel();
+  ptx::begin_small_kernel(params);
   if (!params.gate.is_open()) return;
   const core::Array& from = params.from.values;
   params.sweep.for_each([&](BlockIndex at) {

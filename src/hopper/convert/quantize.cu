@@ -13,7 +13,7 @@ struct QuantizeParams {
 };
 
 __global__ void __launch_bounds__(kSweepThreads) quantize_kernel(const QuantizeParams params) {
-  ptx::begin_small_kernel();
+  ptx::begin_small_kernel(params);
   params.sweep.for_each([&](BlockIndex at) {
     const core::Array& x = params.x.values;
     float values[4][8];
@@ -44,7 +44,7 @@ struct DequantizeParams {
 };
 
 __global__ void __launch_bounds__(kSweepThreads) dequantize_kernel(const DequantizeParams params) {
-  ptx::begin_small_kernel();
+  ptx::begin_small_kernel(params);
   if (!params.gate.is_open()) return;
   params.sweep.for_each([&](BlockIndex at) {
     const Codes codes = load_codes(params.q, at);

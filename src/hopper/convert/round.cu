@@ -78,7 +78,7 @@ __device__ std::uint32_t largest_in_block(std::uint32_t value) {
 }
 
 __global__ void __launch_bounds__(kRowThreads, 8) round_kernel(const RoundParams params) {
-  ptx::begin_small_kernel();
+  ptx::begin_small_kernel(params);
   if (!params.gate.is_open()) return;
   const core::Matrix& x = params.x;
   constexpr int kStride = 16 * kRowThreads;

@@ -1,6 +1,8 @@
 // What an output is, given its sums. An epilogue is made before the K loop, which hides its loads.
 #pragma once
 
+#include <numbers>
+
 #include "hopper/element.cuh"
 #include "hopper/gemm/work.cuh"
 
@@ -77,10 +79,19 @@ class SwigluEpilogue : public Biases<Tile> {
     const float limit = activation_.limit;
     const float gate = at_most(this->biased(sums, 0, i), limit);
     const float up = -at_most(-at_most(this->biased(sums, 1, i), limit), limit);
-    return __fdividef(gate, 1 + __expf(-activation_.alpha * gate)) * (up + activation_.up_offset);
+    return gate * sigmoid(gate) * (up + activation_.up_offset);
   }
 
  private:
+  /// Subnormals are flushed, which halves the instructions. Beside 1 they are lost anyway.
+  __device__ float sigmoid(float gate) const {
+    float value = gate * (activation_.alpha * -std::numbers::log2e_v<float>);
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+    value += 1;
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+  }
+
   /// Unlike fminf, it keeps a NaN.
   static __device__ float at_most(float value, float limit) {
     float result;

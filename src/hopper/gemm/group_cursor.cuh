@@ -26,9 +26,25 @@ class GroupCursor {
   __device__ __forceinline__ void advance(int lane, TilesOf tiles_of) {
     first_group_ += 32;
     const std::uint32_t tiles = tiles_of(first_group_ + lane);
-    end_ = seen_ + warp_scan(tiles, lane, [](std::uint32_t a, std::uint32_t b) { return a + b; });
+    end_ = seen_ + running_total(tiles, lane);
     begin_ = end_ - tiles;
     seen_ = __shfl_sync(ptx::kAllLanes, end_, 31);
+  }
+
+  /// Puts the groups in view in falling order of a small `key`.
+  __device__ __forceinline__ void sort(int lane, int key) {
+    const std::uint32_t tiles = end_ - begin_;
+    std::uint32_t placed = __reduce_min_sync(ptx::kAllLanes, begin_);
+    if (tiles == 0) key = -1;
+#pragma unroll 1
+    for (int top; (top = __reduce_max_sync(ptx::kAllLanes, key)) >= 0;) {
+      const std::uint32_t end = placed + running_total(key == top ? tiles : 0, lane);
+      placed = __shfl_sync(ptx::kAllLanes, end, 31);
+      if (key != top) continue;
+      begin_ = end - tiles;
+      end_ = end;
+      key = -1;
+    }
   }
 
   __device__ bool has_seen_all(int groups) const { return first_group_ + 32 >= groups; }
@@ -37,7 +53,7 @@ class GroupCursor {
 
   /// The lane whose group holds `tile`, which must be in view.
   __device__ int lane_of(std::uint32_t tile) const {
-    return __popc(__ballot_sync(ptx::kAllLanes, end_ <= tile));
+    return __ffs(__ballot_sync(ptx::kAllLanes, begin_ <= tile && tile < end_)) - 1;
   }
 
   __device__ std::uint32_t first_tile(int lane) const {
@@ -45,6 +61,10 @@ class GroupCursor {
   }
 
  private:
+  static __device__ std::uint32_t running_total(std::uint32_t tiles, int lane) {
+    return warp_scan(tiles, lane, [](std::uint32_t a, std::uint32_t b) { return a + b; });
+  }
+
   int first_group_ = -32;
   std::uint32_t begin_ = 0;
   std::uint32_t end_ = 0;

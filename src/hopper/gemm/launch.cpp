@@ -84,10 +84,11 @@ void launch_gemm(GemmParams& params, Format format, Family family, const Plan& p
   params.log_cluster_m = plan.cluster.m / 2;
   params.log_cluster_n = plan.cluster.n / 2;
   params.split = plan.split;
+  params.starts_next_early = plan.starts_next_early;
 
   int workers = std::min(launcher.sm_count(), kMaxSms) * plan.blocks_per_sm / cluster;
   Launcher::Shape shape{static_cast<unsigned>(workers * cluster),
-                        static_cast<unsigned>(plan.tile.threads), plan.tile.shared_bytes, cluster};
+                        static_cast<unsigned>(plan.tile.threads), plan.shared_bytes, cluster};
   if (cluster > 1) workers = std::min(workers, launcher.resident_clusters(kernel, shape));
   // A split needs a worker for each piece, even on a slice of a GPU that cannot run them at once.
   shape.blocks = std::max(workers, plan.split.pieces) * cluster;

@@ -5,9 +5,12 @@
 // It computes outᵀ = w·xᵀ, so tokens lie along wgmma's N, which comes in small steps.
 #pragma once
 
+#include <type_traits>
+
 #include "hopper/gemm/partial_sums.cuh"
 #include "hopper/gemm/stage_loader.cuh"
 #include "hopper/gemm/store.cuh"
+#include "hopper/gemm/tagged_sums.cuh"
 #include "hopper/ptx/wgmma.cuh"
 
 namespace nybl::hopper {
@@ -59,7 +62,7 @@ class Mainloop {
       if (!params_.gate.is_open()) return;
     }
     if (threadIdx.x < Tile::kStages) {
-      shared_.full[threadIdx.x].init(4);
+      shared_.full[threadIdx.x].init(1);
       shared_.empty[threadIdx.x].init(4 * Tile::kConsumers * (32 + cluster_size() - 1));
       ptx::publish_to_async_proxy();
     }
@@ -80,25 +83,32 @@ class Mainloop {
  private:
   using Activations = typename Operands::Activations;
   using Weights = typename Operands::Weights;
+  using Handover = std::conditional_t<Tile::kTokens == 16, TaggedSums<Tile>, PartialSums<Tile>>;
 
   static constexpr bool kMovesRegisters = Tile::kConsumers == 2;
   static constexpr int kConsumerRegisters = Tile::kLayout.consumer_registers;
   static constexpr int kProducerRegisters =
       (Tile::kBlocksPerSm == 1 ? 3 * 168 : 3 * 80) - 2 * kConsumerRegisters;
 
-  __device__ int cluster_size() const { return cluster_place(params_).size(); }
+  __device__ int cluster_size() const { return cluster_place<Tile>(params_).size(); }
 
-  // ---- The producer. One warp could not issue a stage's copies in time, so four share them. ----
+  // ---- The producer. One warp could not issue the copies in time, so four take turns. ----
+
+  __device__ bool is_my_turn() const { return ring_.stage % 4 == seat_.warp; }
 
   __device__ __forceinline__ void produce() {
+    if (params_.prefetches_maps && seat_.warp <= Tile::kMatrices && ptx::elect_one_lane()) {
+      if (seat_.warp == kX || Operands::kMapsWeights) ptx::prefetch_map(&params_.maps[seat_.warp]);
+    }
     // Scheduling takes about a microsecond, so it comes before the wait where it reads no input.
     if (!params_.schedules_early) ptx::wait_for_previous_kernel();
     Scheduler scheduler(params_, shared_.scheduler, seat_);
     bool is_first = true;
     for (Work work; scheduler.next(work); is_first = false) {
-      if (is_first && params_.schedules_early) {
+      if (is_first) {
         prefetch(scheduler, work);
         ptx::wait_for_previous_kernel();
+        if (params_.starts_next_early) ptx::let_next_kernel_start();
       }
       if (work.x_route == Route::by_hand || work.w_route == Route::by_hand) {
         load_work<true>(scheduler, work);
@@ -109,82 +119,63 @@ class Mainloop {
 
     ptx::wait_for_previous_kernel();  // A block without work has not waited yet.
     ptx::let_next_kernel_start();
+    if (!is_my_turn()) return;
     shared_.empty[ring_.stage].wait(ring_.lap ^ 1);
     if (ptx::elect_one_lane()) {
-      if (seat_.warp == 0) shared_.works[ring_.stage].chunks = kNoMoreWork;
+      shared_.works[ring_.stage].chunks = kNoMoreWork;
       shared_.full[ring_.stage].arrive();
     }
   }
 
-  __device__ StageLoad stage_load(const Work& work, int done) const {
+  __device__ StageLoad stage_load(const Scheduler& scheduler, const Work& work, int done) const {
     return {work,
+            {scheduler.input(kX), scheduler.input(kW), scheduler.input(kW + Tile::kMatrices - 1)},
             Scheduler::weight_group(work),
             work.first_chunk + done,
             min(work.chunks - done, Tile::kChunks),
             params_.log_x_terms,
-            cluster_place(params_),
+            cluster_place<Tile>(params_),
             shared_.full[ring_.stage]};
-  }
-
-  /// A warp loads at most one slab. The first warps have more activations to load, so they get none
-  /// if there are few.
-  __device__ int my_slab() const { return 3 - seat_.warp; }
-
-  static __device__ bool has_slab(const Work& work, int slab) {
-    return slab < Tile::kAllSlabs && Tile::first_feature(slab) < work.region.features;
   }
 
   template <bool kSomeByHand>
   __device__ __forceinline__ void load_work(const Scheduler& scheduler, const Work& work) {
-    const bool x_by_hand = kSomeByHand && work.x_route == Route::by_hand;
-    const bool w_by_hand = kSomeByHand && work.w_route == Route::by_hand;
-    const bool loads_x = work.chunks > 0 && !x_by_hand;
-    const bool loads_w = work.chunks > 0 && !w_by_hand && has_slab(work, my_slab());
-    const Input x = scheduler.input(kX);
-    const Input w = scheduler.input(kW + Tile::matrix(my_slab()));
-    int done = 0;
+    const bool loads_x = work.chunks > 0 && !(kSomeByHand && work.x_route == Route::by_hand);
+    const bool loads_w = work.chunks > 0 && !(kSomeByHand && work.w_route == Route::by_hand);
 #pragma unroll 1
-    do {
-      const StageLoad load = stage_load(work, done);
-      shared_.empty[ring_.stage].wait(ring_.lap ^ 1);
-      if constexpr (kSomeByHand) copy_by_hand(scheduler, load);
-      if (ptx::elect_one_lane()) {
+    for (int done = 0; done < max(work.chunks, 1); done += Tile::kChunks, ring_.advance()) {
+      if (!kSomeByHand && !is_my_turn()) continue;
+      const StageLoad load = stage_load(scheduler, work, done);
+      if (is_my_turn()) shared_.empty[ring_.stage].wait(ring_.lap ^ 1);
+      if (kSomeByHand && work.chunks > 0) copy_by_hand(load);
+      if (is_my_turn() && ptx::elect_one_lane()) {
         int bytes = 0;
-        if (loads_w) bytes += Weights::load(shared_.w[ring_.stage], my_slab(), w, load);
-        if (loads_x) bytes += Activations::load(shared_.x[ring_.stage], seat_.warp, x, load);
-        if (done == 0 && seat_.warp == 0) shared_.works[ring_.stage] = work;
+        if (loads_w) bytes += Weights::load(shared_.w[ring_.stage], load);
+        if (loads_x) bytes += Activations::load(shared_.x[ring_.stage], load);
+        if (done == 0) shared_.works[ring_.stage] = work;
         load.full.arrive_expecting(bytes);
       }
       __syncwarp();
-      ring_.advance();
-      done += Tile::kChunks;
-    } while (done < work.chunks);
+    }
   }
 
-  __device__ __forceinline__ void copy_by_hand(const Scheduler& scheduler, const StageLoad& load) {
+  __device__ __forceinline__ void copy_by_hand(const StageLoad& load) {
+    ptx::sync_warpgroup(seat_.warpgroup);
     if (Operands::kAnyXRoute && load.work.x_route == Route::by_hand) {
-      Activations::copy(shared_.x[ring_.stage], scheduler.input(kX), load, seat_);
+      Activations::copy(shared_.x[ring_.stage], load, seat_);
     }
     if constexpr (Operands::kAnyWRoute) {
-#pragma unroll 1
-      for (int slab = 0; load.work.w_route == Route::by_hand && has_slab(load.work, slab); ++slab) {
-        Weights::copy(shared_.w[ring_.stage], slab, scheduler.input(kW + Tile::matrix(slab)), load,
-                      seat_);
-      }
+      if (load.work.w_route == Route::by_hand) Weights::copy(shared_.w[ring_.stage], load, seat_);
     }
     ptx::publish_to_async_proxy();
-    __syncwarp();
+    ptx::sync_warpgroup(seat_.warpgroup);
   }
 
   /// The previous kernel may still be writing the weights, but L2 is coherent.
   __device__ __forceinline__ void prefetch(const Scheduler& scheduler, const Work& work) {
-    if (params_.prefetch > 0 && has_slab(work, my_slab()) && ptx::elect_one_lane()) {
-      if (work.x_route != Route::by_hand) ptx::prefetch_map(scheduler.input(kX).map);
-      const Input w = scheduler.input(kW + Tile::matrix(my_slab()));
-#pragma unroll 1
-      for (int done = 0; done < min(work.chunks, params_.prefetch); done += Tile::kChunks) {
-        Weights::prefetch(my_slab(), w, stage_load(work, done));
-      }
+    const int done = seat_.warp * Tile::kChunks;
+    if (done < min(work.chunks, params_.prefetch) && ptx::elect_one_lane()) {
+      Weights::prefetch(stage_load(scheduler, work, done));
     }
     __syncwarp();
   }
@@ -192,6 +183,11 @@ class Mainloop {
   // ---- The consumers. They touch memory only after a stage is full, and so after the wait. ----
 
   __device__ __forceinline__ void consume() {
+    ptx::warm_constants(params_, sizeof(params_.maps));
+    const ClusterPlace place = cluster_place<Tile>(params_);
+    if (seat_.lane > 0 && seat_.lane < place.size()) {
+      peer_empty_ = shared_.empty[0].twin_in(place.rank ^ seat_.lane);
+    }
     while (true) {
       shared_.full[ring_.stage].wait(ring_.lap);
       const Work work = shared_.works[ring_.stage].uniform();
@@ -227,7 +223,7 @@ class Mainloop {
       }
       operands.finish(sums, work);
 
-      const PartialSums<Tile> partial_sums(params_, seat_.afresh());
+      const Handover partial_sums(params_, seat_.afresh());
       if (Scheduler::kCanSplit && work.helpers == kHelper) {
         partial_sums.send(sums, work);
         continue;
@@ -263,12 +259,12 @@ class Mainloop {
   /// Every thread arrives here. Other blocks of the cluster write this stage too, and hear from
   /// one lane of each warp.
   __device__ __forceinline__ void release(int stage, bool held) {
-    if (!held) return;
-    shared_.empty[stage].arrive();
-    if (cluster_size() == 1) return;
-    __syncwarp();
-    const int peer = cluster_place(params_).rank ^ seat_.lane;
-    shared_.empty[stage].arrive_at(peer, seat_.lane > 0 && seat_.lane < cluster_size());
+    shared_.empty[stage].arrive_if(held);
+    if constexpr (Tile::kHasClusters) {
+      __syncwarp();
+      ptx::Barrier::arrive_at_twin_if(peer_empty_ + stage * sizeof(ptx::Barrier),
+                                      held && peer_empty_ != 0);
+    }
   }
 
   /// Runs the narrowest loop that covers the tokens. Transposed operands get fewer widths.
@@ -313,6 +309,7 @@ class Mainloop {
   Shared& shared_;
   Seat seat_;
   RingPosition<Tile::kStages> ring_;
+  std::uint32_t peer_empty_ = 0;  ///< The first "empty" barrier of the block that this lane tells.
 };
 
 template <class Tile, class Operands, class Scheduler, class Epilogue>

@@ -9,22 +9,18 @@ namespace nybl::hopper {
 template <ptx::MmaType kType, class Body, class Tile>
 __device__ __forceinline__ void multiply_from_shared(typename Tile::Accumulators& sums,
                                                      const Stage<Tile>& stage) {
-#pragma unroll 1
-  for (int chunk = 0; chunk < stage.chunks; ++chunk) {
-    ptx::mma_fence();
+  ptx::mma_fence();
+#pragma unroll
+  for (int i = 0; i < 4 * Tile::kChunks; ++i) {
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      const std::uint64_t w_tile = ptx::describe_tile(stage.slabs[slab][chunk]);
-#pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        ptx::Mma<Body::kWidth>::template from_shared<kType, Body::kMnMajorW, Body::kMnMajorX>(
-            sums[slab], ptx::advance_k<Body::kMnMajorW>(w_tile, step),
-            ptx::advance_k<Body::kMnMajorX>(stage.x_tile(chunk), step));
-      }
+      ptx::Mma<Body::kWidth>::template from_shared<kType, Body::kMnMajorW, Body::kMnMajorX>(
+          sums[slab], ptx::advance_k<Body::kMnMajorW>(stage.w_tile(slab, i / 4), i % 4),
+          ptx::advance_k<Body::kMnMajorX>(stage.x_tile(i / 4), i % 4));
     }
-    ptx::mma_commit();
-    ptx::mma_wait<1>();
   }
+  ptx::mma_commit();
+  ptx::mma_wait<1>();
 }
 
 template <class Tile, ptx::MmaType kType>
@@ -32,6 +28,7 @@ class Operands16Bit {
  public:
   using Activations = SwizzledActivations<Tile, 64>;
   using Weights = SwizzledWeights<Tile, 64>;
+  static constexpr bool kMapsWeights = true;
   static constexpr bool kAnyXRoute = true;
   static constexpr bool kAnyWRoute = true;
 

@@ -11,6 +11,7 @@ class Operands8Bit {
  public:
   using Activations = SwizzledActivations<Tile, 128>;
   using Weights = SwizzledWeights<Tile, 128>;
+  static constexpr bool kMapsWeights = true;
   static constexpr bool kAnyXRoute = false;
   static constexpr bool kAnyWRoute = false;
 

@@ -12,21 +12,22 @@ class OperandsMxfp4 {
  public:
   using Activations = SwizzledActivations<Tile, 64>;
   using Weights = PatchWeights<Tile>;
+  static constexpr bool kMapsWeights = false;
   static constexpr bool kAnyXRoute = true;
   static constexpr bool kAnyWRoute = false;
 
-  __device__ OperandsMxfp4(const GemmParams& params, const Work&, Seat seat)
-      : seat_(seat), log_x_terms_(params.log_x_terms) {}
+  __device__ OperandsMxfp4(const GemmParams&, const Work&, Seat seat) : seat_(seat) {}
 
   template <class Body, class Release>
   __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums,
                                            const Stage<Tile>& stage, Release release_previous) {
-    const PatchShare first = load_share(stage, 0, 0);  // In flight while the scales are checked.
-    if (stage.chunks == Tile::kChunks && !has_large_scale(stage)) {
+    PatchShare share = load_share(stage, 0, 0);  // In flight while the scales are checked.
+    if (!has_large_scale(stage) && stage.chunks == Tile::kChunks) {
 #pragma unroll
       for (int i = 0; i < kPatches; ++i) {
-        const PatchShare share = i == 0 ? first : load_share(stage, i / kSlabs, i % kSlabs);
-        multiply_patch<Body, false>(sums[i % kSlabs], share, stage.x_tile(i / kSlabs));
+        multiply_patch<Body, false>(sums[i % kSlabs], share, stage.x_tile(i / kSlabs), [&] {
+          if (i + 1 < kPatches) share = load_share(stage, (i + 1) / kSlabs, (i + 1) % kSlabs);
+        });
         if (i == 0) release_previous();
       }
       return;
@@ -35,9 +36,11 @@ class OperandsMxfp4 {
     for (int chunk = 0; chunk < stage.chunks; ++chunk) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        multiply_patch<Body, true>(sums[slab], load_share(stage, chunk, slab), stage.x_tile(chunk));
+        multiply_patch<Body, true>(sums[slab], load_share(stage, chunk, slab), stage.x_tile(chunk),
+                                   [] {});
       }
     }
+    if (kIsCramped) ptx::mma_wait<0>();
     release_previous();
   }
 
@@ -46,18 +49,21 @@ class OperandsMxfp4 {
  private:
   static constexpr int kSlabs = Tile::kSlabs;
   static constexpr int kPatches = kSlabs * Tile::kChunks;
+  /// These tiles are so short of registers that ptxas would serialise their wgmmas, if the slow
+  /// loop left any in flight, or if two slabs' sums met an early load.
+  static constexpr bool kIsCramped = Tile::kBlocksPerSm == 2 && kPatches == 4;
+  static constexpr bool kLoadsEarly = !kIsCramped || kSlabs == 1;
   static_assert(kPatches <= 4, "a warp checks four patches' scales with one load");
 
   __device__ PatchShare load_share(const Stage<Tile>& stage, int chunk, int slab) const {
-    return PatchShare::of(stage.slabs[slab][chunk >> log_x_terms_], seat_);
+    return PatchShare::of(stage.slabs[slab][chunk], seat_);
   }
 
   /// Every warp looks at all the scales, since a warpgroup must agree on its wgmmas.
   __device__ bool has_large_scale(const Stage<Tile>& stage) const {
-    const int patch = seat_.lane / 8 % kPatches;
-    const std::byte* bytes =
-        stage.slabs[patch / Tile::kChunks][patch % Tile::kChunks >> log_x_terms_];
-    const uint4 scales = reinterpret_cast<const uint4*>(bytes + kPatchCodeBytes)[seat_.lane % 8];
+    const unsigned lane = seat_.lane;
+    const uint4 scales = ptx::load_vector_now(
+        stage.slabs[0][0] + lane / 8 % kPatches * kPatchBytes + kPatchCodeBytes + lane % 8 * 16);
     return __any_sync(ptx::kAllLanes, (scales.x | scales.y | scales.z | scales.w) & 0x80808080U);
   }
 
@@ -69,9 +75,12 @@ class OperandsMxfp4 {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int index = 2 * block + half;
-      const std::uint32_t factor =
-          kAnyScale ? scale_pair(__byte_perm(share.scales, 0, 0x4440 + index))
-                    : __byte_perm(share.scales + 0x7E7E7E7EU, 0, 0x4040 + 0x0101 * index) << 7;
+      // A row's two factors are worked out side by side, and the multiplication picks one for free.
+      const std::uint32_t both =
+          __byte_perm(share.scales, 0, 0x4240 + 0x0101 * half) * 0x80 + 0x3F003F00U;
+      const std::uint32_t factor = kAnyScale
+                                       ? scale_pair(__byte_perm(share.scales, 0, 0x4440 + index))
+                                       : repeat_half(both, block);
 #pragma unroll
       for (int p = 0; p < 4; ++p) {
         const std::uint32_t pair = extract_pair(share.word(index), p);
@@ -85,16 +94,17 @@ class OperandsMxfp4 {
   /// A batch of MX blocks is decoded while the tensor cores read the one before. Narrow wgmmas are
   /// short beside the fence and the wait, and leave registers free, so they take both blocks at
   /// once.
-  template <class Body, bool kAnyScale>
+  template <class Body, bool kAnyScale, class LoadNext>
   static __device__ __forceinline__ void multiply_patch(std::uint32_t (&sums)[Tile::kTokens / 2],
                                                         const PatchShare& share,
-                                                        std::uint64_t x_tile) {
+                                                        std::uint64_t x_tile, LoadNext load_next) {
     constexpr int kBatch = Tile::kTokens <= 64 && kPatches > 1 && !kAnyScale ? 2 : 1;
 #pragma unroll
     for (int first = 0; first < 2; first += kBatch) {
       std::uint32_t fragments[kBatch][2][4];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) decode_block<kAnyScale>(fragments[i], share, first + i);
+      if (kLoadsEarly && first + kBatch == 2) load_next();
       ptx::mma_fence();
 #pragma unroll
       for (int step = 0; step < 2 * kBatch; ++step) {
@@ -105,10 +115,10 @@ class OperandsMxfp4 {
       ptx::mma_commit();
       ptx::mma_wait<1>();
     }
+    if (!kLoadsEarly) load_next();
   }
 
   Seat seat_;
-  int log_x_terms_;
 };
 
 }  // namespace nybl::hopper

@@ -13,6 +13,7 @@ class OperandsW4a8 {
  public:
   using Activations = SwizzledActivations<Tile, 128>;
   using Weights = PatchWeights<Tile>;
+  static constexpr bool kMapsWeights = false;
   static constexpr bool kAnyXRoute = false;
   static constexpr bool kAnyWRoute = false;
 
@@ -35,13 +36,11 @@ class OperandsW4a8 {
     const auto load_share = [&](int i) {
       return PatchShare::of(stage.slabs[i / 2][0] + i % 2 * second_patch, seat_);
     };
-    PatchShare next = load_share(0);
+    PatchShare share = load_share(0);
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
       const int slab = i / 2;
       const int patch = i % 2;
-      const PatchShare share = next;
-      if (i + 1 < 2 * Tile::kSlabs) next = load_share(i + 1);
       std::uint32_t fragments[2][4];
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
@@ -51,6 +50,7 @@ class OperandsW4a8 {
         ptx::pin(fragments[index / 2][index % 2] = bytes.first);
         ptx::pin(fragments[index / 2][index % 2 + 2] = bytes.second);
       }
+      if (i + 1 < 2 * Tile::kSlabs) share = load_share(i + 1);
       ptx::mma_fence();
 #pragma unroll
       for (int block = 0; block < 2; ++block) {
@@ -60,8 +60,7 @@ class OperandsW4a8 {
       }
       ptx::mma_commit();
       ptx::mma_wait<1>();
-      // Any earlier, and ptxas serialises the wgmmas.
-      if (i == Tile::kSlabs - 1) release_previous();
+      if (i == 0) release_previous();
     }
   }
 

@@ -70,7 +70,9 @@ struct GemmParams {
   int groups = 1;  ///< Or a list's problems.
   core::Array ends{};
   bool zero_tail = false;
-  bool schedules_early = false;  ///< Whether the tiles are known before the previous kernel ends.
+  bool schedules_early = false;    ///< Whether the tiles are known before the previous kernel ends.
+  bool starts_next_early = false;  ///< Or only once its last load is under way.
+  bool prefetches_maps = false;
   int prefetch = 0;  ///< Chunks of weights to ask L2 for while the previous kernel ends.
   ListParams list{};
 

@@ -65,14 +65,16 @@ class PartialSums {
   static constexpr int kThreads = Tile::kConsumers * kWarpgroupThreads;
   static constexpr int kVectors = Tile::kSlabs * Tile::kTokens / 8;
   /// Small tiles fetch several helpers' sums at a time, since they wait on latency, not bandwidth.
-  static constexpr int kHelpersAtOnce = kVectors <= 2 ? 4 : kVectors <= 4 ? 2 : 1;
+  static constexpr int kHelpersAtOnce = kVectors <= 4                            ? 3
+                                        : kVectors <= 8 && Tile::kConsumers == 1 ? 2
+                                                                                 : 1;
   static constexpr int kTokensAtOnce = Tile::kTokens < 64 ? Tile::kTokens : 64;
 
   __device__ bool slots_are_reused() const { return params_.split.pieces > 1; }
   __device__ std::uint64_t raised() const { return params_.scratch.raised; }
 
   __device__ int helper_block(int helper) const {
-    return blockIdx.x - (helper + 1) * cluster_place(params_).size();
+    return blockIdx.x - (helper + 1) * cluster_place<Tile>(params_).size();
   }
 
   __device__ std::uint64_t& flag_of(int block) const {

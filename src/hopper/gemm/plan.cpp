@@ -29,7 +29,8 @@ constexpr double kClusterSlowdown = 1.0;
 constexpr double kSharedSmSlowdown = 1.5;  // Of a block beside another.
 constexpr double kLimitLoss = 0.45;  // The share of the shorter of DRAM and SM time that shows.
 constexpr int kMaxTailPieces = 16;
-constexpr int kPrefetchBytes = 64 << 10;
+constexpr int kPrefetchBytes = 32 << 10;  // More would hold up the kernel before.
+constexpr double kShortKernelCycles = 60000;
 
 /// Calls `visit(tile index, config)` for every tile and cluster, with the other fields left empty.
 template <class Visit>
@@ -38,8 +39,7 @@ void for_each_shape(Format format, Family family, Visit visit) {
     const TileLayout tile = tile_layout(format, family, index);
     if (!tile.exists) continue;
     for (const Cluster cluster : {Cluster{1, 1}, Cluster{1, 2}, Cluster{2, 1}, Cluster{2, 2}}) {
-      // Narrow tiles are for products that wait on DRAM, where sharing loads gains nothing.
-      if (tile.tokens < 64 && cluster != Cluster{}) continue;
+      if (!tile.has_clusters && cluster != Cluster{}) continue;
       visit(index, tile,
             Config{.tile_m = tile.tokens,
                    .tile_n = tile.features,
@@ -196,11 +196,20 @@ Plan search(const Workload& work) {
     const SplitPolicy split = estimate.split();
     const double cycles = estimate.cycles(split);
     if (cycles >= best.cycles) return;
-    best = {index, tile, cluster, split, estimate.blocks_per_sm(), 0, cycles};
+    best = {.tile_index = index,
+            .tile = tile,
+            .cluster = cluster,
+            .split = split,
+            .blocks_per_sm = estimate.blocks_per_sm(),
+            .cycles = cycles};
   };
   for_each_shape(work.format, work.family, consider);
   const TileLayout& tile = best.tile;
   best.prefetch_chunks = kPrefetchBytes / (tile.consumers * tile.slabs * tile.slab_bytes);
+  best.starts_next_early = best.cycles < kShortKernelCycles;
+  // Or the first SMs to come free would take two blocks each, and leave none for the last.
+  const bool keeps_others_out = work.follows_large_blocks && best.blocks_per_sm == 1;
+  best.shared_bytes = std::max(tile.shared_bytes, keeps_others_out ? kSmBytes / 2 : 0);
   return best;
 }
 

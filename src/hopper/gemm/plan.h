@@ -21,6 +21,8 @@ struct Workload {
   bool batch_invariant = false;
   Config wanted{};
   int sm_count = 0;
+  /// Whether the kernel before takes whole SMs, and frees them one by one.
+  bool follows_large_blocks = false;
 
   bool operator==(const Workload&) const = default;
 };
@@ -32,6 +34,8 @@ struct Plan {
   SplitPolicy split{};
   int blocks_per_sm = 1;
   int prefetch_chunks = 0;
+  int shared_bytes = 0;
+  bool starts_next_early = false;
   double cycles = 0;  ///< Predicted.
 };
 

@@ -153,8 +153,13 @@ class TileGrid {
 
   NYBL_HOST_DEVICE std::uint32_t count() const { return down_ * across_; }
 
+  /// How many tokens a tile gets. They are dealt evenly, in multiples of `step`: two half tiles
+  /// beat a full one and a sliver.
+  NYBL_HOST_DEVICE std::uint32_t share(std::uint32_t step) const {
+    return down_ == 0 ? 0 : core::round_up(core::ceil_div(tokens_, down_ << place_.log_m), step);
+  }
+
   /// Tiles run down a band of tokens, then across, so that a wave shares its operands in L2.
-  /// Tokens are dealt evenly, in multiples of `step`: two half tiles beat a full one and a sliver.
   NYBL_HOST_DEVICE Region region(std::uint32_t tile, std::uint32_t step) const {
     constexpr std::uint32_t kBandTokens = 2048;
     std::uint32_t row = 0;
@@ -167,8 +172,7 @@ class TileGrid {
       column = in_band / height;
       row = band_start + in_band - column * height;
     }
-    const std::uint32_t share =
-        core::round_up(core::ceil_div(tokens_, down_ << place_.log_m), step);
+    const std::uint32_t share = this->share(step);
     const std::uint32_t token = ((row << place_.log_m) + place_.m()) * share;
     const std::uint32_t feature = ((column << place_.log_n) + place_.n()) * tile_features_;
     return {static_cast<int>(token < tokens_ ? token : 0), inside(token, share, tokens_),

@@ -69,7 +69,7 @@ class GroupScheduler {
   __device__ bool is_ragged() const { return params_.ends.data != nullptr; }
 
   __device__ TileGrid grid(int rows) const {
-    return TileGrid(rows, params_.n, Tile::kTokens, Tile::kFeatures, cluster_place(params_));
+    return TileGrid(rows, params_.n, Tile::kTokens, Tile::kFeatures, cluster_place<Tile>(params_));
   }
 
   __device__ int load_end(int group) const {
@@ -85,6 +85,8 @@ class GroupScheduler {
     const int below = __shfl_up_sync(ptx::kAllLanes, end_row_, 1);
     first_row_ = lane_ == 0 ? previous : below;
     cursor_.advance(lane_, [&](int) { return grid(end_row_ - first_row_).count(); });
+    // Tiles of one width take one time, so the workers stay level.
+    if constexpr (Tile::kEvensWaves) cursor_.sort(lane_, grid(end_row_ - first_row_).share(16));
     coming_ends_ = {coming_ends_.y, coming_ends_.z, coming_ends_.w,
                     load_end(cursor_.first_group() + 128 + lane_)};
   }

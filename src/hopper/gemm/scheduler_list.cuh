@@ -57,7 +57,8 @@ class ListScheduler {
 
   __device__ TileGrid grid(int index) const {
     const DeviceListProblem& problem = params_.list.problems[index];
-    return TileGrid(problem.m, problem.n, Tile::kTokens, Tile::kFeatures, cluster_place(params_));
+    return TileGrid(problem.m, problem.n, Tile::kTokens, Tile::kFeatures,
+                    cluster_place<Tile>(params_));
   }
 
   __device__ core::Array array(int which) const {

@@ -28,12 +28,23 @@ struct Sharing {
 /// The chunks that one stage holds of a work, and the barrier that counts their bytes.
 struct StageLoad {
   const Work& work;
+  Input inputs[3];  ///< Indexed by kX, kW, kUp.
   int weight_group;
   int first_chunk;
   int chunks;
   int log_x_terms;
   ClusterPlace place;
   ptx::Barrier& full;
+
+  /// Calls `visit(slab, its matrix, its first feature)` for those that the work uses.
+  template <class Tile, class Visit>
+  __device__ __forceinline__ void for_each_slab(Visit visit) const {
+#pragma unroll
+    for (int slab = 0; slab < Tile::kAllSlabs; ++slab) {
+      if (Tile::first_feature(slab) >= work.region.features) break;
+      visit(slab, inputs[kW + Tile::matrix(slab)], work.region.feature + Tile::first_feature(slab));
+    }
+  }
 };
 
 /// Copies `rows` rows of a 16-bit matrix's chunk into the layout that TMA gives a K-major one.
@@ -62,41 +73,35 @@ __device__ __forceinline__ void copy_by_hand(std::byte* tile, const Input& input
   }
 }
 
+/// Each `load` returns the bytes that the stage gets, those that other blocks send included.
 template <class Tile, int kChunkElements>
 struct SwizzledActivations {
-  /// The producer's warps take turns at the boxes, and load only the rows in use.
-  /// Returns the bytes that this warp's boxes bring to this block.
-  static __device__ __forceinline__ int load(typename Tile::StageX& stage, int warp, const Input& x,
-                                             const StageLoad& load) {
-    constexpr int kBoxes = Tile::kChunks * Tile::kTokens / Tile::kTokenStep;
+  static __device__ __forceinline__ int load(typename Tile::StageX& stage, const StageLoad& load) {
     const Region& region = load.work.region;
     const Sharing sharing = Sharing::of_activations(load.place);
-    const bool k_major = load.work.x_route == Route::k_major;
+    const bool k_major = Tile::kTokens < kSlabRows || load.work.x_route == Route::k_major;
     const int box_rows = k_major ? Tile::kTokenStep : kSlabRows;
-    int bytes = 0;
+    const int rows = (region.tokens + box_rows - 1) & -box_rows;
+#pragma unroll 1
+    for (int row = sharing.turn * box_rows; row < rows; row += box_rows << sharing.turn_mask) {
 #pragma unroll
-    for (int round = 0; round < core::ceil_div(kBoxes, 4); ++round) {
-      const unsigned box = 4 * round + warp;
-      const int c = box % Tile::kChunks;
-      const int row = box / Tile::kChunks * box_rows;
-      if (c >= load.chunks || row >= region.tokens) break;
-      bytes += box_rows * kChunkBytes;
-      if (!sharing.is_mine(round + warp)) continue;
-      const int chunk = load.first_chunk + c;
-      const int k = (chunk >> load.log_x_terms) * kChunkElements;
-      const int token = region.token + row;
-      ptx::load_box(stage[c] + row * kChunkBytes, x.map,
-                    {k_major ? k : token, k_major ? token : k, chunk & load.log_x_terms}, load.full,
-                    sharing.receivers);
+      for (int c = 0; c < Tile::kChunks; ++c) {
+        const int chunk = load.first_chunk + c;
+        const int k = (chunk >> load.log_x_terms) * kChunkElements;
+        const int token = region.token + row;
+        ptx::load_box(stage[c] + row * kChunkBytes, load.inputs[kX].map,
+                      {k_major ? k : token, k_major ? token : k, chunk & load.log_x_terms},
+                      load.full, sharing.receivers);
+      }
     }
-    return bytes;
+    return rows * Tile::kChunks * kChunkBytes;
   }
 
-  static __device__ __forceinline__ void copy(typename Tile::StageX& stage, const Input& x,
-                                              const StageLoad& load, Seat seat) {
+  static __device__ __forceinline__ void copy(typename Tile::StageX& stage, const StageLoad& load,
+                                              Seat seat) {
 #pragma unroll 1
-    for (int c = 0; c < load.chunks; ++c) {
-      copy_by_hand(stage[c], x, 0, load.work.region.token, load.work.region.tokens,
+    for (int c = 0; c < Tile::kChunks; ++c) {
+      copy_by_hand(stage[c], load.inputs[kX], 0, load.work.region.token, load.work.region.tokens,
                    load.first_chunk + c, seat);
     }
   }
@@ -104,42 +109,49 @@ struct SwizzledActivations {
 
 template <class Tile, int kChunkElements>
 struct SwizzledWeights {
-  static __device__ __forceinline__ int load(typename Tile::StageW& stage, int slab, const Input& w,
-                                             const StageLoad& load) {
+  static __device__ __forceinline__ int load(typename Tile::StageW& stage, const StageLoad& load) {
     const Sharing sharing = Sharing::of_weights(load.place);
-    if (sharing.is_mine(slab)) {
-      for_each_box(slab, load, [&](int c, const std::int32_t(&corner)[3]) {
+    int bytes = 0;
+    load.for_each_slab<Tile>([&](int slab, const Input& w, int feature) {
+      bytes += Tile::kChunks * Tile::kSlabBytes;
+      if (!sharing.is_mine(slab)) return;
+      for_each_box(feature, load, [&](int c, const std::int32_t(&corner)[3]) {
         ptx::load_box(stage[slab][c], w.map, corner, load.full, sharing.receivers);
       });
-    }
-    return load.chunks * Tile::kSlabBytes;
+    });
+    return bytes;
   }
 
-  static __device__ __forceinline__ void prefetch(int slab, const Input& w, const StageLoad& load) {
-    for_each_box(slab, load,
-                 [&](int, const std::int32_t(&corner)[3]) { ptx::prefetch_box(w.map, corner); });
+  static __device__ __forceinline__ void prefetch(const StageLoad& load) {
+    load.for_each_slab<Tile>([&](int, const Input& w, int feature) {
+      for_each_box(feature, load,
+                   [&](int, const std::int32_t(&corner)[3]) { ptx::prefetch_box(w.map, corner); });
+    });
   }
 
-  static __device__ __forceinline__ void copy(typename Tile::StageW& stage, int slab,
-                                              const Input& w, const StageLoad& load, Seat seat) {
+  static __device__ __forceinline__ void copy(typename Tile::StageW& stage, const StageLoad& load,
+                                              Seat seat) {
     const Region& region = load.work.region;
-    const int offset = Tile::first_feature(slab);
+#pragma unroll
+    for (int matrix = 0; matrix < Tile::kMatrices; ++matrix) {
 #pragma unroll 1
-    for (int c = 0; c < load.chunks; ++c) {
-      copy_by_hand(stage[slab][c], w, load.weight_group, region.feature + offset,
-                   min(region.features - offset, kSlabRows), load.first_chunk + c, seat);
+      for (int i = 0; i < Tile::kAllSlabs / Tile::kMatrices * Tile::kChunks; ++i) {
+        const int slab = i / Tile::kChunks * Tile::kMatrices + matrix;
+        const int offset = Tile::first_feature(slab);
+        copy_by_hand(stage[slab][i % Tile::kChunks], load.inputs[kW + matrix], load.weight_group,
+                     region.feature + offset, min(region.features - offset, kSlabRows),
+                     load.first_chunk + i % Tile::kChunks, seat);
+      }
     }
   }
 
  private:
   template <class Visit>
-  static __device__ __forceinline__ void for_each_box(int slab, const StageLoad& load,
+  static __device__ __forceinline__ void for_each_box(int feature, const StageLoad& load,
                                                       Visit visit) {
     const bool k_major = load.work.w_route == Route::k_major;
-    const int feature = load.work.region.feature + Tile::first_feature(slab);
 #pragma unroll
     for (int c = 0; c < Tile::kChunks; ++c) {
-      if (c >= load.chunks) break;
       const int k = (load.first_chunk + c) * kChunkElements;
       visit(c, {k_major ? k : feature, k_major ? feature : k, load.weight_group});
     }

@@ -21,6 +21,7 @@ inline constexpr int kChunkBytes = 128;
 /// Weights are wgmma's A operand, which comes in slabs of 64 rows.
 inline constexpr int kSlabRows = 64;
 inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kSmBytes = 228 << 10;
 /// Activations are loaded, and outputs stored, this many tokens at a time.
 inline constexpr int kTokenStep = 32;
 
@@ -80,10 +81,12 @@ struct TileLayout {
   int stages;
   int shared_bytes;
   int threads;
+  bool has_clusters;  ///< Narrow tiles wait on DRAM, where sharing loads gains nothing.
+  bool evens_waves;   ///< Whether groups run in the order of their tiles' widths.
 };
 
 constexpr TileLayout tile_layout(Format format, Family family, int index) {
-  constexpr int kSmBytes = 228 << 10, kReservedPerBlock = 1024, kBookkeepingBytes = 1024;
+  constexpr int kReservedPerBlock = 1024, kBookkeepingBytes = 1024;
   constexpr int kMaxStages = 12, kMaxSums = 128;
 
   const TileShape shape = kTileShapes.at(index);
@@ -95,6 +98,9 @@ constexpr TileLayout tile_layout(Format format, Family family, int index) {
   tile.consumers = std::min(shape.features / kSlabRows, 2);
   tile.slabs = shape.features / kSlabRows / tile.consumers * tile.matrices;
   tile.threads = (tile.consumers + 1) * kWarpgroupThreads;
+  tile.has_clusters = shape.tokens >= 64;
+  // Undecoded narrow tiles wait on DRAM and wide ones do not, so those do better mixed.
+  tile.evens_waves = has_patches(format) && shape.tokens > 16;
   tile.token_step = std::min(shape.tokens, kTokenStep);
   // With more than five loops that decode, ptxas serialises their wgmmas.
   tile.width_step = has_patches(format) && shape.tokens > 128 ? 64 : 32;

@@ -27,6 +27,8 @@ struct Tile {
   static constexpr int kStages = kLayout.stages;
   static constexpr int kThreads = kLayout.threads;
   static constexpr int kBlocksPerSm = kLayout.blocks_per_sm;
+  static constexpr bool kHasClusters = kLayout.has_clusters;
+  static constexpr bool kEvensWaves = kLayout.evens_waves;
   static constexpr int kSharedBytes = kLayout.shared_bytes;
 
   /// A consumer thread's accumulators. See `ptx::Mma` for where each lies: rows are features.
@@ -47,9 +49,15 @@ template <class Tile>
 struct Stage {
   const typename Tile::StageX& x;
   const std::byte (*slabs)[Tile::kChunks][Tile::kSlabBytes];  ///< This consumer's.
-  int chunks;
+  int chunks;  ///< Past the end of K, swizzled tiles hold zeros, and patches anything.
 
-  __device__ std::uint64_t x_tile(int chunk) const { return ptx::describe_tile(x[chunk]); }
+  __device__ std::uint64_t x_tile(int chunk) const {
+    return ptx::advance_bytes(ptx::describe_tile(x), chunk * sizeof(x[0]));
+  }
+  __device__ std::uint64_t w_tile(int slab, int chunk) const {
+    return ptx::advance_bytes(ptx::describe_tile(slabs),
+                              (slab * Tile::kChunks + chunk) * Tile::kSlabBytes);
+  }
 };
 
 /// A region of one group's output, and the part of K to sum over.
@@ -107,7 +115,9 @@ struct Seat {
   __device__ int row() const { return warp * 16 + lane / 4; }
 };
 
+template <class Tile>
 __device__ __forceinline__ ClusterPlace cluster_place(const GemmParams& params) {
+  if (!Tile::kHasClusters) return {};
   const int size = 1 << (params.log_cluster_m + params.log_cluster_n);
   return {params.log_cluster_m, params.log_cluster_n, static_cast<int>(blockIdx.x) & (size - 1)};
 }

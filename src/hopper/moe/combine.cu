@@ -16,7 +16,8 @@ __host__ __device__ std::int64_t tasks_per_token(const core::CombineProblem& pro
 /// A warp takes 256 features of a token, and lane j fetches choice j's row and weight for all.
 __global__ void __launch_bounds__(32 * kWarps) combine_kernel(const core::CombineProblem problem) {
   constexpr int kAhead = 4;
-  ptx::begin_small_kernel();
+  ptx::let_next_kernel_start();
+  ptx::warm_constants(problem);
   const int lane = threadIdx.x % 32;
   const core::Array& y = problem.sorted_y;
   const auto per_token = static_cast<unsigned>(tasks_per_token(problem));
@@ -25,7 +26,9 @@ __global__ void __launch_bounds__(32 * kWarps) combine_kernel(const core::Combin
     const std::int64_t token = task / per_token;
     const std::int64_t feature = std::int64_t{task % per_token} * kWarpFeatures + 8 * lane;
     const bool chooses = lane < problem.top_k;
-    const int own_row = chooses ? problem.sorted_row[token * problem.top_k + lane] : -1;
+    const int own_row = chooses ? __ldcg(problem.sorted_row + token * problem.top_k + lane) : -1;
+    // The product before lets this kernel start only once it has itself waited for the sort.
+    ptx::wait_for_previous_kernel();
     const float own_weight =
         chooses ? load_float(problem.weights, problem.weights.offset(0, token, lane)) : 0;
     float sums[8] = {};

@@ -10,6 +10,7 @@ namespace {
 using core::DispatchProblem;
 
 constexpr int kGatherWarps = 4;
+constexpr int kGatherThreads = 32 * kGatherWarps;
 constexpr int kSortWarps = 32;
 constexpr int kIdsAhead = 8;
 /// Up to here each pair can afford to look at all the others, which saves a launch.
@@ -17,6 +18,10 @@ constexpr int kFewPairs = 1024;
 
 __host__ __device__ unsigned pair_count(const DispatchProblem& problem) {
   return static_cast<unsigned>(problem.x.rows * problem.top_k);
+}
+
+__host__ __device__ unsigned tasks_for_few(const DispatchProblem& problem) {
+  return pair_count(problem) + core::ceil_div(problem.experts, kGatherWarps);
 }
 
 /// Skipped pairs, and those past the end, get an expert after all the real ones.
@@ -72,7 +77,7 @@ __device__ int count_before(const DispatchProblem& problem, int expert, unsigned
 /// A block takes an expert, and each of its warps a run of the pairs.
 __global__ void __launch_bounds__(32 * kSortWarps) sort_kernel(const DispatchProblem problem) {
   __shared__ int2 counts[kSortWarps];
-  ptx::begin_small_kernel();
+  ptx::begin_small_kernel(problem);
   const int warp = threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
   const unsigned run =
@@ -100,50 +105,76 @@ __global__ void __launch_bounds__(32 * kSortWarps) sort_kernel(const DispatchPro
   }
 }
 
-__device__ void copy_row(const DispatchProblem& problem, std::int64_t token, std::int64_t row) {
+/// Copies a token to the row that `find_row` gives, unless that is negative. `kThreads` share the
+/// work, and their first loads are under way while the row is found.
+template <int kThreads, class FindRow>
+__device__ __forceinline__ void copy_token(const DispatchProblem& problem, std::int64_t token,
+                                           FindRow find_row) {
   constexpr int kAhead = 8;
   const core::Array& x = problem.x.values;
   const auto* source = static_cast<const std::uint16_t*>(x.data) + token * x.row_stride;
+  const int thread = threadIdx.x % kThreads;
+  const int vectors = has_vector_rows(x, 2) ? static_cast<int>(problem.x.cols / 8) : 0;
+  uint4 values[kAhead];
+  const auto load = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      const int index = first + kThreads * i;
+      if (index < vectors) values[i] = reinterpret_cast<const uint4*>(source)[index];
+    }
+  };
+  load(thread);
+  const int row = find_row();
+  if (row < 0) return;
   auto* target =
       static_cast<std::uint16_t*>(problem.sorted_x.data) + row * problem.sorted_x.row_stride;
-  const int lane = threadIdx.x % 32;
-  const int vectors = has_vector_rows(x, 2) ? static_cast<int>(problem.x.cols / 8) : 0;
-  for (int first = lane; first < vectors; first += 32 * kAhead) {
-    uint4 values[kAhead];
+  for (int first = thread; first < vectors; load(first += kThreads * kAhead)) {
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
-      if (first + 32 * i < vectors)
-        values[i] = reinterpret_cast<const uint4*>(source)[first + 32 * i];
-    }
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) {
-      if (first + 32 * i < vectors) reinterpret_cast<uint4*>(target)[first + 32 * i] = values[i];
+      const int index = first + kThreads * i;
+      if (index < vectors) reinterpret_cast<uint4*>(target)[index] = values[i];
     }
   }
-  for (std::int64_t col = std::int64_t{vectors} * 8 + lane; col < problem.x.cols; col += 32) {
+  for (std::int64_t col = std::int64_t{vectors} * 8 + thread; col < problem.x.cols;
+       col += kThreads) {
     target[col] = source[col * x.col_stride];
   }
 }
 
-/// A warp takes a pair. If nothing has sorted them, further warps each find an expert's end.
-template <bool kSorted>
-__global__ void __launch_bounds__(32 * kGatherWarps) gather_kernel(const DispatchProblem problem) {
-  ptx::begin_small_kernel();
+/// After `sort_kernel`. A warp takes a pair.
+__global__ void __launch_bounds__(kGatherThreads) gather_kernel(const DispatchProblem problem) {
+  ptx::begin_small_kernel(problem);
+  for (unsigned pair = blockIdx.x * kGatherWarps + threadIdx.x / 32; pair < pair_count(problem);
+       pair += gridDim.x * kGatherWarps) {
+    copy_token<32>(problem, pair / problem.top_k, [&] {
+      const int row = problem.sorted_row[pair];
+      if (expert_of(problem, pair, load_id(problem, pair)) < problem.experts) return row;
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) problem.sorted_row[pair] = -1;
+      return -1;
+    });
+  }
+}
+
+/// A block takes a pair. In further blocks, each warp finds an expert's end.
+__global__ void __launch_bounds__(kGatherThreads)
+    sort_and_gather_kernel(const DispatchProblem problem) {
+  ptx::begin_small_kernel(problem);
   const unsigned pairs = pair_count(problem);
-  const bool leads = threadIdx.x % 32 == 0;
-  for (unsigned task = blockIdx.x * kGatherWarps + threadIdx.x / 32;
-       task < pairs + (kSorted ? 0 : problem.experts); task += gridDim.x * kGatherWarps) {
+  for (unsigned task = blockIdx.x; task < tasks_for_few(problem); task += gridDim.x) {
     if (task >= pairs) {
-      const int end = count_before(problem, task - pairs + 1, 0);
-      if (leads) problem.ends[task - pairs] = end;
+      const int expert = (task - pairs) * kGatherWarps + threadIdx.x / 32;
+      const int end = count_before(problem, expert + 1, 0);
+      if (threadIdx.x % 32 == 0 && expert < problem.experts) problem.ends[expert] = end;
       continue;
     }
-    const int expert = expert_of(problem, task, load_id(problem, task));
-    const int row = kSorted ? problem.sorted_row[task] : count_before(problem, expert, task);
-    const bool skipped = expert == problem.experts;
-    __syncwarp();
-    if (leads && (skipped || !kSorted)) problem.sorted_row[task] = skipped ? -1 : row;
-    if (!skipped) copy_row(problem, task / problem.top_k, row);
+    copy_token<kGatherThreads>(problem, task / problem.top_k, [&] {
+      const int expert = expert_of(problem, task, load_id(problem, task));
+      const int before = count_before(problem, expert, task);
+      const int row = expert < problem.experts ? before : -1;
+      if (threadIdx.x == 0) problem.sorted_row[task] = row;
+      return row;
+    });
   }
 }
 
@@ -152,13 +183,11 @@ __global__ void __launch_bounds__(32 * kGatherWarps) gather_kernel(const Dispatc
 void dispatch(const DispatchProblem& problem, const Launcher& launcher) {
   const std::int64_t pairs = pair_count(problem);
   if (pairs <= kFewPairs) {
-    launcher.launch_tasks(gather_kernel<false>,
-                          core::ceil_div(pairs + problem.experts, kGatherWarps), 32 * kGatherWarps,
-                          problem);
+    launcher.launch_tasks(sort_and_gather_kernel, tasks_for_few(problem), kGatherThreads, problem);
     return;
   }
   launcher.launch_tasks(sort_kernel, problem.experts, 32 * kSortWarps, problem);
-  launcher.launch_tasks(gather_kernel<true>, core::ceil_div(pairs, kGatherWarps), 32 * kGatherWarps,
+  launcher.launch_tasks(gather_kernel, core::ceil_div(pairs, kGatherWarps), kGatherThreads,
                         problem);
 }
 

@@ -175,7 +175,7 @@ __host__ __device__ int ranks_per_warp(const core::RouteProblem& problem) {
 __global__ void __launch_bounds__(32 * kWarps)
     route_kernel(const __grid_constant__ core::RouteProblem problem) {
   extern __shared__ std::uint32_t ranks[];
-  ptx::begin_small_kernel();
+  ptx::begin_small_kernel(problem);
   const int warp = threadIdx.x / 32;
   for (std::int64_t token = blockIdx.x * kWarps + warp; token < problem.tokens;
        token += gridDim.x * kWarps) {

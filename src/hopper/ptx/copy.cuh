@@ -41,6 +41,22 @@ __device__ __forceinline__ void prefetch_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
+/// Loads from shared memory that the compiler leaves where they stand, ahead of their use.
+__device__ __forceinline__ uint4 load_vector_now(const void* source) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(shared_address(source))
+               : "memory");
+  return v;
+}
+
+__device__ __forceinline__ std::uint32_t load_word_now(const void* source) {
+  std::uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(shared_address(source)) : "memory");
+  return word;
+}
+
 /// Makes this thread's ordinary stores to shared memory visible to wgmma and TMA.
 __device__ __forceinline__ void publish_to_async_proxy() {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);

@@ -36,6 +36,22 @@ __device__ __forceinline__ void spin_until(Condition done) {
   }
 }
 
+__device__ __forceinline__ ulonglong2 load_atomically(const void* source) {
+  ulonglong2 v;
+  asm volatile("{ .reg .b128 t; ld.relaxed.gpu.global.b128 t, [%2]; mov.b128 {%0, %1}, t; }"
+               : "=l"(v.x), "=l"(v.y)
+               : "l"(source)
+               : "memory");
+  return v;
+}
+
+__device__ __forceinline__ void store_atomically(void* target, ulonglong2 v) {
+  asm volatile(
+      "{ .reg .b128 t; mov.b128 t, {%1, %2}; st.relaxed.gpu.global.b128 [%0], t; }" ::"l"(target),
+      "l"(v.x), "l"(v.y)
+      : "memory");
+}
+
 /// An mbarrier in shared memory. A phase ends when all arrivals and all expected bytes are in.
 class Barrier {
  public:
@@ -57,14 +73,30 @@ class Barrier {
 
   __device__ void arrive() { static_cast<void>(cuda::ptx::mbarrier_arrive(&state_)); }
 
-  /// Arrives at this barrier's twin in block `rank` of the cluster, if `active`. Unlike cuda::ptx's
-  /// form it has no cluster-wide fence, which handing back a buffer does not need.
-  __device__ void arrive_at(int rank, bool active) {
+  /// Without a branch, which would cost the K loop more than the arrival does.
+  __device__ void arrive_if(bool active) {
     asm volatile(
-        "{ .reg .pred p; .reg .b32 twin; setp.ne.s32 p, %2, 0;"
-        "  mapa.shared::cluster.u32 twin, %0, %1;"
-        "  @p mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(&state_)),
-        "r"(rank), "r"(int{active})
+        "{ .reg .pred p; setp.ne.s32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(
+            shared_address(&state_)),
+        "r"(int{active})
+        : "memory");
+  }
+
+  /// The address of the same barrier in block `rank` of the cluster.
+  __device__ std::uint32_t twin_in(int rank) const {
+    std::uint32_t twin;
+    asm volatile("mapa.shared::cluster.u32 %0, %1, %2;"
+                 : "=r"(twin)
+                 : "r"(shared_address(&state_)), "r"(rank));
+    return twin;
+  }
+
+  /// Unlike cuda::ptx's form it has no cluster-wide fence, which freeing a stage does not need.
+  static __device__ void arrive_at_twin_if(std::uint32_t twin, bool active) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.s32 p, %1, 0;"
+        "  @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(twin),
+        "r"(int{active})
         : "memory");
   }
 
@@ -95,9 +127,23 @@ __device__ __forceinline__ void let_next_kernel_start() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+/// The first use of each line of a kernel's parameters takes about 450 cycles. This spends them
+/// while the kernel would wait anyway.
+template <class Params>
+__device__ __forceinline__ void warm_constants(const Params& params, int first_byte = 0) {
+  constexpr int kLineWords = 16;
+  const auto* words = reinterpret_cast<const std::uint32_t*>(&params);
+  std::uint32_t mixed = words[sizeof(Params) / 4 - 1];
+#pragma unroll
+  for (int i = first_byte / 4; i < int{sizeof(Params)} / 4; i += kLineWords) mixed += words[i];
+  if (mixed == kAllLanes) __nanosleep(0);  // Harmless, but the compiler cannot drop the loads.
+}
+
 /// The start of a small kernel, whose successor may as well get ready at once.
-__device__ __forceinline__ void begin_small_kernel() {
+template <class Params>
+__device__ __forceinline__ void begin_small_kernel(const Params& params) {
   let_next_kernel_start();
+  warm_constants(params);
   wait_for_previous_kernel();
 }
 

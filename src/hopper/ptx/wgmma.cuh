@@ -18,11 +18,14 @@ __device__ __forceinline__ std::uint64_t describe_tile(const void* tile) {
          kSwizzle128 << 62;
 }
 
+__device__ __forceinline__ std::uint64_t advance_bytes(std::uint64_t tile, std::uint32_t bytes) {
+  return (tile & 0xFFFFFFFF00000000U) | (static_cast<std::uint32_t>(tile) + bytes / 16);
+}
+
 /// The descriptor of the tile's `step`th slice along K.
 template <bool kMnMajor>
 __device__ __forceinline__ std::uint64_t advance_k(std::uint64_t tile, int step) {
-  const std::uint32_t low = static_cast<std::uint32_t>(tile) + step * (kMnMajor ? 2048 : 32) / 16;
-  return (tile & 0xFFFFFFFF00000000U) | low;
+  return advance_bytes(tile, step * (kMnMajor ? 2048 : 32));
 }
 
 /// Comes between ordinary writes to registers and a wgmma that reads them.
