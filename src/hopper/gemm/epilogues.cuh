@@ -18,7 +18,7 @@ class Biases {
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       const core::Array& bias = params.biases[Tile::matrix(slab)];
       if (bias.data == nullptr || work.group < 0 || work.helpers == kHelper) continue;
-      const int row = Tile::first_feature(seat.warpgroup * Tile::kSlabs + slab) + seat.row();
+      const int row = Tile::first_feature(Tile::slab_of(seat.warpgroup, slab)) + seat.row();
       const auto load = [&]<class Stored>(Stored, auto to_bits) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {

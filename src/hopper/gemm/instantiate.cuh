@@ -30,7 +30,8 @@ const void* kernel_if_any() {
     return reinterpret_cast<const void*>(
         &gemm<T, std::tuple_element_t<static_cast<int>(kFormat), AllOperands<T>>,
               std::conditional_t<kFamily == Family::list, ListScheduler<T>, GroupScheduler<T>>,
-              std::conditional_t<kFamily == Family::gated, SwigluEpilogue<T>, LinearEpilogue<T>>>);
+              std::conditional_t<kFamily == Family::gated, SwigluEpilogue<typename T::Stored>,
+                                 LinearEpilogue<T>>>);
   } else {
     return nullptr;
   }

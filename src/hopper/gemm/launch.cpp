@@ -84,6 +84,7 @@ void launch_gemm(GemmParams& params, Format format, Family family, const Plan& p
   params.log_cluster_m = plan.cluster.m / 2;
   params.log_cluster_n = plan.cluster.n / 2;
   params.split = plan.split;
+  params.streams_weights = plan.streams_weights;
   params.starts_next_early = plan.starts_next_early;
 
   int workers = std::min(launcher.sm_count(), kMaxSms) * plan.blocks_per_sm / cluster;

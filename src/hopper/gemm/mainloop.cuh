@@ -11,6 +11,7 @@
 #include "hopper/gemm/stage_loader.cuh"
 #include "hopper/gemm/store.cuh"
 #include "hopper/gemm/tagged_sums.cuh"
+#include "hopper/gemm/trade.cuh"
 #include "hopper/ptx/wgmma.cuh"
 
 namespace nybl::hopper {
@@ -134,6 +135,7 @@ class Mainloop {
             work.first_chunk + done,
             min(work.chunks - done, Tile::kChunks),
             params_.log_x_terms,
+            params_.streams_weights,
             cluster_place<Tile>(params_),
             shared_.full[ring_.stage]};
   }
@@ -229,12 +231,24 @@ class Mainloop {
         continue;
       }
       if (Scheduler::kCanSplit && work.helpers > 0) partial_sums.collect(sums, work);
-      epilogue.widen_biases(params_);
-      TileStore<Tile, Epilogue>(epilogue, Scheduler::output(params_, work), work.region,
-                                shared_.staging[seat_.warpgroup], seat_.afresh())
-          .store(sums);
+      store(sums, work, epilogue);
       __syncwarp();
     }
+  }
+
+  __device__ __forceinline__ void store(typename Tile::Sums& sums, const Work& work,
+                                        Epilogue& epilogue) {
+    using Stored = typename Tile::Stored;
+    Region region = work.region;
+    if constexpr (Tile::kTrades) {
+      trade_halves<Tile>(sums, shared_.staging, seat_.afresh());
+      region.token += seat_.warpgroup * Stored::kTokens;
+      region.tokens = min(region.tokens - seat_.warpgroup * Stored::kTokens, Stored::kTokens);
+    }
+    epilogue.widen_biases(params_);
+    TileStore<Stored, Epilogue>(epilogue, Scheduler::output(params_, work), region,
+                                shared_.staging[seat_.warpgroup], seat_.afresh())
+        .store(reinterpret_cast<const typename Stored::Sums&>(sums));
   }
 
   /// A stage's wgmmas run on into the next stage, so `multiply` says when the one before is free.

@@ -74,6 +74,7 @@ struct GemmParams {
   bool starts_next_early = false;  ///< Or only once its last load is under way.
   bool prefetches_maps = false;
   int prefetch = 0;  ///< Chunks of weights to ask L2 for while the previous kernel ends.
+  bool streams_weights = false;  ///< Whether L2 may drop them first.
   ListParams list{};
 
   int log_cluster_m = 0;

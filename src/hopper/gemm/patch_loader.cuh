@@ -32,11 +32,12 @@ struct PatchWeights {
       const std::byte* from = source(w, feature, load);
       total += bytes(load);
       if (Tile::kChunks == 1 || load.log_x_terms == 0) {
-        ptx::load_bytes(stage[slab], from, bytes(load), load.full);
+        ptx::load_bytes(stage[slab], from, bytes(load), load.full, load.streams_weights);
       } else {  // Both terms of the activations meet the same patch.
 #pragma unroll 1
         for (int c = 0; c < load.chunks; ++c) {
-          ptx::load_bytes(stage[slab][c], from + c / 2 * kPatchBytes, kPatchBytes, load.full);
+          ptx::load_bytes(stage[slab][c], from + c / 2 * kPatchBytes, kPatchBytes, load.full,
+                          load.streams_weights);
         }
       }
     });

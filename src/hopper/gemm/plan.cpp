@@ -206,7 +206,10 @@ Plan search(const Workload& work) {
   for_each_shape(work.format, work.family, consider);
   const TileLayout& tile = best.tile;
   best.prefetch_chunks = kPrefetchBytes / (tile.consumers * tile.slabs * tile.slab_bytes);
-  best.starts_next_early = best.cycles < kShortKernelCycles;
+  best.starts_next_early = work.groups > 1 && best.cycles < kShortKernelCycles;
+  // Weights that are read once should not push the activations and the code out of L2.
+  best.streams_weights =
+      work.family != Family::list && work.tokens <= std::max(256, 32 * work.groups);
   // Or the first SMs to come free would take two blocks each, and leave none for the last.
   const bool keeps_others_out = work.follows_large_blocks && best.blocks_per_sm == 1;
   best.shared_bytes = std::max(tile.shared_bytes, keeps_others_out ? kSmBytes / 2 : 0);

@@ -36,6 +36,7 @@ struct Plan {
   int prefetch_chunks = 0;
   int shared_bytes = 0;
   bool starts_next_early = false;
+  bool streams_weights = false;
   double cycles = 0;  ///< Predicted.
 };
 

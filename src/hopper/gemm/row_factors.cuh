@@ -9,10 +9,11 @@ namespace nybl::hopper {
 template <class Tile>
 __device__ __forceinline__ float weight_factor(const GemmParams& params, const Work& work,
                                                Seat seat, int slab, int half) {
-  const int row = Tile::first_feature(seat.warpgroup * Tile::kSlabs + slab) + seat.row() + 8 * half;
-  return params
-      .w_factors[Tile::matrix(slab)][std::int64_t{work.group} * params.n + work.region.feature +
-                                     min(row, work.region.features - 1)];
+  const int among_all = Tile::slab_of(seat.warpgroup, slab);
+  const int row = Tile::first_feature(among_all) + seat.row() + 8 * half;
+  return params.w_factors[Tile::matrix(Tile::kTrades ? among_all : slab)]
+                         [std::int64_t{work.group} * params.n + work.region.feature +
+                          min(row, work.region.features - 1)];
 }
 
 /// Sets each sum to `value(slab, i)` times its two factors.

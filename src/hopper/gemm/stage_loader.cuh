@@ -33,6 +33,7 @@ struct StageLoad {
   int first_chunk;
   int chunks;
   int log_x_terms;
+  bool streams_weights;
   ClusterPlace place;
   ptx::Barrier& full;
 
@@ -91,7 +92,7 @@ struct SwizzledActivations {
         const int token = region.token + row;
         ptx::load_box(stage[c] + row * kChunkBytes, load.inputs[kX].map,
                       {k_major ? k : token, k_major ? token : k, chunk & load.log_x_terms},
-                      load.full, sharing.receivers);
+                      load.full, sharing.receivers, false);
       }
     }
     return rows * Tile::kChunks * kChunkBytes;
@@ -116,7 +117,8 @@ struct SwizzledWeights {
       bytes += Tile::kChunks * Tile::kSlabBytes;
       if (!sharing.is_mine(slab)) return;
       for_each_box(feature, load, [&](int c, const std::int32_t(&corner)[3]) {
-        ptx::load_box(stage[slab][c], w.map, corner, load.full, sharing.receivers);
+        ptx::load_box(stage[slab][c], w.map, corner, load.full, sharing.receivers,
+                      load.streams_weights);
       });
     });
     return bytes;

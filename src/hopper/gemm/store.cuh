@@ -31,7 +31,7 @@ class TileStore {
   static constexpr int kSlabs = Epilogue::kOutputSlabs;
 
   __device__ int first_feature(int slab) const {
-    return (seat_.warpgroup * kSlabs + slab) * kSlabRows;
+    return Tile::first_feature(Tile::slab_of(seat_.warpgroup, slab));
   }
 
   /// The usual case. A token's 64 features are one swizzled line, and two halves of the staging

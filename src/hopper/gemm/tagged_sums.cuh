@@ -13,57 +13,25 @@ class TaggedSums {
 
   __device__ __forceinline__ void send(const typename Tile::Sums& sums, const Work& work) const {
     const bool slots_are_reused = params_.split.pieces > 1;
-    for_each_step(work, [&](int step) {
-      Tagged* slot = slot_of(blockIdx.x, step);
 #pragma unroll
-      for (int i = 0; i < kPairs; ++i) {
-        if (slots_are_reused)
-          ptx::spin_until([&] { return load(slot + i * kThreads).tag != raised(); });
-        const float* pair = &sums[i / 2][4 * step + i % 2 * 2];
-        store(slot + i * kThreads, {{pair[0], pair[1]}, raised()});
-      }
-    });
+    for (int i = 0; i < kPairs; ++i) {
+      if (i == kPairs / 2 && has_one_step(work)) break;
+      Tagged* place = slot_of(blockIdx.x) + i * kThreads;
+      if (slots_are_reused) ptx::spin_until([&] { return load(place).tag != raised(); });
+      store(place, {{pair_of(sums, i)[0], pair_of(sums, i)[1]}, raised()});
+    }
   }
 
   __device__ __forceinline__ void collect(typename Tile::Sums& sums, const Work& work) const {
-    for_each_step(work, [&](int step) {
-#pragma unroll 1
-      for (int first = 0; first < work.helpers; first += kHelpersAtOnce) {
-        const auto address = [&](int j, int i) {
-          return slot_of(blockIdx.x - 1 - min(first + j, work.helpers - 1), step) + i * kThreads;
-        };
-        Tagged parts[kHelpersAtOnce][kPairs];
-        ptx::spin_until([&] {
-          bool all = true;
-#pragma unroll
-          for (int n = 0; n < kHelpersAtOnce * kPairs; ++n) {
-            parts[n / kPairs][n % kPairs] = load(address(n / kPairs, n % kPairs));
-          }
-#pragma unroll
-          for (int n = 0; n < kHelpersAtOnce * kPairs; ++n) {
-            all &= parts[n / kPairs][n % kPairs].tag == raised();
-          }
-          return all;
-        });
-#pragma unroll
-        for (int j = 0; j < kHelpersAtOnce && first + j < work.helpers; ++j) {
-#pragma unroll
-          for (int i = 0; i < kPairs; ++i) {
-            sums[i / 2][4 * step + i % 2 * 2] += parts[j][i].pair.x;
-            sums[i / 2][4 * step + i % 2 * 2 + 1] += parts[j][i].pair.y;
-            store(address(j, i), {});
-          }
-        }
-      }
-    });
+    has_one_step(work) ? collect<kPairs / 2>(sums, work.helpers)
+                       : collect<kPairs>(sums, work.helpers);
   }
 
  private:
-  static_assert(!Tile::kHasClusters);
+  static_assert(Tile::kTokens == 16 && !Tile::kHasClusters);
   static constexpr int kThreads = Tile::kConsumers * kWarpgroupThreads;
-  static constexpr int kSteps = Tile::kTokens / 8;
-  static constexpr int kPairs = 2 * Tile::kSlabs;  // Of a thread, for a step of 8 tokens.
-  static constexpr int kHelpersAtOnce = (Tile::kConsumers == 1 ? 16 : 8) / kPairs;
+  static constexpr int kPairs = 4 * Tile::kSlabs;
+  static constexpr int kLoadsAtOnce = Tile::kConsumers == 1 ? 16 : 8;
 
   struct alignas(16) Tagged {
     float2 pair;
@@ -81,17 +49,44 @@ class TaggedSums {
 
   __device__ std::uint64_t raised() const { return params_.scratch.raised; }
 
-  __device__ Tagged* slot_of(int block, int step) const {
+  __device__ Tagged* slot_of(int block) const {
     return reinterpret_cast<Tagged*>(params_.scratch.sums) +
-           ((block * kSteps + step) * kPairs * kThreads + seat_.warpgroup * kWarpgroupThreads +
-            seat_.thread());
+           (block * kPairs * kThreads + seat_.warpgroup * kWarpgroupThreads + seat_.thread());
   }
 
-  template <class Visit>
-  static __device__ __forceinline__ void for_each_step(const Work& work, Visit visit) {
+  /// The first half of the pairs is for the first step of 8 tokens.
+  static __device__ bool has_one_step(const Work& work) { return work.region.tokens <= 8; }
+
+  template <class Sums>
+  static __device__ __forceinline__ auto* pair_of(Sums& sums, int i) {
+    return &sums[i % Tile::kSlabs][i / Tile::kSlabs * 2];
+  }
+
+  template <int kUsed>
+  __device__ __forceinline__ void collect(typename Tile::Sums& sums, int helpers) const {
+#pragma unroll 1
+    for (int first = 0; first < helpers; first += kLoadsAtOnce / kUsed) {
+      const auto place = [&](int n) {
+        return slot_of(blockIdx.x - 1 - (first + n / kUsed)) + n % kUsed * kThreads;
+      };
+      Tagged parts[kLoadsAtOnce];
+      ptx::spin_until([&] {
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      if (8 * step < work.region.tokens) visit(step);
+        for (int n = 0; n < kLoadsAtOnce; ++n)
+          parts[n] =
+              n < kUsed || first + n / kUsed < helpers ? load(place(n)) : Tagged{{0, 0}, raised()};
+        bool all = true;
+#pragma unroll
+        for (const Tagged& part : parts) all &= part.tag == raised();
+        return all;
+      });
+#pragma unroll
+      for (int n = 0; n < kLoadsAtOnce; ++n) {
+        if (n % kUsed == 0 && first + n / kUsed >= helpers) break;
+        pair_of(sums, n % kUsed)[0] += parts[n].pair.x;
+        pair_of(sums, n % kUsed)[1] += parts[n].pair.y;
+        store(place(n), {});
+      }
     }
   }
 

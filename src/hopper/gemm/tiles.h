@@ -38,7 +38,8 @@ struct TileShape {
   unsigned uses;
 };
 
-inline constexpr unsigned kFor16Bit = 1, kForMxfp4 = 2, kFor8Bit = 4, kForLists = 8;
+inline constexpr unsigned kFor16Bit = 1, kForMxfp4 = 2, kFor8Bit = 4, kForLists = 8,
+                          kForTrading = 16;
 
 inline constexpr std::array kTileShapes{
     TileShape{16, 64, 1, kFor16Bit | kForMxfp4},
@@ -59,8 +60,14 @@ inline constexpr std::array kTileShapes{
     TileShape{128, 256, 1, kFor16Bit | kFor8Bit | kForLists},
     TileShape{128, 256, 2, kForMxfp4},
     TileShape{256, 128, 1, kFor16Bit | kForMxfp4 | kFor8Bit | kForLists},
+    TileShape{256, 64, 1, kForTrading},
 };
 inline constexpr int kTileCount = kTileShapes.size();
+
+constexpr int tile_index(int tokens, int features) {
+  const auto matches = [&](TileShape s) { return s.tokens == tokens && s.features == features; };
+  return static_cast<int>(std::ranges::find_if(kTileShapes, matches) - kTileShapes.begin());
+}
 
 /// How a kernel spends its threads and its shared memory on a tile.
 struct TileLayout {
@@ -81,6 +88,7 @@ struct TileLayout {
   int stages;
   int shared_bytes;
   int threads;
+  bool trades;        ///< Whether gate and up have a consumer each; see trade.cuh.
   bool has_clusters;  ///< Narrow tiles wait on DRAM, where sharing loads gains nothing.
   bool evens_waves;   ///< Whether groups run in the order of their tiles' widths.
 };
@@ -95,8 +103,9 @@ constexpr TileLayout tile_layout(Format format, Family family, int index) {
   tile.features = shape.features;
   tile.chunks = shape.chunks;
   tile.matrices = family == Family::gated ? 2 : 1;
-  tile.consumers = std::min(shape.features / kSlabRows, 2);
-  tile.slabs = shape.features / kSlabRows / tile.consumers * tile.matrices;
+  tile.trades = shape.uses == kForTrading;
+  tile.consumers = tile.trades ? 2 : std::min(shape.features / kSlabRows, 2);
+  tile.slabs = std::max(shape.features / kSlabRows * tile.matrices / tile.consumers, 1);
   tile.threads = (tile.consumers + 1) * kWarpgroupThreads;
   tile.has_clusters = shape.tokens >= 64;
   // Undecoded narrow tiles wait on DRAM and wide ones do not, so those do better mixed.
@@ -128,8 +137,8 @@ constexpr TileLayout tile_layout(Format format, Family family, int index) {
                        : format == Format::mxfp4 ? kForMxfp4
                        : is_8_bit(format)        ? kFor8Bit
                                                  : kFor16Bit;
-  tile.exists = (shape.uses & use) != 0 && tile.slabs <= 2 && tile.slabs * tile.chunks <= 4 &&
-                sums <= kMaxSums;
+  const bool wanted = tile.trades ? family == Family::gated : (shape.uses & use) != 0;
+  tile.exists = wanted && tile.slabs <= 2 && tile.slabs * tile.chunks <= 4 && sums <= kMaxSums;
   return tile;
 }
 

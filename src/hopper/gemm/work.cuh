@@ -27,6 +27,7 @@ struct Tile {
   static constexpr int kStages = kLayout.stages;
   static constexpr int kThreads = kLayout.threads;
   static constexpr int kBlocksPerSm = kLayout.blocks_per_sm;
+  static constexpr bool kTrades = kLayout.trades;
   static constexpr bool kHasClusters = kLayout.has_clusters;
   static constexpr bool kEvensWaves = kLayout.evens_waves;
   static constexpr int kSharedBytes = kLayout.shared_bytes;
@@ -38,6 +39,14 @@ struct Tile {
 
   using StageX = std::byte[kChunks][kTokens * kChunkBytes];
   using StageW = std::byte[kAllSlabs][kChunks][kSlabBytes];
+
+  /// The tile that a consumer's epilogue sees.
+  using Stored = Tile<kFormat, kFamily, kTrades ? tile_index(kTokens / 2, kFeatures) : kIndex>;
+
+  /// Which of all slabs is a consumer's `own`.
+  static __device__ int slab_of(int warpgroup, int own) {
+    return kConsumers == 1 ? own : warpgroup * kSlabs + own;
+  }
 
   /// Gate and up alternate, so that one thread holds both sums of an output.
   static __device__ int first_feature(int slab) { return slab / kMatrices * kSlabRows; }

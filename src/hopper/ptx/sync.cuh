@@ -111,6 +111,8 @@ __device__ __forceinline__ void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
 }
 
+__device__ __forceinline__ void sync_consumers() { asm volatile("bar.sync 4, 256;" ::: "memory"); }
+
 /// Orders no memory but the initialisation of barriers.
 __device__ __forceinline__ void sync_cluster() {
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
