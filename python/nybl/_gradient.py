@@ -61,11 +61,13 @@ def is_differentiable(operand: object) -> bool:
 def forbid_gradient(operation: str, result: Tensor, *inputs: object) -> Tensor:
     if not torch.is_grad_enabled():
         return result
-    sources = [
-        operand if isinstance(operand, Tensor) else _LOST_SOURCE
-        for operand in inputs
-        if operand is not None and is_differentiable(operand)
-    ]
+    sources = []
+    for operand in inputs:  # Written out, since every call pays for it.
+        if isinstance(operand, Tensor):
+            if operand.requires_grad:
+                sources.append(operand)
+        elif operand is not None and getattr(operand, "_from_differentiable", False):
+            sources.append(_LOST_SOURCE)
     if not sources and not result.requires_grad:
         return result
     if torch.compiler.is_compiling():

@@ -38,7 +38,9 @@ def output_for(
     """`out`, or a new tensor beside `x`, which may be MXFP4 codes."""
     if out is None:
         if out_dtype is None:
-            out_dtype = x.dtype if x.dtype in FLOATS else torch.bfloat16
+            if x.dtype in FLOATS:  # torch takes a while to parse each argument.
+                return x.new_empty(*shape) if shape else x.new_empty(())
+            out_dtype = torch.bfloat16
         elif out_dtype not in FLOATS:
             raise bad_argument(operation, "out_dtype", "bfloat16, float16 or float32", out_dtype)
         return x.new_empty(shape, dtype=out_dtype)

@@ -55,9 +55,16 @@ void check(cudaError_t status, const char* action) {
 Launcher::Launcher(const core::Call& call)
     : device_(call.device.index), stream_(static_cast<cudaStream_t>(call.stream)) {
   check(cudaGetDevice(&previous_device_), "find the current device");
-  // Even if it is current: a new thread has no context yet, and making a tensor map needs one.
-  check(cudaSetDevice(device_), "select the device");
-  check(cudaDeviceGetAttribute(&sm_count_, cudaDevAttrMultiProcessorCount, device_), "count SMs");
+  // A new thread has no context even on its current device, and making a tensor map needs one.
+  thread_local int last_device = -1;
+  thread_local int last_sm_count = 0;
+  if (device_ != previous_device_ || device_ != last_device) {
+    check(cudaSetDevice(device_), "select the device");
+    check(cudaDeviceGetAttribute(&last_sm_count, cudaDevAttrMultiProcessorCount, device_),
+          "count SMs");
+    last_device = device_;
+  }
+  sm_count_ = last_sm_count;
 }
 
 Launcher::~Launcher() {

@@ -95,7 +95,7 @@ class Mainloop {
 
   // ---- The producer. One warp could not issue the copies in time, so four take turns. ----
 
-  __device__ bool is_my_turn() const { return ring_.stage % 4 == seat_.warp; }
+  __device__ bool is_my_turn() const { return (ring_.stage & 3) == seat_.warp; }
 
   __device__ __forceinline__ void produce() {
     if (params_.prefetches_maps && seat_.warp <= Tile::kMatrices && ptx::elect_one_lane()) {

@@ -40,7 +40,6 @@ class OperandsMxfp4 {
                                    [] {});
       }
     }
-    if (kIsCramped) ptx::mma_wait<0>();
     release_previous();
   }
 
@@ -49,10 +48,8 @@ class OperandsMxfp4 {
  private:
   static constexpr int kSlabs = Tile::kSlabs;
   static constexpr int kPatches = kSlabs * Tile::kChunks;
-  /// These tiles are so short of registers that ptxas would serialise their wgmmas, if the slow
-  /// loop left any in flight, or if two slabs' sums met an early load.
-  static constexpr bool kIsCramped = Tile::kBlocksPerSm == 2 && kPatches == 4;
-  static constexpr bool kLoadsEarly = !kIsCramped || kSlabs == 1;
+  /// Two slabs on half an SM have no registers to spare, and ptxas would serialise their wgmmas.
+  static constexpr bool kLoadsEarly = kSlabs == 1 || Tile::kBlocksPerSm == 1;
   static_assert(kPatches <= 4, "a warp checks four patches' scales with one load");
 
   __device__ PatchShare load_share(const Stage<Tile>& stage, int chunk, int slab) const {

@@ -45,7 +45,6 @@ inline constexpr std::array kTileShapes{
     TileShape{16, 64, 1, kFor16Bit | kForMxfp4},
     TileShape{16, 64, 2, kFor16Bit},
     TileShape{16, 128, 2, kForMxfp4},
-    TileShape{16, 128, 4, kForMxfp4},
     TileShape{32, 64, 2, kFor16Bit},
     TileShape{32, 128, 2, kForMxfp4},
     TileShape{32, 256, 2, kForMxfp4},
