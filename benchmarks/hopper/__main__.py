@@ -21,13 +21,21 @@ from workloads import Bench
 
 import nybl
 
-FIGURES = {"host": measure.host_time, "pack": measure.packing_memory}
+FIGURES = {
+    "host": measure.host_time,
+    "pack": measure.packing_memory,
+    "invariant": measure.invariance_cost,
+}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python benchmarks/hopper", description=__doc__)
     add = parser.add_argument
-    add("--rows", nargs="+", help="A to F, A1 to E2, sweep, host, pack, random (default: all)")
+    add(
+        "--rows",
+        nargs="+",
+        help="A to F, A1 to E2, sweep, host, pack, invariant, random (default: all)",
+    )
     add("--match", default="", metavar="REGEX", help="only the cases whose names match")
     add(
         "--gemm",

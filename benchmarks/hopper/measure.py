@@ -10,6 +10,7 @@ from functools import partial
 import random_data
 import rivals
 import torch
+import workloads
 from cases import Case
 from timing import Graph, microseconds_per_call
 from workloads import Bench, Work
@@ -148,6 +149,19 @@ def packing_memory(bench: Bench) -> list[dict]:
     w = random_data.mxfp4(*shape, device=bench.device)
     name = "Extra memory to pack {} × {} × {} MXFP4".format(*shape)
     return [_figure(name, extra_gpu_bytes(lambda: nybl.pack(w)) / MIB, "MiB", 256)]
+
+
+def invariance_cost(bench: Bench) -> list[dict]:
+    figures = []
+    for m, n, k in ((1, 8192, 8192), (1, 1024, 8192), (256, 8192, 8192), (4096, 8192, 8192)):
+        work = workloads.gemm(bench, m, n, k)
+        calls = [partial(work.call, batch_invariant=invariant) for invariant in (False, True)]
+        free, pinned = microseconds_per_call(
+            [Graph(c, work.copies, _least_calls(work)) for c in calls]
+        )
+        name = f"Time with batch_invariant over the default: BF16 × MXFP4, M={m}, N={n}, K={k}"
+        figures.append(_figure(name, pinned / free, "×", None))
+    return figures
 
 
 def _figure(name: str, value: float, unit: str, most: float | None) -> dict:

@@ -63,7 +63,7 @@ def failures(case: dict) -> list[str]:
 
 def progress(case: dict) -> str:
     if "figures" in case:
-        return "\n".join(f"{f['name']}: {f['value']:.1f} {f['unit']}" for f in case["figures"])
+        return "\n".join(f"{f['name']}: {f['value']:.3g} {f['unit']}" for f in case["figures"])
     row, name, time, *rest = _cells(case)
     lines = [f"{row:7}{name:46}{time:>9} µs  " + " | ".join(cell for cell in rest if cell)]
     lines += [f"        FAILED {failure}" for failure in failures(case)[:3]]
@@ -155,7 +155,7 @@ def markdown(results: dict) -> str:
         [
             [
                 f["name"],
-                f"{f['value']:.1f} {f['unit']}",
+                f"{f['value']:.3g} {f['unit']}",
                 f"{f['most']} {f['unit']} {_met(f['value'] <= f['most'])}" if f["most"] else "",
             ]
             for f in figures

@@ -120,7 +120,7 @@ def gemm(bench: Bench, m: int, n: int, k: int, dtype: torch.dtype | str = "mxfp4
     packed = [nybl.pack(w) for w in ws]
     rows = bench.sample(m)
     work = Work(
-        call=lambda copy, config=None: nybl.gemm(x, packed[copy], config=config),
+        call=lambda copy, **options: nybl.gemm(x, packed[copy], **options),
         configs=lambda: nybl.configs("gemm", x, packed[0]),
         copies=copies,
         rows=rows,

@@ -46,7 +46,7 @@ for _name, _schema in SCHEMAS.items():
     LIBRARY.impl(_name, _KERNELS[_name], "CompositeExplicitAutograd")
     torch.library.register_fake(f"nybl::{_name}", lambda *arguments: None, lib=LIBRARY)
 
-_is_compiling = torch.compiler.is_compiling
+_is_compiling = torch.compiler.is_dynamo_compiling  # Other tracers are dispatch modes.
 _active_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 

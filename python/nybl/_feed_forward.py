@@ -83,7 +83,7 @@ def route(
     tokens, experts = logits.shape
     if not isinstance(top_k, int) or not 0 < top_k <= experts:
         raise bad_argument("route", "top_k", f"an integer from 1 to {experts}", repr(top_k))
-    ids = logits.new_empty((tokens, top_k), dtype=torch.int32)
-    weights = logits.new_empty((tokens, top_k), dtype=torch.float32)
+    ids = logits.new_empty(tokens, top_k, dtype=torch.int32)
+    weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
     launch("route", ids, weights, logits, bias, scoring, normalize, scale, groups, top_groups)
     return ids, forbid_gradient("route", weights, logits)

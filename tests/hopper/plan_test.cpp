@@ -73,6 +73,17 @@ TEST(Plan, AnEightBitConfigHasAFallback) {
   }
 }
 
+TEST(Plan, ItsBlocksFitAnSmWhateverRanBefore) {
+  std::mt19937 random(6);
+  for (int trial = 0; trial < 500; ++trial) {
+    Workload work = random_workload(random, kFormats[trial % std::size(kFormats)], Family::linear);
+    work.follows_large_blocks = trial % 4 != 0;
+    const Plan chosen = plan(work);
+    EXPECT_GE(chosen.shared_bytes, chosen.tile.shared_bytes);
+    EXPECT_LE(chosen.blocks_per_sm * (chosen.shared_bytes + 1024), kSmBytes);
+  }
+}
+
 TEST(Tiles, FitTheirSm) {
   for (const Format format : kFormats) {
     for (const Family family : {Family::linear, Family::gated, Family::list}) {

@@ -8,30 +8,30 @@ namespace {
 
 // Fitted to every tile's time on an H100, for 130 shapes. Rates are bytes a cycle, losses are the
 // share that shows of the shorter of two things that overlap, and the rest are cycles.
-constexpr double kDramRate = 1920;
-constexpr double kL2Rate = 7330;
-constexpr double kSmRate = 68.4;
-constexpr double kHandoverRate = 26.7;
-constexpr double kDramLoss = 0.316;
-constexpr double kL2Loss = 0.101;
-constexpr double kDecodingLoss = 0.502;
-constexpr double kLatency = 1680;
-constexpr double kSharedStage = 121;
-constexpr double kSharedSlab = 132;
-constexpr double kDecodingStage = 101;
-constexpr double kDecodingPatch = 124;
-constexpr double kFlaggedHandover = 1500;
-constexpr double kTaggedHandover = 630;
-constexpr double kHelperCycles = 450;
-constexpr double kSecondPiece = 2880;
-constexpr double kClusterStart = 1930;
-constexpr double kLateStart = 1310;
-constexpr double kLateExpertLayer = 3820;
+constexpr double kDramRate = 2000;
+constexpr double kL2Rate = 7430;
+constexpr double kSmRate = 66.3;
+constexpr double kHandoverRate = 27.3;
+constexpr double kDramLoss = 0.321;
+constexpr double kL2Loss = 0.103;
+constexpr double kDecodingLoss = 0.505;
+constexpr double kLatency = 1620;
+constexpr double kSharedStage = 112;
+constexpr double kSharedSlab = 131;
+constexpr double kDecodingStage = 105;
+constexpr double kDecodingPatch = 121;
+constexpr double kFlaggedHandover = 1520;
+constexpr double kTaggedHandover = 600;
+constexpr double kHelperCycles = 433;
+constexpr double kSecondPiece = 2860;
+constexpr double kClusterStart = 1900;
+constexpr double kLateStart = 2000;
+constexpr double kLateExpertLayer = 3660;
 // Factors.
 constexpr double kLoneConsumer = 1.7;
 constexpr double kSharedSmDecoding = 1.65;
-constexpr double kSharedSm = 1.19;
-constexpr double kRampStages = 2.59;
+constexpr double kSharedSm = 1.21;
+constexpr double kRampStages = 2.84;
 
 double overlap(double a, double b, double loss) { return std::max(a, b) + loss * std::min(a, b); }
 

@@ -76,9 +76,11 @@ Plan search(const Workload& work) {
   const TileLayout& tile = best.tile;
   best.prefetch_chunks =
       std::max(kPrefetchBytes / (tile.consumers * tile.slabs * tile.slab_bytes), 1);
-  // An expert layer's small kernels then launch in good time. Elsewhere it only unbalances the SMs.
-  best.starts_next_early =
-      work.groups > 1 && has_patches(work.format) && best.cycles < kShortKernelCycles;
+  // An early start hides the next launch. It measured slower for decoded weights, whose loads its
+  // prefetch holds up, unless an expert layer's small kernels follow, and for undecoded groups,
+  // which leave SMs idle for the next kernel to crowd.
+  const bool gains = has_patches(work.format) == (work.groups > 1);
+  best.starts_next_early = gains && best.cycles < kShortKernelCycles;
   // Weights that are read once should not push the activations and the code out of L2.
   const int few_rows = has_patches(work.format) ? 32 : 8;
   best.streams_weights =
