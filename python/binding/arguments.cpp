@@ -75,19 +75,20 @@ std::optional<Tensor> Arguments::optional_tensor(std::string_view name) {
 }
 
 Operand Arguments::operand(std::string_view name) {
-  const Tensor values = tensor(name);
+  const nb::handle values = next();
   const std::optional<Tensor> scales = optional_tensor(name);
   const auto layout =
       choice<Layout>(name, {"strided", "preshuffled", "packed torch.bfloat16",
                             "packed torch.float16", "packed torch.float32", "packed mxfp4"});
   const nb::handle packed_shape = next();
   if (scales) {
-    return MXFP4{values, *scales, layout == Layout::preshuffled};
+    return MXFP4{view_of(values, {operation_, name}), *scales, layout == Layout::preshuffled};
   }
   if (layout == Layout::strided) {
-    return values;
+    return Tensor(view_of(values, {operation_, name}));
   }
-  Packed packed{values.data, packed_dtype(layout), values.device};
+  const Tensor storage = memory_of(values, {operation_, name});
+  Packed packed{storage.data, packed_dtype(layout), storage.device};
   for (const nb::handle size : packed_shape) {
     packed.shape.at(packed.rank++) = nb::cast<std::int64_t>(size);
   }

@@ -112,15 +112,20 @@ void ArgumentName::reject(std::string_view expected, nb::handle got) const {
               std::string(expected) + ", got " + nb::repr(got).c_str());
 }
 
-MutableTensor view_of(nb::handle tensor, const ArgumentName& name) {
+MutableTensor memory_of(nb::handle tensor, const ArgumentName& name) {
   if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())) ==
       0) {
     name.reject("a tensor", tensor.type());
   }
   MutableTensor view;
-  view.dtype = dtype_of(tensor, name);
   view.device = device_of(tensor, name);
   view.data = address_of(tensor, name);
+  return view;
+}
+
+MutableTensor view_of(nb::handle tensor, const ArgumentName& name) {
+  MutableTensor view = memory_of(tensor, name);
+  view.dtype = dtype_of(tensor, name);
   const auto shape = nb::borrow<nb::tuple>(nb::getattr(tensor, torch.shape));
   const auto strides = nb::borrow<nb::tuple>(call_method(tensor, torch.stride));
   if (shape.size() > kMaxRank) {

@@ -25,6 +25,9 @@ struct ArgumentName {
   [[noreturn]] void reject(std::string_view expected, nb::handle got) const;
 };
 
+/// Only the address and the device, which is all that packed weights need.
+MutableTensor memory_of(nb::handle tensor, const ArgumentName& name);
+
 /// A view of a torch tensor's memory.
 MutableTensor view_of(nb::handle tensor, const ArgumentName& name);
 

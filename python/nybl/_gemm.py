@@ -10,7 +10,7 @@ from nybl._dispatch import launch
 from nybl._errors import bad_argument
 from nybl._gradient import forbid_gradient
 from nybl._operands import MXFP4, Operand, flatten
-from nybl._outputs import as_rows, output_for, require_rank, require_tensor, store_rows
+from nybl._outputs import FLOATS, as_rows, output_for, require_rank, require_tensor, store_rows
 
 
 def values_of(operation: str, x: Tensor | MXFP4) -> Tensor:
@@ -39,19 +39,34 @@ def gemm(
     `precision="fast"` allows FP8 tensor cores and rounding float activations to 8 bits. With
     `batch_invariant`, a row's bits depend neither on the other rows nor on their number.
     """
-    values = values_of("gemm", x)
     flat_w = flatten("gemm", "w", w)
-    x_shape, w_shape = values.shape, w.shape
+    w_shape = w.shape
     require_rank("gemm", "w", w_shape, 2)
-    if len(x_shape) == 2:  # The common case skips microseconds of reshaping.
-        result = rows = output_for("gemm", values, (x_shape[0], w_shape[0]), out, out_dtype)
-        flat_x = flatten("gemm", "x", x)
-    else:
-        result = output_for("gemm", values, (*x_shape[:-1], w_shape[0]), out, out_dtype)
-        rows = as_rows(result)
-        flat_x = flatten("gemm", "x", as_rows(x))
-    flat_config = flatten_config("gemm", config)
-    launch("gemm", rows, *flat_x, *flat_w, bias, precision, batch_invariant, flat_config)
+    # Decoding waits on the host, so the usual call skips the steps that it does not need.
+    if out is None and out_dtype is None and config is None and isinstance(x, Tensor):
+        x_shape = x.shape
+        if len(x_shape) == 2 and x.dtype in FLOATS:
+            result = x.new_empty(x_shape[0], w_shape[0])
+            launch(
+                "gemm",
+                result,
+                x,
+                None,
+                "strided",
+                (),
+                *flat_w,
+                bias,
+                precision,
+                batch_invariant,
+                (),
+            )
+            return forbid_gradient("gemm", result, x, w, bias)
+
+    values = values_of("gemm", x)
+    result = output_for("gemm", values, (*values.shape[:-1], w_shape[0]), out, out_dtype)
+    rows = as_rows(result)
+    operands = (*flatten("gemm", "x", as_rows(x)), *flat_w, bias)
+    launch("gemm", rows, *operands, precision, batch_invariant, flatten_config("gemm", config))
     store_rows(result, rows)
     return forbid_gradient("gemm", result, x, w, bias)
 

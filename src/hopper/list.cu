@@ -49,7 +49,7 @@ struct ListScratch {
 
   ListScratch(const core::ListProblems& list, Buffer workspace) {
     core::Arena arena(workspace);
-    maps = arena.take<CUtensorMap>(kMaxSms * kListMapSlots * 2);
+    maps = arena.take<CUtensorMap>(kMaxBlocks * kListMapSlots * 2);
     entries = arena.take<DeviceListProblem>(list.on_device ? 0 : list.entries.size());
     bytes = arena.size();
   }

@@ -64,6 +64,8 @@ class PartialSums {
 
   static constexpr int kThreads = Tile::kConsumers * kWarpgroupThreads;
   static constexpr int kVectors = Tile::kSlabs * Tile::kTokens / 8;
+  static_assert(kMaxSms * Tile::kBlocksPerSm * kVectors * kThreads * sizeof(float4) <=
+                kPartialSumBytes);
   /// Small tiles fetch several helpers' sums at a time, since they wait on latency, not bandwidth.
   static constexpr int kHelpersAtOnce = kVectors <= 4                            ? 3
                                         : kVectors <= 8 && Tile::kConsumers == 1 ? 2

@@ -38,6 +38,8 @@ class TaggedSums {
     std::uint64_t tag;
   };
 
+  static_assert(kMaxBlocks * kPairs * kThreads * sizeof(Tagged) <= kPartialSumBytes);
+
   static __device__ Tagged load(const Tagged* source) {
     const auto [pair, tag] = ptx::load_atomically(source);
     return {cuda::std::bit_cast<float2>(pair), tag};
