@@ -31,6 +31,6 @@ def test_wrong_results_are_reported():
     case = cases.gemm_case("own", "mxfp4", 128, 64, 64)
     work = case.build(Bench("cpu", shrink=64))
     assert not measure.compare_configs(work, "split_k=2")["failed"]
-    wrong = replace(work, call=lambda copy, config=None: 1.01 * work.call(copy, config))
+    wrong = replace(work, call=lambda copy, config=None: 1.01 * work.call(copy, config=config))
     assert "wrong result" in measure.measure(case, wrong, [])["failed"]
     assert measure.compare_configs(wrong, "split_k=2")["failed"]
