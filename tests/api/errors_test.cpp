@@ -265,7 +265,7 @@ TEST(Devices, OneThatIsMissingIsAnErrorAndNeverACopy) {
     const Tensor byte(&data[0], u8, device, {1, 1});
     const MXFP4 in{byte, byte};  // Which every back end multiplies.
     const GemmArgs args{in, in, {&data[1], f32, device, {1, 1}}};
-    EXPECT_TRUE(fails_with([&] { gemm(args, {}); }, {"gemm: x", "device", ":99"}));
+    EXPECT_TRUE(fails_with([&] { gemm(args, {}); }, {"gemm: x.codes: ", "device", ":99"}));
   }
 }
 

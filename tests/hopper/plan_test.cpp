@@ -65,10 +65,12 @@ TEST(Plan, HasTheStableConfigs) {
 }
 
 TEST(Plan, AnEightBitConfigHasAFallback) {
-  for (const Family family : {Family::linear, Family::gated}) {
-    for (Config config : configs(Format::w4a8, family)) {
-      config.tile_k.reset();
-      EXPECT_TRUE(offers(Format::mxfp4, family, config));
+  for (const Format format : {Format::int8, Format::fp8, Format::w4a8}) {
+    for (const Family family : {Family::linear, Family::gated}) {
+      for (Config config : configs(format, family)) {
+        config.tile_k.reset();
+        EXPECT_TRUE(offers(Format::mxfp4, family, config));
+      }
     }
   }
 }
