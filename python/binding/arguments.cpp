@@ -66,6 +66,8 @@ MutableTensor Arguments::tensor(std::string_view name) {
   return view_of(next(), {operation_, name});
 }
 
+MutableTensor Arguments::rows(std::string_view name) { return rows_of(next(), {operation_, name}); }
+
 std::optional<Tensor> Arguments::optional_tensor(std::string_view name) {
   const nb::handle value = next();
   if (value.is_none()) {

@@ -20,6 +20,8 @@ class Arguments {
 
   MutableTensor tensor(std::string_view name);
   std::optional<Tensor> optional_tensor(std::string_view name);
+  /// See `rows_of`.
+  MutableTensor rows(std::string_view name);
   Operand operand(std::string_view name);
   FeedForward feed_forward();
   std::vector<ListProblem> list_problems();

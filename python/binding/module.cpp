@@ -65,7 +65,7 @@ struct Swiglu {
   SwigluArgs args;
 
   explicit Swiglu(Arguments& in)
-      : out(in.tensor("out")), args{in.tensor("x"), in.feed_forward(), out} {}
+      : out(in.rows("out")), args{in.rows("x"), in.feed_forward(), out} {}
   void run(const Context& context, const Options& options) const { swiglu(args, context, options); }
 };
 
@@ -112,6 +112,29 @@ void define_product(nb::module_& module) {
     }
     return fields;
   });
+}
+
+/// The usual eager `gemm`, which decoding waits on. It takes x, w, bias and the options, and
+/// allocates the result here, where its description is known without asking torch.
+nb::object new_gemm(const nb::args& values) {
+  Arguments in("gemm", values);
+  const MutableTensor x = in.rows("x");
+  GemmArgs args{Tensor(x), in.operand("w"), x, in.optional_tensor("bias")};
+  const Options options = in.options();
+  const auto features = [](const auto& w) {
+    if constexpr (requires { w.codes; }) {
+      return w.codes.shape[0];
+    } else {
+      return w.shape[0];
+    }
+  };
+  nb::object result = new_rows_like(values[0], args.out, std::visit(features, args.w));
+  const Workspace workspace(x.device, workspace_size(args, options));
+  {
+    const nb::gil_scoped_release unlocked;
+    gemm(args, workspace.context(), options);
+  }
+  return result;
 }
 
 /// Calls `launch` with the current stream of `device`, and lets other Python threads run meanwhile.
@@ -195,6 +218,7 @@ void define_module(nb::module_& module) {
   define_product<GemmList>(module);
   define_product<Swiglu>(module);
   define_product<Moe>(module);
+  module.def("new_gemm", new_gemm);
   module.def("route", run_route);
   module.def("quantize", run_quantize);
   module.def("dequantize", run_dequantize);

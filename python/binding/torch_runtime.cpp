@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "nybl/error.h"
 
@@ -18,7 +19,7 @@ struct Torch {
   // The functions under torch.cuda's, which cost a tenth as much. None in a CPU-only torch.
   nb::handle raw_stream, raw_alloc, raw_delete, exchange_device, restore_device;
   // Interned attribute names.
-  nb::handle data_ptr, dtype, shape, stride, is_cuda, is_cpu, get_device;
+  nb::handle data_ptr, dtype, shape, stride, new_empty, is_contiguous, is_cuda, is_cpu, get_device;
 };
 
 Torch torch;
@@ -101,6 +102,8 @@ void import_torch() {
       .dtype = interned("dtype"),
       .shape = interned("shape"),
       .stride = interned("stride"),
+      .new_empty = interned("new_empty"),
+      .is_contiguous = interned("is_contiguous"),
       .is_cuda = interned("is_cuda"),
       .is_cpu = interned("is_cpu"),
       .get_device = interned("get_device"),
@@ -123,10 +126,23 @@ MutableTensor memory_of(nb::handle tensor, const ArgumentName& name) {
   return view;
 }
 
-MutableTensor view_of(nb::handle tensor, const ArgumentName& name) {
+namespace {
+
+MutableTensor view_of(nb::handle tensor, const ArgumentName& name, bool folds) {
   MutableTensor view = memory_of(tensor, name);
   view.dtype = dtype_of(tensor, name);
   const auto shape = nb::borrow<nb::tuple>(nb::getattr(tensor, torch.shape));
+  if (folds && shape.size() > 2 && call_method(tensor, torch.is_contiguous).ptr() == Py_True) {
+    std::int64_t rows = 1;
+    for (std::size_t dim = 0; dim + 1 < shape.size(); ++dim) {
+      rows *= nb::cast<std::int64_t>(shape[dim]);
+    }
+    const auto cols = nb::cast<std::int64_t>(shape[shape.size() - 1]);
+    view.rank = 2;
+    view.shape = {rows, cols};
+    view.strides = {cols, 1};
+    return view;
+  }
   const auto strides = nb::borrow<nb::tuple>(call_method(tensor, torch.stride));
   if (shape.size() > kMaxRank) {
     name.reject("at most 3 dimensions", shape);
@@ -137,6 +153,33 @@ MutableTensor view_of(nb::handle tensor, const ArgumentName& name) {
     view.strides[dim] = nb::cast<std::int64_t>(strides[dim]);
   }
   return view;
+}
+
+}  // namespace
+
+MutableTensor view_of(nb::handle tensor, const ArgumentName& name) {
+  return view_of(tensor, name, false);
+}
+
+MutableTensor rows_of(nb::handle tensor, const ArgumentName& name) {
+  return view_of(tensor, name, true);
+}
+
+nb::object new_rows_like(nb::handle x, MutableTensor& rows, std::int64_t cols) {
+  // torch parses sizes faster one by one than as a tuple.
+  const auto shape = nb::borrow<nb::tuple>(nb::getattr(x, torch.shape));
+  const nb::int_ last(cols);
+  std::vector<PyObject*> arguments(shape.size() + 1, last.ptr());
+  arguments[0] = x.ptr();
+  for (std::size_t dim = 0; dim + 1 < shape.size(); ++dim) {
+    arguments[dim + 1] = shape[dim].ptr();
+  }
+  nb::object result = checked(PyObject_VectorcallMethod(torch.new_empty.ptr(), arguments.data(),
+                                                        arguments.size(), nullptr));
+  rows.data = PyLong_AsVoidPtr(call_method(result, torch.data_ptr).ptr());
+  rows.shape[1] = cols;
+  rows.strides = {cols, 1};
+  return result;
 }
 
 Stream enter_device(Device device) {
@@ -159,14 +202,19 @@ Workspace::Workspace(Device device, std::size_t bytes)
   }
   // The raw allocator serves the current device.
   const nb::object previous = torch.exchange_device(device.index);
+  const auto restore_device = [&] {
+    if (nb::cast<int>(previous) != device.index) {
+      torch.restore_device(previous);
+    }
+  };
   try {
     device_address_ = torch.raw_alloc(bytes, reinterpret_cast<std::uintptr_t>(context_.stream));
   } catch (const nb::python_error&) {
-    torch.restore_device(previous);
+    restore_device();
     throw;
   }
   context_.workspace.data = PyLong_AsVoidPtr(device_address_.ptr());
-  torch.restore_device(previous);
+  restore_device();
 }
 
 Workspace::~Workspace() {

@@ -31,6 +31,12 @@ MutableTensor memory_of(nb::handle tensor, const ArgumentName& name);
 /// A view of a torch tensor's memory.
 MutableTensor view_of(nb::handle tensor, const ArgumentName& name);
 
+/// The same, but a contiguous [..., K] becomes [M, K].
+MutableTensor rows_of(nb::handle tensor, const ArgumentName& name);
+
+/// A new tensor like `x` [..., K] but for its last size. `rows` goes from x's `rows_of` to its own.
+nb::object new_rows_like(nb::handle x, MutableTensor& rows, std::int64_t cols);
+
 /// Takes up torch's settings for a call on `device`, and returns its current stream there.
 Stream enter_device(Device device);
 

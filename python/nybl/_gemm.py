@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from nybl import _C
 from nybl._config import Config, Precision, flatten_config
-from nybl._dispatch import launch
+from nybl._dispatch import can_skip_rows, launch
 from nybl._errors import bad_argument
 from nybl._gradient import forbid_gradient
 from nybl._operands import MXFP4, Operand, flatten
@@ -43,24 +44,10 @@ def gemm(
     w_shape = w.shape
     require_rank("gemm", "w", w_shape, 2)
     # Decoding waits on the host, so the usual call skips the steps that it does not need.
-    if out is None and out_dtype is None and config is None and isinstance(x, Tensor):
-        x_shape = x.shape
-        if len(x_shape) == 2 and x.dtype in FLOATS:
-            result = x.new_empty(x_shape[0], w_shape[0])
-            launch(
-                "gemm",
-                result,
-                x,
-                None,
-                "strided",
-                (),
-                *flat_w,
-                bias,
-                precision,
-                batch_invariant,
-                (),
-            )
-            return forbid_gradient("gemm", result, x, w, bias)
+    is_usual = out is None and out_dtype is None and config is None
+    if is_usual and isinstance(x, Tensor) and x.dtype in FLOATS and can_skip_rows(x):
+        result = _C.new_gemm(x, *flat_w, bias, precision, batch_invariant, ())
+        return forbid_gradient("gemm", result, x, w, bias)
 
     values = values_of("gemm", x)
     result = output_for("gemm", values, (*values.shape[:-1], w_shape[0]), out, out_dtype)

@@ -63,10 +63,12 @@ def forbid_gradient(operation: str, result: Tensor, *inputs: object) -> Tensor:
         return result
     sources = []
     for operand in inputs:  # Written out, since every call pays for it.
+        if operand is None:
+            continue
         if isinstance(operand, Tensor):
             if operand.requires_grad:
                 sources.append(operand)
-        elif operand is not None and getattr(operand, "_from_differentiable", False):
+        elif getattr(operand, "_from_differentiable", False):
             sources.append(_LOST_SOURCE)
     if not sources and not result.requires_grad:
         return result

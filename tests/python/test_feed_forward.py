@@ -17,6 +17,8 @@ def test_swiglu(device, dtype, gpt_oss):
     for weights in (ffn, nybl.pack(ffn)):
         out = poisoned(2, 5, 512, device=device, dtype=torch.bfloat16)
         assert_rows_close(nybl.swiglu(x, weights, out=out), float64.swiglu(x, ffn), SWIGLU_ERROR)
+        assert torch.equal(nybl.swiglu(x, weights), out)
+        assert torch.equal(nybl.swiglu(x.transpose(0, 1), weights), out.transpose(0, 1))
 
 
 @pytest.mark.parametrize(

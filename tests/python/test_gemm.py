@@ -39,6 +39,21 @@ def test_any_shape(device, leading, n, half_k, dtype, quantized, packed, biased)
     assert_identical(out, float64.gemm(x, w, bias).float())
 
 
+@given(
+    leading=st.lists(st.integers(0, 3), max_size=4),
+    n=st.integers(0, 20),
+    half_k=st.integers(0, 20),
+    form=st.sampled_from([lambda w: w, nybl.pack, nybl.dequantize]),
+    contiguous=st.booleans(),
+)
+def test_a_new_result_keeps_the_leading_sizes(device, leading, n, half_k, form, contiguous):
+    w = mxfp4(n, 2 * half_k, device=device)
+    x = integers(*leading, 2, 2 * half_k, device=device).select(-2, 1)
+    result = nybl.gemm(x.contiguous() if contiguous else x, form(w))
+    assert result.is_contiguous()
+    assert_identical(result, float64.gemm(x, w).bfloat16())
+
+
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES)
 def test_precision(device, dtype):
     x, w = normal(33, 2880, device=device), weights(200, 2880, device=device, dtype=dtype)
