@@ -281,6 +281,7 @@ class Product {
     params.zero_tail = problem_.grouped && problem_.zero_tail;
     params.scratch = scratch_.split;
     params.scratch.raised = random_flag();
+    params.has_biases = problem_.bias.data != nullptr || problem_.up_bias.data != nullptr;
     params.biases[0] = problem_.bias;
     params.biases[1] = problem_.up_bias;
     params.activation = problem_.activation;
@@ -301,11 +302,14 @@ class Product {
                   problem_.options.batch_invariant,
                   config,
                   launcher_.sm_count()};
-    work.follows_large_blocks = follows_large_blocks(work);
+    if (params.chunks > 0) find_routes(params, format);
+    work.has_transposed_operand =
+        params.x_route == Route::mn_major || params.w_route == Route::mn_major;
+    work.gated_bytes = gated_bytes(work);
     const Plan chosen = plan(work);
     if (params.chunks > 0) {
       map_activations(params, chosen.tile);
-      if (!has_patches(format)) map_weights(params);
+      if (!has_patches(format)) map_weights(params, chosen.tile);
     }
     // An expert layer's second product starts only once its first has waited for the sort.
     params.schedules_early = !problem_.grouped || problem_.follows_gated;
@@ -313,24 +317,38 @@ class Product {
         params.chunks > 0 && params.x_route != Route::by_hand && params.w_route != Route::by_hand;
     const bool prefetches = params.prefetches_maps && params.schedules_early && !tiers_ &&
                             scratch_.patches[0] == nullptr;
-    params.prefetch = prefetches ? chosen.prefetch_chunks : 0;
+    params.prefetch_chunks = prefetches ? chosen.prefetch_chunks : 0;
+    params.weights_are_settled = prefetches && problem_.follows_gated;
     launch_gemm(params, format, family, chosen, launcher_);
   }
 
   /// A guess, since the gated product may have had another type or Config.
-  bool follows_large_blocks(Workload work) const {
-    if (!problem_.follows_gated || tiers_) return false;
+  int gated_bytes(Workload work) const {
+    if (!problem_.follows_gated || tiers_) return 0;
     work.family = Family::gated;
     work.features = problem_.k();
     work.chunks = static_cast<int>(core::ceil_div(problem_.n(), chunk_elements(work.format)));
     if (!offers(work.format, work.family, work.wanted)) work.wanted = {};
-    return plan(work).tile.blocks_per_sm == 1;
+    const Plan gated = plan(work);
+    return gated.blocks_per_sm * gated.shared_bytes;
+  }
+
+  void find_routes(GemmParams& params, Format format) const {
+    const auto route = [&](int which, int groups, int rows) {
+      const core::Array& array = params.inputs[which];
+      return route_for(array, groups, rows, params.k, core::byte_size(array.dtype));
+    };
+    params.x_route = route(kX, 1 << params.log_x_terms, params.m);
+    if (has_patches(format)) return;
+    params.w_route = route(kW, params.groups, params.n);
+    if (problem_.gated && route(kUp, params.groups, params.n) != params.w_route) {
+      params.w_route = Route::by_hand;
+    }
   }
 
   void map_activations(GemmParams& params, const TileLayout& tile) const {
     const core::Array& x = params.inputs[kX];
     const int terms = 1 << params.log_x_terms;
-    params.x_route = route_for(x, terms, params.m, params.k, core::byte_size(x.dtype));
     // An MN-major box is 64 tokens wide, and must start at a multiple of 8, which a group may not.
     if (params.x_route == Route::mn_major && (tile.tokens < kSlabRows || problem_.grouped)) {
       params.x_route = Route::by_hand;
@@ -341,16 +359,15 @@ class Product {
                         params.x_route == Route::k_major ? tile.token_step : kSlabRows);
   }
 
-  void map_weights(GemmParams& params) const {
-    const auto route = [&](int which) {
-      const core::Array& w = params.inputs[which];
-      return route_for(w, params.groups, params.n, params.k, core::byte_size(w.dtype));
-    };
-    params.w_route = problem_.gated && route(kW) != route(kUp) ? Route::by_hand : route(kW);
+  void map_weights(GemmParams& params, const TileLayout& tile) const {
+    // An MN-major box is 64 features wide.
+    if (params.w_route == Route::mn_major && tile.features < kSlabRows) {
+      params.w_route = Route::by_hand;
+    }
     if (params.w_route == Route::by_hand) return;
     for (int i = 0; i < matrix_count(problem_); ++i) {
       params.maps[kW + i] = make_tensor_map(params.inputs[kW + i], params.w_route, params.groups,
-                                            params.n, params.k, kSlabRows);
+                                            params.n, params.k, std::min(tile.features, kSlabRows));
     }
   }
 

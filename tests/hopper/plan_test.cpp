@@ -75,15 +75,47 @@ TEST(Plan, AnEightBitConfigHasAFallback) {
   }
 }
 
-TEST(Plan, ItsBlocksFitAnSmWhateverRanBefore) {
+TEST(Plan, ItsRingFitsAnSmAndItsTokensWhateverRanBefore) {
   std::mt19937 random(6);
-  for (int trial = 0; trial < 500; ++trial) {
-    Workload work = random_workload(random, kFormats[trial % std::size(kFormats)], Family::linear);
-    work.follows_large_blocks = trial % 4 != 0;
+  for (int trial = 0; trial < 2000; ++trial) {
+    const Format format = kFormats[trial % std::size(kFormats)];
+    const Family family = random() % 2 == 0 ? Family::linear : Family::gated;
+    Workload work = random_workload(random, format, family);
+    if (family == Family::linear && random() % 4 != 0) work.gated_bytes = random() % kSmBytes;
+    const std::vector<Config> all = configs(format, family);
+    if (random() % 2 == 0) work.wanted = all[random() % all.size()];
     const Plan chosen = plan(work);
-    EXPECT_GE(chosen.shared_bytes, chosen.tile.shared_bytes);
-    EXPECT_LE(chosen.blocks_per_sm * (chosen.shared_bytes + 1024), kSmBytes);
+    const TileLayout& tile = chosen.tile;
+    SCOPED_TRACE(trial);
+    EXPECT_GE(chosen.stages, 3);
+    EXPECT_LE(chosen.stages, kMaxStages);
+    EXPECT_GE(chosen.shared_bytes,
+              tile.fixed_bytes + chosen.stages * tile.stage_bytes_for(chosen.stage_tokens));
+    EXPECT_LE(chosen.blocks_per_sm * (chosen.shared_bytes + kReservedPerBlock), kSmBytes);
+    EXPECT_EQ(chosen.stage_tokens % tile.token_step, 0);
+    const TileGrid grid(work.tokens, 1, tile.tokens, tile.features, {chosen.cluster.m / 2, 0, 0});
+    EXPECT_GE(chosen.stage_tokens, work.groups > 1 ? tile.tokens : grid.share(tile.width_step));
   }
+}
+
+TEST(Plan, ASmallLayersKernelsShareEachSm) {
+  for (const std::int64_t tokens : {1, 20, 64, 100, 128}) {
+    Workload work{Format::bf16, Family::gated, tokens, 3584, 16};
+    work.sm_count = 132;
+    const Plan gated = plan(work);
+    work = {Format::bf16, Family::linear, tokens, 1024, 56};
+    work.sm_count = 132;
+    work.gated_bytes = gated.shared_bytes;
+    EXPECT_LE(gated.shared_bytes + plan(work).shared_bytes + 2 * kReservedPerBlock, kSmBytes);
+  }
+}
+
+TEST(Plan, HalvesASlabOnlyWhereTmaCanLoadTheHalves) {
+  Workload work{Format::bf16, Family::gated, 64, 3584, 16};
+  work.sm_count = 132;
+  EXPECT_EQ(plan(work).tile.trade, Trade::between_warps);
+  work.has_transposed_operand = true;
+  EXPECT_EQ(plan(work).tile.trade, Trade::none);
 }
 
 TEST(Tiles, FitTheirSm) {
@@ -92,7 +124,11 @@ TEST(Tiles, FitTheirSm) {
       for (int index = 0; index < kTileCount; ++index) {
         const TileLayout tile = tile_layout(format, family, index);
         if (!tile.exists) continue;
-        EXPECT_LE(tile.blocks_per_sm * (tile.shared_bytes + 1024), 228 << 10);
+        EXPECT_LE(tile.blocks_per_sm * (tile.fixed_bytes + tile.stages * tile.stage_bytes + 1024),
+                  228 << 10);
+        EXPECT_LE(tile.blocks_per_sm * kWarpgroupThreads *
+                      (tile.consumers * tile.consumer_registers + tile.producer_registers),
+                  64 << 10);
         EXPECT_GE(tile.stages, 3);
         EXPECT_EQ(kSplitChunks % tile.chunks, 0);
       }

@@ -24,7 +24,10 @@ std::map<std::uint32_t, std::vector<Assigned>> deal(std::uint32_t tiles, int chu
     PieceSchedule schedule(tiles, chunks, stage_chunks, policy, worker, workers);
     int helped = 0;
     bool has_waited = false;
+    bool more_may_come = true;
     for (Piece piece{}; schedule.next(piece);) {
+      EXPECT_TRUE(more_may_come);
+      more_may_come = schedule.chunks_to_come() > 0;
       pieces[piece.tile].push_back({piece, worker});
       if (policy.pieces > 1) continue;
       // A tail's slot is not handed back, and a helper that waited first would chain the workers.
@@ -33,6 +36,7 @@ std::map<std::uint32_t, std::vector<Assigned>> deal(std::uint32_t tiles, int chu
       EXPECT_FALSE(has_waited);
       has_waited = piece.helpers > 0;
     }
+    EXPECT_EQ(schedule.chunks_to_come(), 0);
   }
   return pieces;
 }

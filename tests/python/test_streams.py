@@ -120,3 +120,38 @@ def test_launching_too_early(kind, written):
     for _ in range(100):
         graph.replay()
         assert torch.equal(outs, expected)
+
+
+@pytest.mark.parametrize("written", ["gate", "down"])
+@pytest.mark.parametrize("experts", [(), (2,)])
+def test_a_layer_launching_too_early(experts, written):
+    """The second product loads weights early. Their writer here lets its successors start early."""
+    ffn = feed_forward(*experts, 1024, 1024, device="cuda")
+    x = normal(16, 1024, device="cuda")
+    routing = nybl.route(normal(16, 2, device="cuda"), 2)
+    target = getattr(ffn, written)[0] if experts else getattr(ffn, written)
+    factors = [normal(len(target), 2048, device="cuda", std=0.03) for _ in range(2)]
+    basis = normal(1024, 2048, device="cuda", std=0.03)
+
+    def layer(out=None):
+        return nybl.moe(x, ffn, *routing, out=out) if experts else nybl.swiglu(x, ffn, out=out)
+
+    expected = []
+    for factor in factors:
+        nybl.gemm(factor, basis, out=target)
+        torch.cuda.synchronize()
+        expected.append(layer())
+        torch.cuda.synchronize()
+    assert not torch.equal(*expected)
+    expected = torch.stack(expected * 50)
+    outs = torch.empty_like(expected)
+
+    def alternate():
+        for step, out in enumerate(outs):
+            nybl.gemm(factors[step % 2], basis, out=target)
+            layer(out)
+
+    graph, _ = capture(alternate)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(outs, expected)

@@ -14,11 +14,13 @@ class Biases {
  public:
   /// Only starts the loads: to convert here would be to wait for DRAM before the K loop.
   __device__ __forceinline__ Biases(const GemmParams& params, const Work& work, Seat seat) {
+    if (!params.has_biases) return;
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       const core::Array& bias = params.biases[Tile::matrix(slab)];
       if (bias.data == nullptr || work.group < 0 || work.helpers == kHelper) continue;
-      const int row = Tile::first_feature(Tile::slab_of(seat.warpgroup, slab)) + seat.row();
+      const int row =
+          Tile::first_feature(Tile::slab_of(seat.warpgroup, slab)) + Tile::feature_of(seat.row());
       const auto load = [&]<class Stored>(Stored, auto to_bits) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -38,6 +40,7 @@ class Biases {
   }
 
   __device__ __forceinline__ void widen_biases(const GemmParams& params) {
+    if (!params.has_biases) return;
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       const DType dtype = params.biases[Tile::matrix(slab)].dtype;
@@ -65,6 +68,30 @@ class LinearEpilogue : public Biases<Tile> {
   __device__ float value(const typename Tile::Sums& sums, int slab, int i, float alpha) const {
     return this->biased(sums, slab, i, alpha);
   }
+
+  template <class Use>
+  __device__ __forceinline__ void at_its_cheapest(Use use) const {
+    use(*this);
+  }
+};
+
+/// SwiGLU without biases, limit or offset, which are half of the full form's instructions.
+template <class Tile>
+struct PlainSwiglu {
+  float exponent_per_gate;
+
+  __device__ float value(const typename Tile::Sums& sums, int, int i, float) const {
+    return swish(sums[0][i]) * sums[1][i];
+  }
+
+  /// Subnormals are flushed, which halves the instructions. Beside 1 they are lost anyway.
+  __device__ float swish(float gate) const {
+    float value = gate * exponent_per_gate;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+    value += 1;
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return gate * value;
+  }
 };
 
 template <class Tile>
@@ -73,23 +100,26 @@ class SwigluEpilogue : public Biases<Tile> {
   static constexpr int kOutputSlabs = 1;
 
   __device__ SwigluEpilogue(const GemmParams& params, const Work& work, Seat seat)
-      : Biases<Tile>(params, work, seat), activation_(params.activation) {}
+      : Biases<Tile>(params, work, seat), params_(params) {}
 
   __device__ float value(const typename Tile::Sums& sums, int, int i, float) const {
-    const float limit = activation_.limit;
+    const float limit = params_.activation.limit;
     const float gate = at_most(this->biased(sums, 0, i), limit);
     const float up = -at_most(-at_most(this->biased(sums, 1, i), limit), limit);
-    return gate * sigmoid(gate) * (up + activation_.up_offset);
+    return plain().swish(gate) * (up + params_.activation.up_offset);
+  }
+
+  /// Calls `use` with an epilogue that gives the same values.
+  template <class Use>
+  __device__ __forceinline__ void at_its_cheapest(Use use) const {
+    const bool is_plain = !params_.has_biases && params_.activation.limit == INFINITY &&
+                          params_.activation.up_offset == 0;
+    is_plain ? use(plain()) : use(*this);
   }
 
  private:
-  /// Subnormals are flushed, which halves the instructions. Beside 1 they are lost anyway.
-  __device__ float sigmoid(float gate) const {
-    float value = gate * (activation_.alpha * -std::numbers::log2e_v<float>);
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
-    value += 1;
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-    return value;
+  __device__ PlainSwiglu<Tile> plain() const {
+    return {params_.activation.alpha * -std::numbers::log2e_v<float>};
   }
 
   /// Unlike fminf, it keeps a NaN.
@@ -99,7 +129,7 @@ class SwigluEpilogue : public Biases<Tile> {
     return result;
   }
 
-  const Activation& activation_;
+  const GemmParams& params_;
 };
 
 }  // namespace nybl::hopper

@@ -77,6 +77,10 @@ double Estimate::cycles(const SplitPolicy& split) const {
          (starts_late ? (work_.groups > 1 ? kLateExpertLayer : kLateStart) : 0);
 }
 
+double Estimate::busy_share(const SplitPolicy& split) const {
+  return std::min(tiles_ * split.pieces * split.tail_pieces / workers_, 1.0);
+}
+
 SplitPolicy Estimate::split_for_any_routing() const {
   const double chunk = chunk_cycles(std::min<double>(workers_, tiles_));
   const double tile = chunk * work_.chunks;
@@ -93,9 +97,7 @@ void Estimate::add_groups(double count, double rows) {
   const auto across =
       static_cast<double>(core::ceil_div(work_.features, tile_.features * cluster_.n));
   const double each = rows / (down * cluster_.m);
-  const double width = each <= 16 && tile_.width_step == kTokenStep
-                           ? 16
-                           : std::ceil(each / tile_.width_step) * tile_.width_step;
+  const double width = std::ceil(each / tile_.width_step) * tile_.width_step;
   const double tiles = count * down * across;
   const double w_bytes = slabs_ * tile_.slab_bytes;
   const double x_bytes = std::max<double>(width, tile_.token_step) * kChunkBytes;
@@ -133,7 +135,7 @@ double Estimate::chunk_cycles(double busy_workers) const {
 double Estimate::sum_bytes() const { return widths_ / tiles_ * slabs_ * kSlabRows * sizeof(float); }
 
 double Estimate::handover_cycles(int helpers) const {
-  return (tile_.tokens == 16 ? kTaggedHandover : kFlaggedHandover) + helpers * kHelperCycles +
+  return (tile_.tags_sums ? kTaggedHandover : kFlaggedHandover) + helpers * kHelperCycles +
          (helpers + 1) * sum_bytes() / (kHandoverRate * tile_.consumers);
 }
 

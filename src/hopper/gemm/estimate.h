@@ -13,6 +13,9 @@ class Estimate {
 
   double cycles(const SplitPolicy& split) const;
 
+  /// Of the blocks, how many have work.
+  double busy_share(const SplitPolicy& split) const;
+
   /// With the limits that the kernel needs where only it knows how many tiles there are.
   SplitPolicy split_for_any_routing() const;
 

@@ -31,7 +31,7 @@ const void* kernel_if_any() {
         &gemm<T, std::tuple_element_t<static_cast<int>(kFormat), AllOperands<T>>,
               std::conditional_t<kFamily == Family::list, ListScheduler<T>, GroupScheduler<T>>,
               std::conditional_t<kFamily == Family::gated, SwigluEpilogue<typename T::Stored>,
-                                 LinearEpilogue<T>>>);
+                                 LinearEpilogue<typename T::Stored>>>);
   } else {
     return nullptr;
   }

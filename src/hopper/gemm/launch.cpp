@@ -85,7 +85,8 @@ void launch_gemm(GemmParams& params, Format format, Family family, const Plan& p
   params.log_cluster_n = plan.cluster.n / 2;
   params.split = plan.split;
   params.streams_weights = plan.streams_weights;
-  params.starts_next_early = plan.starts_next_early;
+  params.stages = plan.stages;
+  params.stage_tokens = plan.stage_tokens;
 
   int workers = std::min(launcher.sm_count(), kMaxSms) * plan.blocks_per_sm / cluster;
   Launcher::Shape shape{static_cast<unsigned>(workers * cluster),

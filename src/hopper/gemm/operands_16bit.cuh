@@ -29,14 +29,16 @@ class Operands16Bit {
   using Activations = SwizzledActivations<Tile, 64>;
   using Weights = SwizzledWeights<Tile, 64>;
   static constexpr bool kMapsWeights = true;
+  static constexpr bool kLooksAhead = false;
   static constexpr bool kAnyXRoute = true;
   static constexpr bool kAnyWRoute = true;
 
   __device__ Operands16Bit(const GemmParams&, const Work&, Seat) {}
 
-  template <class Body, class Release>
+  template <class Body, class Release, class Next>
   __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums,
-                                           const Stage<Tile>& stage, Release release_previous) {
+                                           const Stage<Tile>& stage, Release release_previous,
+                                           Next) {
     multiply_from_shared<kType, Body>(sums, stage);
     release_previous();
   }

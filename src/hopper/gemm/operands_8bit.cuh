@@ -12,6 +12,7 @@ class Operands8Bit {
   using Activations = SwizzledActivations<Tile, 128>;
   using Weights = SwizzledWeights<Tile, 128>;
   static constexpr bool kMapsWeights = true;
+  static constexpr bool kLooksAhead = false;
   static constexpr bool kAnyXRoute = false;
   static constexpr bool kAnyWRoute = false;
 
@@ -19,9 +20,10 @@ class Operands8Bit {
   __device__ Operands8Bit(const GemmParams& params, const Work&, Seat seat)
       : params_(params), seat_(seat), until_promotion_(kPromotionChunks >> seat.warpgroup) {}
 
-  template <class Body, class Release>
+  template <class Body, class Release, class Next>
   __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums,
-                                           const Stage<Tile>& stage, Release release_previous) {
+                                           const Stage<Tile>& stage, Release release_previous,
+                                           Next) {
     if (kPromotes && until_promotion_-- == 0) {
       promote<Body::kWidth>(sums);
       until_promotion_ = kPromotionChunks - 1;

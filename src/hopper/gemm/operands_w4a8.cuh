@@ -14,6 +14,7 @@ class OperandsW4a8 {
   using Activations = SwizzledActivations<Tile, 128>;
   using Weights = PatchWeights<Tile>;
   static constexpr bool kMapsWeights = false;
+  static constexpr bool kLooksAhead = false;
   static constexpr bool kAnyXRoute = false;
   static constexpr bool kAnyWRoute = false;
 
@@ -27,9 +28,10 @@ class OperandsW4a8 {
     }
   }
 
-  template <class Body, class Release>
+  template <class Body, class Release, class Next>
   __device__ __forceinline__ void multiply(typename Tile::Accumulators& sums,
-                                           const Stage<Tile>& stage, Release release_previous) {
+                                           const Stage<Tile>& stage, Release release_previous,
+                                           Next) {
     // Past the row's end the activations are 0, but stale bytes could fold to NaN.
     const int second_patch = k_left_ > kPatchSide ? kPatchBytes : 0;
     k_left_ -= 2 * kPatchSide;
@@ -60,11 +62,13 @@ class OperandsW4a8 {
       }
       ptx::mma_commit();
       ptx::mma_wait<1>();
+      last_.remember(fragments);
       if (i == 0) release_previous();
     }
   }
 
   __device__ __forceinline__ void finish(typename Tile::Sums& sums, const Work& work) {
+    last_.tie_together(work.region.token);
     if (work.group < 0) return;
     float w_factors[Tile::kSlabs][2];
 #pragma unroll
@@ -82,6 +86,7 @@ class OperandsW4a8 {
   const GemmParams& params_;
   Seat seat_;
   int k_left_;
+  ptx::LastFragments<2> last_;
   std::uint32_t to_level_[Tile::kSlabs][2] = {};  ///< What to add to a scale byte of each row.
 };
 

@@ -70,11 +70,13 @@ struct GemmParams {
   int groups = 1;  ///< Or a list's problems.
   core::Array ends{};
   bool zero_tail = false;
-  bool schedules_early = false;    ///< Whether the tiles are known before the previous kernel ends.
-  bool starts_next_early = false;  ///< Or only once its last load is under way.
+  bool schedules_early = false;  ///< Whether the tiles are known before the previous kernel ends.
+  bool weights_are_settled = false;  ///< Whether they may be read before it ends.
+  bool streams_weights = false;      ///< Whether L2 may drop them first.
   bool prefetches_maps = false;
-  int prefetch = 0;  ///< Chunks of weights to ask L2 for while the previous kernel ends.
-  bool streams_weights = false;  ///< Whether L2 may drop them first.
+  int prefetch_chunks = 0;  ///< Of weights, to ask L2 for while the previous kernel ends.
+  int stages = 0;
+  int stage_tokens = 0;  ///< What a stage of one chunk has room for.
   ListParams list{};
 
   int log_cluster_m = 0;
@@ -85,6 +87,7 @@ struct GemmParams {
 
   const float* x_factors = nullptr;  ///< For 8-bit operands: [m], and [groups][n] twice.
   const float* w_factors[2] = {};
+  bool has_biases = false;
   core::Array biases[2];
   Activation activation{};
   core::MutableArray out{};

@@ -15,7 +15,7 @@ class PartialSums {
 
   __device__ __forceinline__ void send(const typename Tile::Sums& sums, const Work& work) const {
     const Flag flag(flag_of(blockIdx.x));
-    if (slots_are_reused()) {
+    if (params_.split.reuses_slots()) {
       ptx::spin_until([&] { return flag.load(cuda::memory_order_acquire) != raised(); });
     }
     float4* slot = slot_of(blockIdx.x);
@@ -55,24 +55,22 @@ class PartialSums {
     }
     __syncwarp();
     if (watches) {
-      flag.store(0, slots_are_reused() ? cuda::memory_order_release : cuda::memory_order_relaxed);
+      flag.store(0, params_.split.reuses_slots() ? cuda::memory_order_release
+                                                 : cuda::memory_order_relaxed);
     }
   }
 
  private:
   using Flag = cuda::atomic_ref<std::uint64_t, cuda::thread_scope_device>;
 
-  static constexpr int kThreads = Tile::kConsumers * kWarpgroupThreads;
+  static constexpr int kThreads = Tile::kConsumerThreads;
   static constexpr int kVectors = Tile::kSlabs * Tile::kTokens / 8;
   static_assert(kMaxSms * Tile::kBlocksPerSm * kVectors * kThreads * sizeof(float4) <=
                 kPartialSumBytes);
   /// Small tiles fetch several helpers' sums at a time, since they wait on latency, not bandwidth.
-  static constexpr int kHelpersAtOnce = kVectors <= 4                            ? 3
-                                        : kVectors <= 8 && Tile::kConsumers == 1 ? 2
-                                                                                 : 1;
+  static constexpr int kHelpersAtOnce = kVectors <= (Tile::kConsumers == 1 ? 8 : 4) ? 3 : 1;
   static constexpr int kTokensAtOnce = Tile::kTokens < 64 ? Tile::kTokens : 64;
 
-  __device__ bool slots_are_reused() const { return params_.split.pieces > 1; }
   __device__ std::uint64_t raised() const { return params_.scratch.raised; }
 
   __device__ int helper_block(int helper) const {

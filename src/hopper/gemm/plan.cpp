@@ -10,9 +10,6 @@
 namespace nybl::hopper {
 namespace {
 
-constexpr int kPrefetchBytes = 16 << 10;  // More would hold up the kernel before.
-constexpr double kShortKernelCycles = 60000;
-
 /// Calls `visit(tile index, config)` for every tile and cluster, with the other fields left empty.
 template <class Visit>
 void for_each_shape(Format format, Family family, Visit visit) {
@@ -43,6 +40,7 @@ void consider(const Workload& work, int index, const TileLayout& tile, Cluster c
               .cluster = cluster,
               .split = split,
               .blocks_per_sm = blocks,
+              .busy_share = estimate.busy_share(split),
               .cycles = cycles};
     };
     constexpr int kMaxChunks = 1 << 22;  // Keeps the schedule's arithmetic within 32 bits.
@@ -59,6 +57,52 @@ void consider(const Workload& work, int index, const TileLayout& tile, Cluster c
   }
 }
 
+/// Gives the ring as many stages as fit beside the blocks that share its SM.
+void size_ring(const Workload& work, Plan& plan) {
+  const TileLayout& tile = plan.tile;
+  plan.stage_tokens = tile.tokens;
+  if (tile.fits_stages && work.groups == 1 && work.family != Family::list &&
+      !work.has_transposed_operand) {
+    const TileGrid grid(static_cast<std::uint32_t>(work.tokens), 1, tile.tokens, tile.features,
+                        {plan.cluster.m / 2, 0, 0});
+    plan.stage_tokens = static_cast<int>(grid.share(kTokenStep));
+  }
+  const int stage_bytes = tile.stage_bytes_for(plan.stage_tokens);
+
+  // A layer's two kernels share each SM. One takes a little over half, so that its blocks cannot
+  // crowd two to an SM: the second where the first leaves SMs empty, and else the first.
+  constexpr int kHalf = kSmBytes / 2 - kReservedPerBlock, kLarger = kHalf + (8 << 10);
+  int room = kSmBytes / tile.blocks_per_sm - kReservedPerBlock;
+  int least = 0;
+  const int blocks = plan.blocks_per_sm;
+  const int rest = (kSmBytes - kReservedPerBlock - work.gated_bytes) / blocks - kReservedPerBlock;
+  if (blocks < tile.blocks_per_sm) {
+    if (work.family == Family::gated)
+      room = work.groups == 1 && plan.busy_share >= 0.95 ? kLarger : kHalf - 1;
+    if (work.gated_bytes > 0) {
+      room = work.gated_bytes > kLarger ? kLarger : std::min(rest, kLarger);
+      least = std::min(room, kHalf + 1024);
+    }
+  } else if (work.gated_bytes > 0 && rest >= tile.fixed_bytes + 4 * stage_bytes) {
+    room = std::min(room, rest);
+  }
+  plan.stages = std::min((room - tile.fixed_bytes) / stage_bytes, kMaxStages);
+  plan.shared_bytes = std::max(tile.fixed_bytes + plan.stages * stage_bytes, least);
+}
+
+/// About what DRAM delivers between two kernels. More, or the same weights asked for by several
+/// blocks, would hold up the kernel before.
+int prefetch_chunks(const Workload& work, const Plan& plan) {
+  constexpr double kAllBytes = 4.5e6, kMostBytes = 72e3;
+  const TileLayout& tile = plan.tile;
+  const auto readers = static_cast<double>(core::ceil_div(work.tokens, tile.tokens));
+  const double blocks = plan.busy_share * work.sm_count * plan.blocks_per_sm;
+  const double bytes =
+      work.groups > 1 ? kMostBytes / plan.blocks_per_sm : kAllBytes / (blocks * readers);
+  const int stage_bytes = tile.chunks * tile.consumers * tile.slabs * tile.slab_bytes;
+  return tile.chunks * std::max(static_cast<int>(std::min(bytes, kMostBytes)) / stage_bytes, 1);
+}
+
 Plan search(const Workload& work) {
   Config shape = work.wanted;
   shape.split_k.reset();
@@ -69,25 +113,17 @@ Plan search(const Workload& work) {
         const Cluster cluster = config.cluster.value_or(Cluster{});
         // Clusters of four leave SMs idle, and stacked blocks have no patches to share.
         const bool loses = cluster.m == 2 && (cluster.n == 2 || has_patches(work.format));
+        if (work.has_transposed_operand && tile.features < kSlabRows && !shape.tile_n) return;
         if (core::agrees(shape, config) && (shape.cluster || !loses))
           consider(work, index, tile, cluster, best);
       });
 
-  const TileLayout& tile = best.tile;
-  best.prefetch_chunks =
-      std::max(kPrefetchBytes / (tile.consumers * tile.slabs * tile.slab_bytes), 1);
-  // An early start hides the next launch. It measured slower for decoded weights, whose loads its
-  // prefetch holds up, unless an expert layer's small kernels follow, and for undecoded groups,
-  // which leave SMs idle for the next kernel to crowd.
-  const bool gains = has_patches(work.format) == (work.groups > 1);
-  best.starts_next_early = gains && best.cycles < kShortKernelCycles;
+  best.prefetch_chunks = prefetch_chunks(work, best);
   // Weights that are read once should not push the activations and the code out of L2.
   const int few_rows = has_patches(work.format) ? 32 : 8;
   best.streams_weights =
       work.family != Family::list && work.tokens <= std::max(256, few_rows * work.groups);
-  // Or the first SMs to come free would take two blocks each, and leave none for the last.
-  const bool keeps_others_out = work.follows_large_blocks && best.blocks_per_sm == 1;
-  best.shared_bytes = std::max(tile.shared_bytes, keeps_others_out ? kSmBytes / 2 : 0);
+  size_ring(work, best);
   return best;
 }
 

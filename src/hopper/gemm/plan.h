@@ -21,8 +21,8 @@ struct Workload {
   bool batch_invariant = false;
   Config wanted{};
   int sm_count = 0;
-  /// Whether the kernel before takes whole SMs, and frees them one by one.
-  bool follows_large_blocks = false;
+  bool has_transposed_operand = false;
+  int gated_bytes = 0;  ///< Of an SM's shared memory, if this follows its layer's gated product.
 
   bool operator==(const Workload&) const = default;
 };
@@ -33,11 +33,13 @@ struct Plan {
   Cluster cluster{};
   SplitPolicy split{};
   int blocks_per_sm = 1;
+  int stages = 0;
+  int stage_tokens = 0;
   int prefetch_chunks = 0;
   int shared_bytes = 0;
-  bool starts_next_early = false;
   bool streams_weights = false;
-  double cycles = 0;  ///< Predicted.
+  double busy_share = 0;  ///< Of the blocks, as predicted.
+  double cycles = 0;      ///< Predicted.
 };
 
 /// An empty `split_k` stands for cutting only the last wave's tiles, where that pays.

@@ -11,7 +11,7 @@ __device__ __forceinline__ float weight_factor(const GemmParams& params, const W
                                                Seat seat, int slab, int half) {
   const int among_all = Tile::slab_of(seat.warpgroup, slab);
   const int row = Tile::first_feature(among_all) + seat.row() + 8 * half;
-  return params.w_factors[Tile::matrix(Tile::kTrades ? among_all : slab)]
+  return params.w_factors[Tile::matrix(Tile::kTrade != Trade::none ? among_all : slab)]
                          [std::int64_t{work.group} * params.n + work.region.feature +
                           min(row, work.region.features - 1)];
 }

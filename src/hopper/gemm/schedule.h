@@ -20,6 +20,9 @@ struct SplitPolicy {
   int tail_tiles = 0;
   /// and if that saves more than this many stages.
   int tail_cost = 0;
+
+  /// Whether a helper may hand over more than once, and so must wait for its slot to be free.
+  NYBL_HOST_DEVICE bool reuses_slots() const { return pieces > 1; }
 };
 
 /// The worker that holds a tile's first piece owns it: it adds the other pieces, which belong to
@@ -46,6 +49,12 @@ class PieceSchedule {
     }
   }
 
+  /// About how many chunks the pieces to come have: none only if there are no more pieces.
+  NYBL_HOST_DEVICE int chunks_to_come() const {
+    const int tail = position_ < span_end_ ? static_cast<int>(span_end_ - position_) : 0;
+    return tail * stage_chunks_ + (regular_.tile < regular_end_ ? regular_.chunks + 1 : 0);
+  }
+
   NYBL_HOST_DEVICE bool next(Piece& piece) {
     if (regular_.tile < regular_end_) {
       piece = regular_;
@@ -53,12 +62,11 @@ class PieceSchedule {
       return true;
     }
     // The last wave's tiles lie end to end, `pitch_` stages each, and each worker takes a span.
-    const std::uint32_t span_end = smaller((worker_ + 1) * span_, tail_end_);
-    if (position_ >= span_end) return false;
+    if (position_ >= span_end_) return false;
     const std::uint32_t tile = position_ / pitch_;
     const std::uint32_t tile_start = tile * pitch_;
     const int first = static_cast<int>(position_ - tile_start) * stage_chunks_;
-    position_ = smaller(span_end, tile_start + pitch_);
+    position_ = smaller(span_end_, tile_start + pitch_);
     const int last = smaller(static_cast<int>(position_ - tile_start) * stage_chunks_, chunks_);
     const auto last_worker = (tile_start + pitch_ - 1) / span_;
     piece = {regular_end_ + tile, first, last - first,
@@ -103,7 +111,7 @@ class PieceSchedule {
     span_ = span;
     pitch_ = aligned ? core::round_up(stages, span) : stages;
     position_ = worker_ * span;
-    tail_end_ = left * pitch_;
+    span_end_ = smaller(position_ + span, left * pitch_);
     regular_end_ = tiles - left;
   }
 
@@ -116,7 +124,7 @@ class PieceSchedule {
   std::uint32_t span_ = 0;
   std::uint32_t pitch_ = 0;
   std::uint32_t position_ = 0;
-  std::uint32_t tail_end_ = 0;
+  std::uint32_t span_end_ = 0;
 };
 
 /// A block's place in its cluster, whose sides are 1 or 2 and are kept as logarithms.

@@ -45,16 +45,19 @@ class GroupScheduler {
       first_row = __shfl_sync(ptx::kAllLanes, first_row_, lane);
       end_row = __shfl_sync(ptx::kAllLanes, end_row_, lane);
     }
-    work = {grid(end_row - first_row).region(piece.tile, kDealStep),
+    work = {grid(end_row - first_row).region(piece.tile, Tile::kWidthStep),
             group,
             piece.first_chunk,
             piece.chunks,
-            static_cast<std::int16_t>(piece.helpers),
+            static_cast<std::int8_t>(piece.helpers),
+            chunks_to_come() == 0 && !params_.zero_tail,
             params_.x_route,
             params_.w_route};
     work.region.token += first_row;
     return true;
   }
+
+  __device__ int chunks_to_come() const { return pieces_.chunks_to_come(); }
 
   __device__ Input input(int which) const {
     return {&params_.maps[which], params_.inputs[which], params_.k};
@@ -64,8 +67,6 @@ class GroupScheduler {
   static __device__ int weight_group(const Work& work) { return work.group; }
 
  private:
-  static constexpr int kDealStep = std::min(Tile::kWidthStep, Tile::kTokens);
-
   __device__ bool is_ragged() const { return params_.ends.data != nullptr; }
 
   __device__ TileGrid grid(int rows) const {

@@ -40,18 +40,22 @@ class ListScheduler {
             0,
             static_cast<int>(core::ceil_div(static_cast<unsigned>(problem().k), 64U)),
             0,
+            false,
             routes_[kX],
             routes_[kW]};
     tile_ += worker_count(params_);
     return true;
   }
 
+  /// Unknown, so taken to be many.
+  static __device__ int chunks_to_come() { return 1 << 10; }
+
   __device__ Input input(int which) const { return {map(which), array(which), problem().k}; }
 
   static __device__ int weight_group(const Work&) { return 0; }
 
  private:
-  static_assert(Tile::kStages + 1 < kListMapSlots, "a slot's loads must end before its reuse");
+  static_assert(kMaxStages + 1 < kListMapSlots, "a slot's loads must end before its reuse");
 
   __device__ const DeviceListProblem& problem() const { return params_.list.problems[current_]; }
 

@@ -6,58 +6,59 @@
 
 namespace nybl::hopper {
 
-/// The blocks of a cluster that need the same bytes take turns to load them for all.
-struct Sharing {
-  std::uint16_t receivers;
-  int turn;
-  int turn_mask;
-
-  static __device__ Sharing of_activations(ClusterPlace place) {
-    return {static_cast<std::uint16_t>(place.log_n * 0b11 << (place.rank & ~1)), place.n(),
-            place.log_n};
-  }
-
-  static __device__ Sharing of_weights(ClusterPlace place) {
-    const int pair = place.log_n == 0 ? 0b11 : 0b101 << place.n();
-    return {static_cast<std::uint16_t>(place.log_m * pair), place.m(), place.log_m};
-  }
-
-  __device__ bool is_mine(int box) const { return (box & turn_mask) == turn; }
-};
-
-/// The chunks that one stage holds of a work, and the barrier that counts their bytes.
-struct StageLoad {
+/// What one warp loads for a work. An operand's two warps take every other box.
+struct LoadJob {
   const Work& work;
-  Input inputs[3];  ///< Indexed by kX, kW, kUp.
+  Input x;
+  Input w;  ///< The matrix that holds this warp's slabs.
   int weight_group;
-  int first_chunk;
-  int chunks;
   int log_x_terms;
   bool streams_weights;
   ClusterPlace place;
-  ptx::Barrier& full;
+  int half;
+  int lane;
 
-  /// Calls `visit(slab, its matrix, its first feature)` for those that the work uses.
-  template <class Tile, class Visit>
-  __device__ __forceinline__ void for_each_slab(Visit visit) const {
-#pragma unroll
-    for (int slab = 0; slab < Tile::kAllSlabs; ++slab) {
-      if (Tile::first_feature(slab) >= work.region.features) break;
-      visit(slab, inputs[kW + Tile::matrix(slab)], work.region.feature + Tile::first_feature(slab));
-    }
+  /// How many of the first `boxes` are this warp's.
+  __device__ int own(int boxes) const { return work.chunks == 0 ? 0 : (boxes + 1 - half) >> 1; }
+
+  template <class Tile>
+  __device__ int own_slabs() const {
+    const int slabs = (work.region.features + kSlabRows - 1) / kSlabRows * Tile::kMatrices;
+    return work.region.tokens == 0 && place.log_m == 0 ? own(slabs) : own(slabs);
+  }
+
+  __device__ std::uint64_t weight_policy() const {
+    return streams_weights ? ptx::kEvictFirst : ptx::kEvictNormal;
+  }
+};
+
+/// Two blocks of a cluster that need the same bytes load one half each, for both.
+struct Sharing {
+  std::uint16_t receivers;
+  bool is_mine;
+
+  static __device__ Sharing of_activations(ClusterPlace place, int half) {
+    return {static_cast<std::uint16_t>(place.log_n * 0b11 << (place.rank & ~1)),
+            (half & place.log_n) == place.n()};
+  }
+
+  static __device__ Sharing of_weights(ClusterPlace place, int half) {
+    const int pair = place.log_n == 0 ? 0b11 : 0b101 << place.n();
+    return {static_cast<std::uint16_t>(place.log_m * pair), (half & place.log_m) == place.m()};
   }
 };
 
 /// Copies `rows` rows of a 16-bit matrix's chunk into the layout that TMA gives a K-major one.
-/// The whole producer warpgroup calls it.
+/// `kThreads` threads share the work.
+template <int kThreads>
 __device__ __forceinline__ void copy_by_hand(std::byte* tile, const Input& input, int group,
-                                             int first_row, int rows, int chunk, Seat seat) {
+                                             int first_row, int rows, int chunk, int thread) {
   const auto* data = static_cast<const std::uint16_t*>(input.array.data);
   const int valid = input.k - chunk * 64;
   // Neighbouring threads follow the shorter stride.
   const bool along_k = llabs(input.array.col_stride) <= llabs(input.array.row_stride);
 #pragma unroll 1
-  for (int i = seat.thread(); i < core::round_up(rows, 16) * 8; i += kWarpgroupThreads) {
+  for (int i = thread; i < core::round_up(rows, 16) * 8; i += kThreads) {
     const int row = along_k ? i / 8 : i / 128 * 16 + i % 16;
     const int unit = along_k ? i % 8 : i / 16 % 8;
     if (row >= rows) continue;
@@ -74,90 +75,139 @@ __device__ __forceinline__ void copy_by_hand(std::byte* tile, const Input& input
   }
 }
 
-/// Each `load` returns the bytes that the stage gets, those that other blocks send included.
+/// Each `load` returns the bytes of this warp's boxes, whichever block sends them.
 template <class Tile, int kChunkElements>
-struct SwizzledActivations {
-  static __device__ __forceinline__ int load(typename Tile::StageX& stage, const StageLoad& load) {
-    const Region& region = load.work.region;
-    const Sharing sharing = Sharing::of_activations(load.place);
-    const bool k_major = Tile::kTokens < kSlabRows || load.work.x_route == Route::k_major;
-    const int box_rows = k_major ? Tile::kTokenStep : kSlabRows;
-    const int rows = (region.tokens + box_rows - 1) & -box_rows;
-#pragma unroll 1
-    for (int row = sharing.turn * box_rows; row < rows; row += box_rows << sharing.turn_mask) {
+class SwizzledActivations {
+ public:
+  __device__ __forceinline__ explicit SwizzledActivations(const LoadJob& job)
+      : map_(job.x.map),
+        sharing_(Sharing::of_activations(job.place, job.half)),
+        k_major_(Tile::kTokens < kSlabRows || kChunkElements > 64 ||
+                 job.work.x_route == Route::k_major),
+        log_terms_(Tile::kFormat == Format::mxfp4 ? job.log_x_terms : 0),
+        box_rows_(k_major_ ? Tile::kTokenStep : kSlabRows),
+        first_row_(job.half * box_rows_),
+        token_(job.work.region.token + first_row_) {
+    const int steps = core::ceil_div(job.work.region.tokens, Tile::kTokenStep);
+    const int boxes = job.own(k_major_ ? steps : (steps + 1) >> 1);
+    bytes_ = boxes * box_rows_ * Tile::kChunks * kChunkBytes;
+    boxes_ = sharing_.is_mine ? boxes : 0;
+  }
+
+  __device__ __forceinline__ int load(typename Tile::StageX& stage, int first_chunk,
+                                      ptx::Barrier& full) const {
+#pragma unroll
+    for (int box = 0; box < core::ceil_div(Tile::kTokens, 2 * Tile::kTokenStep); ++box) {
+      if (box >= boxes_) break;
 #pragma unroll
       for (int c = 0; c < Tile::kChunks; ++c) {
-        const int chunk = load.first_chunk + c;
-        const int k = (chunk >> load.log_x_terms) * kChunkElements;
-        const int token = region.token + row;
-        ptx::load_box(stage[c] + row * kChunkBytes, load.inputs[kX].map,
-                      {k_major ? k : token, k_major ? token : k, chunk & load.log_x_terms},
-                      load.full, sharing.receivers, false);
+        const int k = ((first_chunk + c) >> log_terms_) * kChunkElements;
+        const int row = 2 * box * box_rows_;
+        ptx::load_box(stage[c] + (first_row_ + row) * kChunkBytes, map_,
+                      {k_major_ ? k : token_ + row, k_major_ ? token_ + row : k,
+                       (first_chunk + c) & log_terms_},
+                      full, sharing_.receivers, ptx::kEvictNormal);
       }
     }
-    return rows * Tile::kChunks * kChunkBytes;
+    return bytes_;
   }
 
-  static __device__ __forceinline__ void copy(typename Tile::StageX& stage, const StageLoad& load,
-                                              Seat seat) {
+  static __device__ __forceinline__ void copy(typename Tile::StageX& stage, const LoadJob& job,
+                                              int first_chunk) {
 #pragma unroll 1
     for (int c = 0; c < Tile::kChunks; ++c) {
-      copy_by_hand(stage[c], load.inputs[kX], 0, load.work.region.token, load.work.region.tokens,
-                   load.first_chunk + c, seat);
-    }
-  }
-};
-
-template <class Tile, int kChunkElements>
-struct SwizzledWeights {
-  static __device__ __forceinline__ int load(typename Tile::StageW& stage, const StageLoad& load) {
-    const Sharing sharing = Sharing::of_weights(load.place);
-    int bytes = 0;
-    load.for_each_slab<Tile>([&](int slab, const Input& w, int feature) {
-      bytes += Tile::kChunks * Tile::kSlabBytes;
-      if (!sharing.is_mine(slab)) return;
-      for_each_box(feature, load, [&](int c, const std::int32_t(&corner)[3]) {
-        ptx::load_box(stage[slab][c], w.map, corner, load.full, sharing.receivers,
-                      load.streams_weights);
-      });
-    });
-    return bytes;
-  }
-
-  static __device__ __forceinline__ void prefetch(const StageLoad& load) {
-    load.for_each_slab<Tile>([&](int, const Input& w, int feature) {
-      for_each_box(feature, load,
-                   [&](int, const std::int32_t(&corner)[3]) { ptx::prefetch_box(w.map, corner); });
-    });
-  }
-
-  static __device__ __forceinline__ void copy(typename Tile::StageW& stage, const StageLoad& load,
-                                              Seat seat) {
-    const Region& region = load.work.region;
-#pragma unroll
-    for (int matrix = 0; matrix < Tile::kMatrices; ++matrix) {
-#pragma unroll 1
-      for (int i = 0; i < Tile::kAllSlabs / Tile::kMatrices * Tile::kChunks; ++i) {
-        const int slab = i / Tile::kChunks * Tile::kMatrices + matrix;
-        const int offset = Tile::first_feature(slab);
-        copy_by_hand(stage[slab][i % Tile::kChunks], load.inputs[kW + matrix], load.weight_group,
-                     region.feature + offset, min(region.features - offset, kSlabRows),
-                     load.first_chunk + i % Tile::kChunks, seat);
-      }
+      copy_by_hand<64>(stage[c], job.x, 0, job.work.region.token, job.work.region.tokens,
+                       first_chunk + c, job.half * 32 + job.lane);
     }
   }
 
  private:
-  template <class Visit>
-  static __device__ __forceinline__ void for_each_box(int feature, const StageLoad& load,
-                                                      Visit visit) {
-    const bool k_major = load.work.w_route == Route::k_major;
-#pragma unroll
-    for (int c = 0; c < Tile::kChunks; ++c) {
-      const int k = (load.first_chunk + c) * kChunkElements;
-      visit(c, {k_major ? k : feature, k_major ? feature : k, load.weight_group});
+  const void* map_;
+  Sharing sharing_;
+  bool k_major_;
+  int log_terms_;
+  int box_rows_;
+  int first_row_;
+  int token_;
+  int boxes_;
+  int bytes_;
+};
+
+template <class Tile, int kChunkElements>
+class SwizzledWeights {
+ public:
+  __device__ __forceinline__ explicit SwizzledWeights(const LoadJob& job)
+      : map_(job.w.map),
+        policy_(job.weight_policy()),
+        sharing_(Sharing::of_weights(job.place, job.half)),
+        k_major_(kChunkElements > 64 || kBoxRows < kSlabRows || job.work.w_route == Route::k_major),
+        half_(job.half),
+        feature_(job.work.region.feature + Tile::first_feature(job.half)),
+        group_(job.weight_group),
+        slabs_(sharing_.is_mine ? job.own_slabs<Tile>() : 0),
+        bytes_(job.own_slabs<Tile>() * Tile::kChunks * kBoxRows * kChunkBytes) {}
+
+  __device__ __forceinline__ int load(typename Tile::StageW& stage, int first_chunk,
+                                      ptx::Barrier& full) const {
+    for_each_box(first_chunk, [&](int slab, int c, const std::int32_t(&corner)[3]) {
+      ptx::load_box(box(stage, slab, c), map_, corner, full, sharing_.receivers, policy_);
+    });
+    return bytes_;
+  }
+
+  __device__ __forceinline__ void prefetch(int first_chunk) const {
+    for_each_box(first_chunk, [&](int, int, const std::int32_t(&corner)[3]) {
+      ptx::prefetch_box(map_, corner);
+    });
+  }
+
+  static __device__ __forceinline__ void copy(typename Tile::StageW& stage, const LoadJob& job,
+                                              int first_chunk) {
+    // Gate and up have a warp each.
+    constexpr int kWarps = 2 / Tile::kMatrices;
+    const Region& region = job.work.region;
+#pragma unroll 1
+    for (int i = 0; i < Tile::kFeatures / kBoxRows * Tile::kChunks; ++i) {
+      const int slab = i / Tile::kChunks * Tile::kMatrices + Tile::matrix(job.half);
+      const int offset = Tile::first_feature(slab);
+      copy_by_hand<32 * kWarps>(box(stage, slab, i % Tile::kChunks), job.w, job.weight_group,
+                                region.feature + offset, min(region.features - offset, kSlabRows),
+                                first_chunk + i % Tile::kChunks, job.half % kWarps * 32 + job.lane);
     }
   }
+
+ private:
+  /// Where gate and up share a slab, each half counts as a slab here.
+  static constexpr int kBoxRows = std::min(Tile::kFeatures, kSlabRows);
+  static_assert(kBoxRows == kSlabRows || Tile::kChunks == 1);
+
+  static __device__ std::byte* box(typename Tile::StageW& stage, int slab, int chunk) {
+    return stage[0][0] + (slab * Tile::kChunks + chunk) * kBoxRows * kChunkBytes;
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_box(int first_chunk, Visit visit) const {
+#pragma unroll
+    for (int slab = 0; slab < Tile::kAllSlabs; slab += 2) {
+      if (slab / 2 >= slabs_) break;
+#pragma unroll
+      for (int c = 0; c < Tile::kChunks; ++c) {
+        const int k = (first_chunk + c) * kChunkElements;
+        const int feature = feature_ + Tile::first_feature(slab);
+        visit(slab + half_, c, {k_major_ ? k : feature, k_major_ ? feature : k, group_});
+      }
+    }
+  }
+
+  const void* map_;
+  std::uint64_t policy_;
+  Sharing sharing_;
+  bool k_major_;
+  int half_;
+  int feature_;
+  int group_;
+  int slabs_;
+  int bytes_;
 };
 
 }  // namespace nybl::hopper

@@ -18,8 +18,8 @@ class TileStore {
   __device__ __forceinline__ void store(const typename Tile::Sums& sums) {
     ptx::sync_warpgroup(seat_.warpgroup);  // The last tile has left the staging area.
     if (out_.array.dtype != DType::f32 && out_.beta == 0 && region_.features % 8 == 0 &&
-        has_vector_rows(out_.array, 2)) {
-      store_16_bit_rows(sums);
+        has_vector_rows(out_.array, 2)) [[likely]] {
+      epilogue_.at_its_cheapest([&](const auto& epilogue) { store_16_bit_rows(sums, epilogue); });
     } else {
       store_anything(sums);
     }
@@ -36,16 +36,19 @@ class TileStore {
 
   /// The usual case. A token's 64 features are one swizzled line, and two halves of the staging
   /// area take turns, so that one barrier a step is enough.
-  __device__ __forceinline__ void store_16_bit_rows(const typename Tile::Sums& sums) {
+  template <class Cheapest>
+  __device__ __forceinline__ void store_16_bit_rows(const typename Tile::Sums& sums,
+                                                    const Cheapest& epilogue) {
     const int write_token = seat_.lane / 16 * 8 + seat_.lane % 8;
     const int write_unit = seat_.warp * 2 + seat_.lane / 8 % 2;
     const int read_token = seat_.thread() / 8;
     const int read_unit = seat_.thread() % 8;
     std::byte* write_at = staging_ + write_token * 128 + (write_unit ^ write_token % 8) * 16;
     const std::byte* read_at = staging_ + read_token * 128 + (read_unit ^ read_token % 8) * 16;
-    const int feature = first_feature(0) + read_unit * 8;
+    const int feature = first_feature(0) + Tile::feature_of(read_unit * 8);
+    const int first_token = read_token + Tile::first_token_of(read_unit * 8);
     auto* target = static_cast<std::uint16_t*>(out_.array.data) +
-                   (std::int64_t{region_.token} + read_token) * out_.array.row_stride +
+                   (std::int64_t{region_.token} + first_token) * out_.array.row_stride +
                    region_.feature + feature;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -56,7 +59,7 @@ class TileStore {
         float values[kStep / 2];
 #pragma unroll
         for (int i = 0; i < kStep / 2; ++i) {
-          values[i] = epilogue_.value(sums, slab, step * kStep / 2 + i, out_.alpha);
+          values[i] = epilogue.value(sums, slab, step * kStep / 2 + i, out_.alpha);
         }
 #pragma unroll
         for (int token = 0; token < kStep; token += 16) {
@@ -73,7 +76,7 @@ class TileStore {
         for (int token = 0; token < kStep; token += 16) {
           const uint4 bits = *reinterpret_cast<const uint4*>(read_at + half + token * 128);
           const int row = step * kStep + token;
-          if (row + read_token < region_.tokens && feature + slab * kSlabRows < region_.features) {
+          if (row + first_token < region_.tokens && feature + slab * kSlabRows < region_.features) {
             *reinterpret_cast<uint4*>(target + token * out_.array.row_stride + slab * kSlabRows) =
                 bits;
           }
@@ -86,7 +89,7 @@ class TileStore {
   /// Any type, strides and beta, in a rolled loop that keeps this rare case's code small.
   __device__ __forceinline__ void store_anything(const typename Tile::Sums& sums) {
 #pragma unroll 1
-    for (int part = 0; part / kSlabs * kStep < region_.tokens; ++part) {
+    for (int part = 0; part / kSlabs * kStep < min(region_.tokens, Tile::kTokens); ++part) {
 #pragma unroll
       for (int known = 0; known < kSteps * kSlabs; ++known) {
         if (known != part) continue;
@@ -118,10 +121,12 @@ class TileStore {
         array.dtype == DType::f32 && out_.beta == 0 && has_vector_rows(array, 4);
 #pragma unroll 1
     for (int i = seat_.thread(); i < kStep * 16; i += kWarpgroupThreads) {
-      const int token = along_features ? i / 16 : i % kStep;
-      const int feature = (along_features ? i % 16 : i / kStep) * 4;
+      const int step_token = along_features ? i / 16 : i % kStep;
+      const int row = (along_features ? i % 16 : i / kStep) * 4;
+      const int token = step_token + Tile::first_token_of(row);
+      const int feature = Tile::feature_of(row);
       if (token >= tokens) continue;
-      const float* values = &staged(token, feature);
+      const float* values = &staged(step_token, row);
       std::int64_t offset = corner + array.offset(0, token, feature);
       if (whole_vectors && feature + 4 <= features) {
         *reinterpret_cast<float4*>(static_cast<float*>(array.data) + offset) =

@@ -12,26 +12,28 @@ class TaggedSums {
   __device__ TaggedSums(const GemmParams& params, Seat seat) : params_(params), seat_(seat) {}
 
   __device__ __forceinline__ void send(const typename Tile::Sums& sums, const Work& work) const {
-    const bool slots_are_reused = params_.split.pieces > 1;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      if (i == kPairs / 2 && has_one_step(work)) break;
+      if (i == kPairs / 2 && is_half_empty(work)) break;
       Tagged* place = slot_of(blockIdx.x) + i * kThreads;
-      if (slots_are_reused) ptx::spin_until([&] { return load(place).tag != raised(); });
+      if (params_.split.reuses_slots())
+        ptx::spin_until([&] { return load(place).tag != raised(); });
       store(place, {{pair_of(sums, i)[0], pair_of(sums, i)[1]}, raised()});
     }
   }
 
   __device__ __forceinline__ void collect(typename Tile::Sums& sums, const Work& work) const {
-    has_one_step(work) ? collect<kPairs / 2>(sums, work.helpers)
-                       : collect<kPairs>(sums, work.helpers);
+    is_half_empty(work) ? collect<kPairs / 2>(sums, work.helpers)
+                        : collect<kPairs>(sums, work.helpers);
   }
 
  private:
-  static_assert(Tile::kTokens == 16 && !Tile::kHasClusters);
-  static constexpr int kThreads = Tile::kConsumers * kWarpgroupThreads;
-  static constexpr int kPairs = 4 * Tile::kSlabs;
-  static constexpr int kLoadsAtOnce = Tile::kConsumers == 1 ? 16 : 8;
+  static_assert(!Tile::kHasClusters);
+  static constexpr int kThreads = Tile::kConsumerThreads;
+  static constexpr int kPairs = Tile::kSlabs * Tile::kTokens / 4;
+  static constexpr int kLoadsAtOnce = Tile::kLayout.consumer_registers <= 128 ? 8
+                                      : kPairs == 8                           ? 24
+                                                                              : 16;
 
   struct alignas(16) Tagged {
     float2 pair;
@@ -56,8 +58,10 @@ class TaggedSums {
            (block * kPairs * kThreads + seat_.warpgroup * kWarpgroupThreads + seat_.thread());
   }
 
-  /// The first half of the pairs is for the first step of 8 tokens.
-  static __device__ bool has_one_step(const Work& work) { return work.region.tokens <= 8; }
+  /// The first half of the pairs is for the first half of the tokens.
+  static __device__ bool is_half_empty(const Work& work) {
+    return work.region.tokens <= Tile::kTokens / 2;
+  }
 
   template <class Sums>
   static __device__ __forceinline__ auto* pair_of(Sums& sums, int i) {

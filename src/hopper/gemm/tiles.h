@@ -22,6 +22,8 @@ inline constexpr int kChunkBytes = 128;
 inline constexpr int kSlabRows = 64;
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kSmBytes = 228 << 10;
+inline constexpr int kReservedPerBlock = 1024;
+inline constexpr int kMaxStages = 12;
 /// Activations are loaded, and outputs stored, this many tokens at a time.
 inline constexpr int kTokenStep = 32;
 
@@ -60,6 +62,7 @@ inline constexpr std::array kTileShapes{
     TileShape{128, 256, 2, kForMxfp4},
     TileShape{256, 128, 1, kFor16Bit | kForMxfp4 | kFor8Bit | kForLists},
     TileShape{256, 64, 1, kForTrading},
+    TileShape{64, 32, 1, kFor16Bit},
 };
 inline constexpr int kTileCount = kTileShapes.size();
 
@@ -67,6 +70,9 @@ constexpr int tile_index(int tokens, int features) {
   const auto matches = [&](TileShape s) { return s.tokens == tokens && s.features == features; };
   return static_cast<int>(std::ranges::find_if(kTileShapes, matches) - kTileShapes.begin());
 }
+
+/// How the sums of gate and up meet, where no thread holds both; see trade.cuh.
+enum class Trade : std::uint8_t { none, between_consumers, between_warps };
 
 /// How a kernel spends its threads and its shared memory on a tile.
 struct TileLayout {
@@ -82,19 +88,28 @@ struct TileLayout {
   int slab_bytes;     ///< Of one slab's one chunk.
   int stage_bytes;    ///< Of activations and weights together.
   int staging_bytes;  ///< For each consumer's epilogue.
+  int fixed_bytes;    ///< All but the stages.
   int blocks_per_sm;
-  int consumer_registers;  ///< Where there are two consumers. The producer gets the rest.
+  int consumer_registers;
+  int producer_registers;
   int stages;
-  int shared_bytes;
   int threads;
-  bool trades;        ///< Whether gate and up have a consumer each; see trade.cuh.
+  Trade trade;
+  /// Whether the epilogue borrows the tile's last stage, which leaves room for a longer ring.
+  bool stores_through_ring;
+  bool fits_stages;   ///< Whether its stages shrink to the tokens that tiles really get.
+  bool tags_sums;     ///< Whether the pieces of a split meet as in tagged_sums.cuh.
   bool has_clusters;  ///< Narrow tiles wait on DRAM, where sharing loads gains nothing.
   bool evens_waves;   ///< Whether groups run in the order of their tiles' widths.
+
+  constexpr int stage_bytes_for(int stage_tokens) const {
+    return stage_bytes - (tokens - stage_tokens) * chunks * kChunkBytes;
+  }
 };
 
 constexpr TileLayout tile_layout(Format format, Family family, int index) {
-  constexpr int kReservedPerBlock = 1024, kBookkeepingBytes = 1024;
-  constexpr int kMaxStages = 12, kMaxSums = 128;
+  constexpr int kBookkeepingBytes = 1024;
+  constexpr int kMaxSums = 128, kSmRegisters = 64 << 10;
 
   const TileShape shape = kTileShapes.at(index);
   TileLayout tile{};
@@ -102,16 +117,22 @@ constexpr TileLayout tile_layout(Format format, Family family, int index) {
   tile.features = shape.features;
   tile.chunks = shape.chunks;
   tile.matrices = family == Family::gated ? 2 : 1;
-  tile.trades = shape.uses == kForTrading;
-  tile.consumers = tile.trades ? 2 : std::min(shape.features / kSlabRows, 2);
-  tile.slabs = std::max(shape.features / kSlabRows * tile.matrices / tile.consumers, 1);
+  tile.trade = shape.uses == kForTrading    ? Trade::between_consumers
+               : shape.features < kSlabRows ? Trade::between_warps
+                                            : Trade::none;
+  tile.consumers =
+      tile.trade == Trade::between_consumers ? 2 : std::clamp(shape.features / kSlabRows, 1, 2);
+  tile.slabs = std::max(shape.features * tile.matrices / kSlabRows / tile.consumers, 1);
   tile.threads = (tile.consumers + 1) * kWarpgroupThreads;
+  tile.stores_through_ring = tile.consumers == 1 && !has_patches(format);
+  tile.fits_stages = shape.tokens > 128;
+  tile.tags_sums = shape.tokens <= 32;
   tile.has_clusters = shape.tokens >= 64;
   // Undecoded narrow tiles wait on DRAM and wide ones do not, so those do better mixed.
   tile.evens_waves = has_patches(format) && shape.tokens > 16;
   tile.token_step = std::min(shape.tokens, kTokenStep);
-  // With more than five loops that decode, ptxas serialises their wgmmas.
-  tile.width_step = has_patches(format) && shape.tokens > 128 ? 64 : 32;
+  // Each width is a loop to compile, and products in 8 bits have hundreds of tokens.
+  tile.width_step = is_8_bit(format) || family == Family::list ? 32 : 16;
   tile.slab_bytes = has_patches(format) ? kPatchBytes * chunk_elements(format) / kPatchSide
                                         : kSlabRows * kChunkBytes;
   tile.stage_bytes =
@@ -119,25 +140,31 @@ constexpr TileLayout tile_layout(Format format, Family family, int index) {
   tile.staging_bytes = tile.token_step * kSlabRows * int{sizeof(float)};
 
   // Small tiles leave room for a second block, so that the next kernel starts while this one ends.
-  const int fixed_bytes = kBookkeepingBytes + tile.consumers * tile.staging_bytes;
+  tile.fixed_bytes =
+      kBookkeepingBytes + (tile.stores_through_ring ? 0 : tile.consumers * tile.staging_bytes);
   const auto stages_with = [&](int blocks) {
-    return std::min((kSmBytes / blocks - kReservedPerBlock - fixed_bytes) / tile.stage_bytes,
+    return std::min((kSmBytes / blocks - kReservedPerBlock - tile.fixed_bytes) / tile.stage_bytes,
                     kMaxStages);
   };
   const int sums = tile.slabs * shape.tokens / 2;
   const int most_sums_to_share = tile.consumers == 1 && format != Format::mxfp4 ? 64 : 32;
   const int fewest_stages = shape.chunks == 1 || format == Format::mxfp4 ? 4 : 3;
   tile.blocks_per_sm = sums <= most_sums_to_share && stages_with(2) >= fewest_stages ? 2 : 1;
-  tile.consumer_registers = tile.blocks_per_sm == 2 ? 96 : format == Format::fp8 ? 232 : 224;
+  const int even_share = std::min(kSmRegisters / (tile.blocks_per_sm * tile.threads) / 8 * 8, 248);
+  tile.consumer_registers = tile.consumers == 1       ? std::max(even_share, 184)
+                            : tile.blocks_per_sm == 2 ? 96
+                            : format == Format::fp8   ? 232
+                                                      : 224;
+  tile.producer_registers = even_share - tile.consumers * (tile.consumer_registers - even_share);
   tile.stages = stages_with(tile.blocks_per_sm);
-  tile.shared_bytes = fixed_bytes + tile.stages * tile.stage_bytes;
 
   const unsigned use = family == Family::list    ? kForLists
                        : format == Format::mxfp4 ? kForMxfp4
                        : is_8_bit(format)        ? kFor8Bit
                                                  : kFor16Bit;
-  const bool wanted = tile.trades ? family == Family::gated : (shape.uses & use) != 0;
-  tile.exists = wanted && tile.slabs <= 2 && tile.slabs * tile.chunks <= 4 && sums <= kMaxSums;
+  const bool wanted = (shape.uses & (use | kForTrading)) != 0 &&
+                      (tile.trade == Trade::none || family == Family::gated);
+  tile.exists = wanted && tile.slabs <= 2 && sums <= kMaxSums;
   return tile;
 }
 

@@ -9,28 +9,41 @@
 
 namespace nybl::hopper {
 
+/// A tile whose rows hold only `kFeatures` features: further rows repeat them for the next tokens.
+template <class Shape, int kFeatures>
+struct StoredTile : Shape {
+  static __device__ int feature_of(int row) {
+    return kFeatures < kSlabRows ? row % kFeatures : row;
+  }
+  static __device__ int first_token_of(int row) {
+    return kFeatures < kSlabRows ? row / kFeatures * Shape::kTokens : 0;
+  }
+};
+
 /// A row of the tile table as a type.
-template <Format kFormat, Family kFamily, int kIndex>
+template <Format kTileFormat, Family kFamily, int kIndex>
 struct Tile {
+  static constexpr Format kFormat = kTileFormat;
   static constexpr TileLayout kLayout = tile_layout(kFormat, kFamily, kIndex);
   static constexpr int kTokens = kLayout.tokens;
   static constexpr int kFeatures = kLayout.features;
   static constexpr int kChunks = kLayout.chunks;
   static constexpr int kMatrices = kLayout.matrices;
   static constexpr int kConsumers = kLayout.consumers;
+  static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
   static constexpr int kSlabs = kLayout.slabs;
   static constexpr int kAllSlabs = kConsumers * kSlabs;
   static constexpr int kTokenStep = kLayout.token_step;
   static constexpr int kWidthStep = kLayout.width_step;
   static constexpr int kSlabBytes = kLayout.slab_bytes;
   static constexpr int kStagingBytes = kLayout.staging_bytes;
-  static constexpr int kStages = kLayout.stages;
   static constexpr int kThreads = kLayout.threads;
   static constexpr int kBlocksPerSm = kLayout.blocks_per_sm;
-  static constexpr bool kTrades = kLayout.trades;
+  static constexpr Trade kTrade = kLayout.trade;
+  static constexpr bool kStoresThroughRing = kLayout.stores_through_ring;
+  static constexpr bool kFitsStages = kLayout.fits_stages;
   static constexpr bool kHasClusters = kLayout.has_clusters;
   static constexpr bool kEvensWaves = kLayout.evens_waves;
-  static constexpr int kSharedBytes = kLayout.shared_bytes;
 
   /// A consumer thread's accumulators. See `ptx::Mma` for where each lies: rows are features.
   using Accumulators = std::uint32_t[kSlabs][kTokens / 2];
@@ -41,7 +54,9 @@ struct Tile {
   using StageW = std::byte[kAllSlabs][kChunks][kSlabBytes];
 
   /// The tile that a consumer's epilogue sees.
-  using Stored = Tile<kFormat, kFamily, kTrades ? tile_index(kTokens / 2, kFeatures) : kIndex>;
+  using Stored = StoredTile<
+      Tile<kFormat, kFamily, kTrade == Trade::none ? kIndex : tile_index(kTokens / 2, kSlabRows)>,
+      kFeatures>;
 
   /// Which of all slabs is a consumer's `own`.
   static __device__ int slab_of(int warpgroup, int own) {
@@ -56,16 +71,16 @@ struct Tile {
 /// A full stage, as one consumer sees it.
 template <class Tile>
 struct Stage {
-  const typename Tile::StageX& x;
+  std::uint64_t first_x_tile;
+  std::uint64_t first_w_tile;
   const std::byte (*slabs)[Tile::kChunks][Tile::kSlabBytes];  ///< This consumer's.
   int chunks;  ///< Past the end of K, swizzled tiles hold zeros, and patches anything.
 
   __device__ std::uint64_t x_tile(int chunk) const {
-    return ptx::advance_bytes(ptx::describe_tile(x), chunk * sizeof(x[0]));
+    return ptx::advance_bytes(first_x_tile, chunk * Tile::kTokens * kChunkBytes);
   }
   __device__ std::uint64_t w_tile(int slab, int chunk) const {
-    return ptx::advance_bytes(ptx::describe_tile(slabs),
-                              (slab * Tile::kChunks + chunk) * Tile::kSlabBytes);
+    return ptx::advance_bytes(first_w_tile, (slab * Tile::kChunks + chunk) * Tile::kSlabBytes);
   }
 };
 
@@ -75,7 +90,8 @@ struct alignas(16) Work {
   int group;  ///< Negative for rows that belong to no group.
   int first_chunk;
   int chunks;  ///< `kNoMoreWork` ends the block.
-  std::int16_t helpers;
+  std::int8_t helpers;
+  bool is_last;  ///< If known: it spares the consumers a wait for `kNoMoreWork`.
   Route x_route;
   Route w_route;
 

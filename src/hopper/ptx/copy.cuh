@@ -8,42 +8,35 @@
 
 namespace nybl::hopper::ptx {
 
-/// What `createpolicy` gives for L2::evict_first on sm_90. Making it would slow every copy.
+/// What `createpolicy` gives on sm_90. Making them would slow every copy.
+inline constexpr std::uint64_t kEvictNormal = 0x1000000000000000;
 inline constexpr std::uint64_t kEvictFirst = 0x12F0000000000000;
 
 /// `receivers` is a mask of the cluster's blocks, or 0 for this block alone. Each receiver gets
 /// the bytes at the same offset, and counts them on its own twin of `full`.
 __device__ __forceinline__ void load_box(void* target, const void* map,
                                          const std::int32_t (&corner)[3], Barrier& full,
-                                         std::uint16_t receivers, bool evict_first) {
-  using namespace cuda::ptx;
+                                         std::uint16_t receivers, std::uint64_t policy) {
   if (receivers != 0) {
-    cp_async_bulk_tensor(space_cluster, space_global, target, map, corner, full.handle(),
-                         receivers);
-  } else if (evict_first) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
-        "l"(map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(shared_address(&full)),
-        "l"(kEvictFirst)
-        : "memory");
-  } else {
-    cp_async_bulk_tensor(space_cluster, space_global, target, map, corner, full.handle());
+    cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global, target, map,
+                                    corner, full.handle(), receivers);
+    return;
   }
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
+      "l"(map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(shared_address(&full)),
+      "l"(policy)
+      : "memory");
 }
 
 __device__ __forceinline__ void load_bytes(void* target, const void* source, std::uint32_t bytes,
-                                           Barrier& full, bool evict_first) {
-  using namespace cuda::ptx;
-  if (evict_first) {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(target)),
-        "l"(source), "r"(bytes), "r"(shared_address(&full)), "l"(kEvictFirst)
-        : "memory");
-  } else {
-    cp_async_bulk(space_cluster, space_global, target, source, bytes, full.handle());
-  }
+                                           Barrier& full, std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(target)),
+      "l"(source), "r"(bytes), "r"(shared_address(&full)), "l"(policy)
+      : "memory");
 }
 
 __device__ __forceinline__ void prefetch_box(const void* map, const std::int32_t (&corner)[3]) {

@@ -66,21 +66,17 @@ class Barrier {
 #endif
   }
 
+  /// Whether `wait` would return at once.
+  __device__ bool has_ended(std::uint32_t parity) {
+    return cuda::ptx::mbarrier_test_wait_parity(&state_, parity);
+  }
+
   __device__ void arrive_expecting(std::uint32_t bytes) {
     cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
                                          cuda::ptx::space_shared, &state_, bytes);
   }
 
   __device__ void arrive() { static_cast<void>(cuda::ptx::mbarrier_arrive(&state_)); }
-
-  /// Without a branch, which would cost the K loop more than the arrival does.
-  __device__ void arrive_if(bool active) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.s32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(
-            shared_address(&state_)),
-        "r"(int{active})
-        : "memory");
-  }
 
   /// The address of the same barrier in block `rank` of the cluster.
   __device__ std::uint32_t twin_in(int rank) const {
@@ -111,7 +107,10 @@ __device__ __forceinline__ void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
 }
 
-__device__ __forceinline__ void sync_consumers() { asm volatile("bar.sync 4, 256;" ::: "memory"); }
+template <int kThreads>
+__device__ __forceinline__ void sync_consumers() {
+  asm volatile("bar.sync 4, %0;" ::"n"(kThreads) : "memory");
+}
 
 /// Orders no memory but the initialisation of barriers.
 __device__ __forceinline__ void sync_cluster() {

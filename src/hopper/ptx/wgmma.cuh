@@ -10,12 +10,17 @@ namespace nybl::hopper::ptx {
 
 enum class MmaType { bf16, f16, e4m3, s8 };
 
-/// Describes rows of 128 bytes under the 128-byte swizzle. K-major rows are rows of the matrix;
-/// MN-major rows hold one k of 64 matrix rows, and the next 64 follow after 64 such rows.
-__device__ __forceinline__ std::uint64_t describe_tile(const void* tile) {
-  constexpr std::uint64_t kNext64Rows = 8192 / 16, kNext8Rows = 1024 / 16, kSwizzle128 = 1;
-  return (shared_address(tile) & 0x3FFFF) / 16 | kNext64Rows << 16 | kNext8Rows << 32 |
-         kSwizzle128 << 62;
+/// A descriptor's low word, which counts 16 bytes at a time. MN-major rows hold one k of 64 matrix
+/// rows, and the next 64 follow after 64 such rows.
+__device__ __forceinline__ std::uint32_t tile_start(const void* tile) {
+  constexpr std::uint32_t kNext64Rows = 8192 / 16;
+  return (shared_address(tile) & 0x3FFFF) / 16 | kNext64Rows << 16;
+}
+
+/// Describes rows of 128 bytes under the 128-byte swizzle.
+__device__ __forceinline__ std::uint64_t describe_tile(std::uint32_t start) {
+  constexpr std::uint64_t kNext8Rows = 1024 / 16, kSwizzle128 = 1;
+  return start | kNext8Rows << 32 | kSwizzle128 << 62;
 }
 
 __device__ __forceinline__ std::uint64_t advance_bytes(std::uint64_t tile, std::uint32_t bytes) {
@@ -47,6 +52,29 @@ __device__ __forceinline__ void mma_wait() {
 __device__ __forceinline__ void pin(std::uint32_t& value) {
   asm volatile("" : "+r"(value)::"memory");
 }
+
+/// The registers of A that are still in flight when a K loop turns round. ptxas takes them to be
+/// live throughout the kernel, so unless its loops share them, a few loops use up all registers.
+template <int kCount>
+struct LastFragments {
+  std::uint32_t values[kCount][4] = {};
+
+  __device__ __forceinline__ void remember(const std::uint32_t (*fragments)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i) values[i / 4][i % 4] = fragments[i / 4][i % 4];
+  }
+
+  /// Stores that never run, but make the loops leave their fragments in one place.
+  __device__ __forceinline__ void tie_together(int never_negative) const {
+#pragma unroll
+    for (const auto& four : values) {
+      asm volatile(
+          "{ .reg .pred p; setp.lt.s32 p, %0, 0; @p st.shared.v4.b32 [%0], {%1, %2, %3, %4}; }" ::
+              "r"(never_negative),
+          "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]));
+    }
+  }
+};
 
 namespace spelling {
 
@@ -86,22 +114,36 @@ struct Mma;
 #define NYBL_8_SUMS(i) NYBL_4_SUMS(i), NYBL_4_SUMS(i + 4)
 #define NYBL_SUMS_16 NYBL_8_SUMS(0)
 #define NYBL_SUMS_32 NYBL_SUMS_16, NYBL_8_SUMS(8)
-#define NYBL_SUMS_64 NYBL_SUMS_32, NYBL_8_SUMS(16), NYBL_8_SUMS(24)
-#define NYBL_SUMS_96 NYBL_SUMS_64, NYBL_8_SUMS(32), NYBL_8_SUMS(40)
-#define NYBL_SUMS_128 NYBL_SUMS_96, NYBL_8_SUMS(48), NYBL_8_SUMS(56)
-#define NYBL_SUMS_160 NYBL_SUMS_128, NYBL_8_SUMS(64), NYBL_8_SUMS(72)
-#define NYBL_SUMS_192 NYBL_SUMS_160, NYBL_8_SUMS(80), NYBL_8_SUMS(88)
-#define NYBL_SUMS_224 NYBL_SUMS_192, NYBL_8_SUMS(96), NYBL_8_SUMS(104)
-#define NYBL_SUMS_256 NYBL_SUMS_224, NYBL_8_SUMS(112), NYBL_8_SUMS(120)
+#define NYBL_SUMS_48 NYBL_SUMS_32, NYBL_8_SUMS(16)
+#define NYBL_SUMS_64 NYBL_SUMS_48, NYBL_8_SUMS(24)
+#define NYBL_SUMS_80 NYBL_SUMS_64, NYBL_8_SUMS(32)
+#define NYBL_SUMS_96 NYBL_SUMS_80, NYBL_8_SUMS(40)
+#define NYBL_SUMS_112 NYBL_SUMS_96, NYBL_8_SUMS(48)
+#define NYBL_SUMS_128 NYBL_SUMS_112, NYBL_8_SUMS(56)
+#define NYBL_SUMS_144 NYBL_SUMS_128, NYBL_8_SUMS(64)
+#define NYBL_SUMS_160 NYBL_SUMS_144, NYBL_8_SUMS(72)
+#define NYBL_SUMS_176 NYBL_SUMS_160, NYBL_8_SUMS(80)
+#define NYBL_SUMS_192 NYBL_SUMS_176, NYBL_8_SUMS(88)
+#define NYBL_SUMS_208 NYBL_SUMS_192, NYBL_8_SUMS(96)
+#define NYBL_SUMS_224 NYBL_SUMS_208, NYBL_8_SUMS(104)
+#define NYBL_SUMS_240 NYBL_SUMS_224, NYBL_8_SUMS(112)
+#define NYBL_SUMS_256 NYBL_SUMS_240, NYBL_8_SUMS(120)
 #define NYBL_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define NYBL_NAMES_32 NYBL_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define NYBL_NAMES_64 NYBL_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define NYBL_NAMES_96 NYBL_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define NYBL_NAMES_128 NYBL_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define NYBL_NAMES_160 NYBL_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define NYBL_NAMES_192 NYBL_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define NYBL_NAMES_224 NYBL_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
-#define NYBL_NAMES_256 NYBL_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define NYBL_NAMES_48 NYBL_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define NYBL_NAMES_64 NYBL_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define NYBL_NAMES_80 NYBL_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define NYBL_NAMES_96 NYBL_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define NYBL_NAMES_112 NYBL_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define NYBL_NAMES_128 NYBL_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define NYBL_NAMES_144 NYBL_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define NYBL_NAMES_160 NYBL_NAMES_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define NYBL_NAMES_176 NYBL_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define NYBL_NAMES_192 NYBL_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define NYBL_NAMES_208 NYBL_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define NYBL_NAMES_224 NYBL_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define NYBL_NAMES_240 NYBL_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define NYBL_NAMES_256 NYBL_NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 
 // The arguments after `width` number the operands that follow the sums.
 #define NYBL_DEFINE_MMA(width, types, flags, b, a0, a1, a2, a3)                                  \
@@ -131,12 +173,19 @@ struct Mma;
 
 NYBL_DEFINE_MMA(16, 8, 9, 10, 11, 12, 13, 14)
 NYBL_DEFINE_MMA(32, 16, 17, 18, 19, 20, 21, 22)
+NYBL_DEFINE_MMA(48, 24, 25, 26, 27, 28, 29, 30)
 NYBL_DEFINE_MMA(64, 32, 33, 34, 35, 36, 37, 38)
+NYBL_DEFINE_MMA(80, 40, 41, 42, 43, 44, 45, 46)
 NYBL_DEFINE_MMA(96, 48, 49, 50, 51, 52, 53, 54)
+NYBL_DEFINE_MMA(112, 56, 57, 58, 59, 60, 61, 62)
 NYBL_DEFINE_MMA(128, 64, 65, 66, 67, 68, 69, 70)
+NYBL_DEFINE_MMA(144, 72, 73, 74, 75, 76, 77, 78)
 NYBL_DEFINE_MMA(160, 80, 81, 82, 83, 84, 85, 86)
+NYBL_DEFINE_MMA(176, 88, 89, 90, 91, 92, 93, 94)
 NYBL_DEFINE_MMA(192, 96, 97, 98, 99, 100, 101, 102)
+NYBL_DEFINE_MMA(208, 104, 105, 106, 107, 108, 109, 110)
 NYBL_DEFINE_MMA(224, 112, 113, 114, 115, 116, 117, 118)
+NYBL_DEFINE_MMA(240, 120, 121, 122, 123, 124, 125, 126)
 NYBL_DEFINE_MMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
