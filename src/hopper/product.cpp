@@ -308,7 +308,7 @@ class Product {
     work.gated_bytes = gated_bytes(work);
     const Plan chosen = plan(work);
     if (params.chunks > 0) {
-      map_activations(params, chosen.tile);
+      map_activations(params, chosen);
       if (!has_patches(format)) map_weights(params, chosen.tile);
     }
     // An expert layer's second product starts only once its first has waited for the sort.
@@ -346,7 +346,8 @@ class Product {
     }
   }
 
-  void map_activations(GemmParams& params, const TileLayout& tile) const {
+  void map_activations(GemmParams& params, const Plan& plan) const {
+    const TileLayout& tile = plan.tile;
     const core::Array& x = params.inputs[kX];
     const int terms = 1 << params.log_x_terms;
     // An MN-major box is 64 tokens wide, and must start at a multiple of 8, which a group may not.
@@ -354,9 +355,16 @@ class Product {
       params.x_route = Route::by_hand;
     }
     if (params.x_route == Route::by_hand) return;
-    params.maps[kX] =
-        make_tensor_map(x, params.x_route, terms, params.m, params.k,
-                        params.x_route == Route::k_major ? tile.token_step : kSlabRows);
+    const auto map = [&](int box_lines) {
+      return make_tensor_map(x, params.x_route, terms, params.m, params.k, box_lines);
+    };
+    const bool k_major = params.x_route == Route::k_major;
+    params.x_box_rows = std::min(tile.token_step, params.m);
+    params.maps[kX] = map(k_major ? params.x_box_rows : kSlabRows);
+    const bool has_last_box = k_major && !problem_.grouped && params.m > tile.token_step;
+    params.last_x_box_rows =
+        has_last_box ? ((params.m - 1) % plan.share(params.m) + 1) % tile.token_step : 0;
+    if (params.last_x_box_rows > 0) params.maps[kLastX] = map(params.last_x_box_rows);
   }
 
   void map_weights(GemmParams& params, const TileLayout& tile) const {

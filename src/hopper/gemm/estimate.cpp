@@ -6,34 +6,49 @@
 namespace nybl::hopper {
 namespace {
 
-// Fitted to every tile's time on an H100, for 130 shapes. Rates are bytes a cycle, losses are the
-// share that shows of the shorter of two things that overlap, and the rest are cycles.
-constexpr double kDramRate = 2000;
-constexpr double kL2Rate = 7430;
-constexpr double kSmRate = 66.3;
-constexpr double kHandoverRate = 27.3;
-constexpr double kDramLoss = 0.321;
-constexpr double kL2Loss = 0.103;
-constexpr double kDecodingLoss = 0.505;
-constexpr double kLatency = 1620;
-constexpr double kSharedStage = 112;
-constexpr double kSharedSlab = 131;
-constexpr double kDecodingStage = 105;
-constexpr double kDecodingPatch = 121;
-constexpr double kFlaggedHandover = 1520;
-constexpr double kTaggedHandover = 600;
-constexpr double kHelperCycles = 433;
-constexpr double kSecondPiece = 2860;
-constexpr double kClusterStart = 1900;
-constexpr double kLateStart = 2000;
-constexpr double kLateExpertLayer = 3660;
+// Fitted to the times of the likely plans for about 600 shapes on an H100.
+// Bytes a cycle.
+constexpr double kDramRate = 2140;
+constexpr double kL2Rate = 5960;
+constexpr double kStaggeredL2Rate = 4040;
+constexpr double kSharedRate = 134;
+constexpr double kHandoverRate = 19.5;
+constexpr double kTaggedRate = 8.8;
+// Bytes.
+constexpr double kCachedBytes = 2.93e+07;
+// Cycles.
+constexpr double kLatency = 1660;
+constexpr double kPatchLatency = 3150;
+constexpr double kSharedStage = 71.4;
+constexpr double kDecodingStage = 183;
+constexpr double kDecodingPatch = 132;
+constexpr double kConsumerPatch = 236;
+constexpr double kFlaggedHandover = 2320;
+constexpr double kTaggedHandover = 291;
+constexpr double kHelperCycles = 497;
+constexpr double kSecondPiece = 368;
+constexpr double kClusterStart = 1930;
+constexpr double kLateStart = 3190;
+constexpr double kLateSecondBlock = 4510;
+constexpr double kLateExpertLayer = 3580;
+// Of two things that overlap, the share of the shorter that still shows.
+constexpr double kDramLoss = 0.24;
+constexpr double kL2Loss = 0.0254;
+constexpr double kDecodingLoss = 0.191;
+constexpr double kRingLoss = 0.0367;
+constexpr double kSecondBlockLoss = 0.0872;
+// Stages.
+constexpr double kRampStages = 2.38;
+constexpr double kHeldStages = 0.95;
 // Factors.
-constexpr double kLoneConsumer = 1.7;
-constexpr double kSharedSmDecoding = 1.65;
-constexpr double kSharedSm = 1.21;
-constexpr double kRampStages = 2.84;
+constexpr double kCrowding = 0.191;
+constexpr double kRereadShare = 0.773;
+constexpr double kUnevenGroups = 0.111;
 
-double overlap(double a, double b, double loss) { return std::max(a, b) + loss * std::min(a, b); }
+double overlap(double a, double b, double loss) {
+  const auto [shorter, longer] = std::minmax(a, b);
+  return longer + loss * shorter * shorter / std::max(longer, 1.0);
+}
 
 /// A cluster stays within a GPC, so clusters of four leave some SMs idle.
 int resident_clusters(int sm_count, Cluster cluster) {
@@ -70,19 +85,32 @@ double Estimate::cycles(const SplitPolicy& split) const {
   const double full_waves = std::floor(static_cast<double>(tiles) / teams);
   const Wave full = wave(teams, split);
   const Wave last = wave(left, split);
-  const double busy = full_waves * (full.loops + full.after) + last.loops + last.after;
-  const double streaming = weight_bytes_ / kDramRate + (left > 0 ? last : full).after;
-  const bool starts_late = tile_.blocks_per_sm == blocks_per_sm_;
-  return overlap(busy, streaming, kDramLoss) + (cluster_ != Cluster{} ? kClusterStart : 0) +
-         (starts_late ? (work_.groups > 1 ? kLateExpertLayer : kLateStart) : 0);
+  double busy = full_waves * (full.loops + full.after) + last.loops + last.after;
+  if (work_.groups > 1 && full_waves > 0) busy += kUnevenGroups * full.loops;
+  const double streaming =
+      (weight_bytes_ + last.reread_bytes) / kDramRate + (left > 0 ? last : full).after;
+  return overlap(busy, streaming, kDramLoss) + start_cycles();
 }
 
-double Estimate::busy_share(const SplitPolicy& split) const {
-  return std::min(tiles_ * split.pieces * split.tail_pieces / workers_, 1.0);
+/// Blocks that find no room beside the kernel before cannot get ready while it ends.
+double Estimate::start_cycles() const {
+  const double cluster = cluster_ != Cluster{} ? kClusterStart : 0;
+  if (blocks_per_sm_ < tile_.blocks_per_sm) return cluster;
+  if (blocks_per_sm_ == 2) return kLateSecondBlock;
+  return cluster + (work_.groups > 1 ? kLateExpertLayer : kLateStart);
+}
+
+int Estimate::busy_blocks(const SplitPolicy& split) const {
+  const int all = work_.sm_count * blocks_per_sm_;
+  if (work_.groups > 1 || work_.family == Family::list || tiles_ >= workers_) return all;
+  const auto tiles = static_cast<int>(std::lround(tiles_));
+  Piece first{};
+  PieceSchedule(tiles, work_.chunks, tile_.chunks, split, 0, workers_).next(first);
+  return std::min(tiles * (first.helpers + 1) * cluster_.m * cluster_.n, all);
 }
 
 SplitPolicy Estimate::split_for_any_routing() const {
-  const double chunk = chunk_cycles(std::min<double>(workers_, tiles_));
+  const double chunk = chunk_cycles(std::min<double>(workers_, tiles_), kL2Rate);
   const double tile = chunk * work_.chunks;
   const double each_helper = handover_cycles(2) - handover_cycles(1);
   return {
@@ -100,54 +128,75 @@ void Estimate::add_groups(double count, double rows) {
   const double width = std::ceil(each / tile_.width_step) * tile_.width_step;
   const double tiles = count * down * across;
   const double w_bytes = slabs_ * tile_.slab_bytes;
-  const double x_bytes = std::max<double>(width, tile_.token_step) * kChunkBytes;
-  // One stage of the ring is always with the consumers.
-  const double loading =
-      std::max((w_bytes + x_bytes) / kSmRate, kLatency / ((tile_.stages - 1) * tile_.chunks));
+  const double x_bytes = std::ceil(width / tile_.token_step) * tile_.token_step * kChunkBytes;
   tiles_ += tiles;
   widths_ += tiles * width;
-  sm_cycles_ += tiles * std::max(multiply_cycles(width), loading);
+  sm_cycles_ += tiles * sm_cycles(width, w_bytes + x_bytes);
   l2_bytes_ += tiles * (w_bytes * cluster_.n * (has_patches(work_.format) ? cluster_.m : 1) +
                         x_bytes * cluster_.m);
   weight_bytes_ += count * static_cast<double>(core::ceil_div(work_.features, kSlabRows)) *
                    tile_.matrices * tile_.slab_bytes * work_.chunks;
 }
 
-/// For one chunk. Narrow wgmmas wait on shared memory, or on decoding.
-double Estimate::multiply_cycles(double width) const {
-  const double tensor_cores = 2 * width;
-  if (!has_patches(work_.format)) {
-    return slabs_ * std::max(tensor_cores, kSharedSlab + width) +
-           kSharedStage / (tile_.chunks * tile_.consumers);
+/// For one chunk of a block, which loads `bytes`.
+double Estimate::sm_cycles(double width, double bytes) const {
+  const double tensor_cores = slabs_ * 2 * width;
+  double shared_units;  // What the SM's blocks take turns at,
+  double alone;         // and how long one takes by itself.
+  double latency = kLatency;
+  if (has_patches(work_.format)) {
+    const double patches = static_cast<double>(tile_.slab_bytes) / kPatchBytes;
+    shared_units = overlap(tensor_cores, slabs_ * patches * kDecodingPatch, kDecodingLoss);
+    alone = tile_.slabs * (patches * kConsumerPatch + 2 * width * kDecodingLoss) +
+            kDecodingStage / tile_.chunks;
+    latency = kPatchLatency;
+  } else {
+    // Narrow wgmmas wait on shared memory, which the copies write as well.
+    const double operand_bytes = slabs_ * (kSlabRows + width) * kChunkBytes;
+    shared_units = std::max(tensor_cores, (operand_bytes + bytes) / kSharedRate);
+    alone = shared_units / tile_.consumers + kSharedStage / tile_.chunks;
   }
-  const double patches = static_cast<double>(tile_.slab_bytes) / kPatchBytes;
-  const double decoding = patches * kDecodingPatch * (tile_.consumers == 1 ? kLoneConsumer : 1);
-  return slabs_ * overlap(tensor_cores, decoding, kDecodingLoss) + kDecodingStage / tile_.chunks;
+  const double stages = tile_.fits_stages && work_.groups == 1
+                            ? tile_.stages * tile_.stage_bytes / bytes
+                            : tile_.stages;
+  const double ring =
+      latency /
+      ((std::min<double>(stages, kMaxStages) - std::min(kHeldStages, 2.5)) * tile_.chunks);
+  return overlap(overlap(blocks_per_sm_ * shared_units, alone, kSecondBlockLoss), ring, kRingLoss);
 }
 
-double Estimate::chunk_cycles(double busy_workers) const {
-  double slowdown = 1;
-  // Decoding waits on latency, which a second block on the SM hides.
-  if (blocks_per_sm_ == 2) slowdown = has_patches(work_.format) ? kSharedSmDecoding : kSharedSm;
-  return overlap(sm_cycles_ * slowdown, l2_bytes_ * busy_workers / kL2Rate, kL2Loss) / tiles_;
+double Estimate::chunk_cycles(double busy_workers, double l2_rate) const {
+  // Blocks do not spread evenly over the GPCs, each of which has its own path to L2.
+  const double sharers = std::lerp(busy_workers, workers_, kCrowding);
+  return overlap(sm_cycles_, l2_bytes_ * sharers / l2_rate, kL2Loss) / tiles_;
 }
 
 double Estimate::sum_bytes() const { return widths_ / tiles_ * slabs_ * kSlabRows * sizeof(float); }
 
 double Estimate::handover_cycles(int helpers) const {
-  return (tile_.tags_sums ? kTaggedHandover : kFlaggedHandover) + helpers * kHelperCycles +
-         (helpers + 1) * sum_bytes() / (kHandoverRate * tile_.consumers);
+  const double bytes = (helpers + 1) * sum_bytes() / tile_.consumers;
+  return tile_.tags_sums ? kTaggedHandover + bytes / kTaggedRate
+                         : kFlaggedHandover + helpers * kHelperCycles + bytes / kHandoverRate;
 }
 
 Estimate::Wave Estimate::wave(std::uint32_t tiles, const SplitPolicy& split) const {
   Piece first{};
   if (!PieceSchedule(tiles, work_.chunks, tile_.chunks, split, 0, workers_).next(first)) return {};
   const double pieces = first.chunks > 0 ? static_cast<double>(work_.chunks) / first.chunks : 1;
-  Wave result{(first.chunks + kRampStages * tile_.chunks) * chunk_cycles(tiles * pieces)};
-  if (first.helpers > 0) result.after = handover_cycles(first.helpers);
-  const bool straddles_tiles =
+  // Where pieces straddle tiles, neighbours are at different k, and no longer share their reads.
+  const bool staggered =
       first.helpers > 0 && (first.helpers + 1) * tiles > static_cast<unsigned>(workers_);
-  if (straddles_tiles) result.loops += kSecondPiece;
+  const double chunk = chunk_cycles(tiles * pieces, staggered ? kStaggeredL2Rate : kL2Rate);
+  Wave result{(first.chunks + kRampStages * tile_.chunks) * chunk};
+  if (first.helpers > 0) result.after = handover_cycles(first.helpers);
+  if (staggered) {
+    result.loops += kSecondPiece;
+    const double all_x = static_cast<double>(work_.tokens) * work_.chunks * kChunkBytes;
+    const double distinct = (weight_bytes_ + all_x) * tiles / tiles_;
+    const double read = l2_bytes_ * work_.chunks * tiles / tiles_;
+    const double misses = distinct * distinct / (distinct * distinct + kCachedBytes * kCachedBytes);
+    result.reread_bytes = std::max(read - distinct, 0.0) * misses * kRereadShare;
+  }
   return result;
 }
 

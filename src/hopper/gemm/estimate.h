@@ -13,8 +13,8 @@ class Estimate {
 
   double cycles(const SplitPolicy& split) const;
 
-  /// Of the blocks, how many have work.
-  double busy_share(const SplitPolicy& split) const;
+  /// No more than these can have work.
+  int busy_blocks(const SplitPolicy& split) const;
 
   /// With the limits that the kernel needs where only it knows how many tiles there are.
   SplitPolicy split_for_any_routing() const;
@@ -22,12 +22,14 @@ class Estimate {
  private:
   struct Wave {
     double loops = 0;
-    double after = 0;  ///< Handing over.
+    double after = 0;         ///< Handing over.
+    double reread_bytes = 0;  ///< From DRAM.
   };
 
   void add_groups(double count, double rows);
-  double multiply_cycles(double width) const;
-  double chunk_cycles(double busy_workers) const;
+  double start_cycles() const;
+  double sm_cycles(double width, double bytes) const;
+  double chunk_cycles(double busy_workers, double l2_rate) const;
   double sum_bytes() const;
   double handover_cycles(int helpers) const;
   Wave wave(std::uint32_t tiles, const SplitPolicy& split) const;

@@ -88,7 +88,7 @@ void launch_gemm(GemmParams& params, Format format, Family family, const Plan& p
   params.stages = plan.stages;
   params.stage_tokens = plan.stage_tokens;
 
-  int workers = std::min(launcher.sm_count(), kMaxSms) * plan.blocks_per_sm / cluster;
+  int workers = std::max(std::min(plan.blocks, kMaxSms * plan.blocks_per_sm) / cluster, 1);
   Launcher::Shape shape{static_cast<unsigned>(workers * cluster),
                         static_cast<unsigned>(plan.tile.threads), plan.shared_bytes, cluster};
   if (cluster > 1) workers = std::min(workers, launcher.resident_clusters(kernel, shape));

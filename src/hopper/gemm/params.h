@@ -53,13 +53,17 @@ struct ListParams {
   TensormapUpdate update = TensormapUpdate::smem;
 };
 
-inline constexpr int kX = 0, kW = 1, kUp = 2;
+inline constexpr int kX = 0, kW = 1, kUp = 2, kLastX = 3;
 
 struct GemmParams {
-  CUtensorMap maps[3];  ///< Indexed by kX, kW, kUp, like `inputs`.
+  CUtensorMap maps[4];  ///< Indexed by kX, kW, kUp, like `inputs`, and by kLastX.
   core::Array inputs[3];
   Route x_route = Route::k_major;
   Route w_route = Route::k_major;
+  /// TMA takes longer over rows past the end of x than over real ones. So K-major boxes are no
+  /// higher than x, and unless `last_x_box_rows` is 0 the last has a map of its own.
+  int x_box_rows = kTokenStep;
+  int last_x_box_rows = 0;
   /// 1 where x is a sum of two terms: its chunks then alternate between two groups of its map.
   int log_x_terms = 0;
 

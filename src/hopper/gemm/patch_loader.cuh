@@ -31,7 +31,7 @@ class PatchWeights {
       : policy_(job.weight_policy()),
         half_(job.half),
         slabs_(job.own_slabs<Tile>()),
-        log_terms_(Tile::kFormat == Format::mxfp4 ? job.log_x_terms : 0),
+        log_terms_(Tile::kFormat == Format::mxfp4 ? job.params.log_x_terms : 0),
         row_patches_(core::ceil_div(job.x.k, kPatchSide)) {
     // The array's rows are rows of patches, and its strides count bytes.
     const core::Array& w = job.w.array;

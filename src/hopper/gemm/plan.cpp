@@ -40,7 +40,7 @@ void consider(const Workload& work, int index, const TileLayout& tile, Cluster c
               .cluster = cluster,
               .split = split,
               .blocks_per_sm = blocks,
-              .busy_share = estimate.busy_share(split),
+              .blocks = estimate.busy_blocks(split),
               .cycles = cycles};
     };
     constexpr int kMaxChunks = 1 << 22;  // Keeps the schedule's arithmetic within 32 bits.
@@ -63,9 +63,7 @@ void size_ring(const Workload& work, Plan& plan) {
   plan.stage_tokens = tile.tokens;
   if (tile.fits_stages && work.groups == 1 && work.family != Family::list &&
       !work.has_transposed_operand) {
-    const TileGrid grid(static_cast<std::uint32_t>(work.tokens), 1, tile.tokens, tile.features,
-                        {plan.cluster.m / 2, 0, 0});
-    plan.stage_tokens = static_cast<int>(grid.share(kTokenStep));
+    plan.stage_tokens = core::round_up(plan.share(work.tokens), kTokenStep);
   }
   const int stage_bytes = tile.stage_bytes_for(plan.stage_tokens);
 
@@ -78,7 +76,7 @@ void size_ring(const Workload& work, Plan& plan) {
   const int rest = (kSmBytes - kReservedPerBlock - work.gated_bytes) / blocks - kReservedPerBlock;
   if (blocks < tile.blocks_per_sm) {
     if (work.family == Family::gated)
-      room = work.groups == 1 && plan.busy_share >= 0.95 ? kLarger : kHalf - 1;
+      room = work.groups == 1 && plan.blocks >= 0.95 * work.sm_count ? kLarger : kHalf - 1;
     if (work.gated_bytes > 0) {
       room = work.gated_bytes > kLarger ? kLarger : std::min(rest, kLarger);
       least = std::min(room, kHalf + 1024);
@@ -96,9 +94,8 @@ int prefetch_chunks(const Workload& work, const Plan& plan) {
   constexpr double kAllBytes = 4.5e6, kMostBytes = 72e3;
   const TileLayout& tile = plan.tile;
   const auto readers = static_cast<double>(core::ceil_div(work.tokens, tile.tokens));
-  const double blocks = plan.busy_share * work.sm_count * plan.blocks_per_sm;
   const double bytes =
-      work.groups > 1 ? kMostBytes / plan.blocks_per_sm : kAllBytes / (blocks * readers);
+      work.groups > 1 ? kMostBytes / plan.blocks_per_sm : kAllBytes / (plan.blocks * readers);
   const int stage_bytes = tile.chunks * tile.consumers * tile.slabs * tile.slab_bytes;
   return tile.chunks * std::max(static_cast<int>(std::min(bytes, kMostBytes)) / stage_bytes, 1);
 }

@@ -38,8 +38,15 @@ struct Plan {
   int prefetch_chunks = 0;
   int shared_bytes = 0;
   bool streams_weights = false;
-  double busy_share = 0;  ///< Of the blocks, as predicted.
-  double cycles = 0;      ///< Predicted.
+  int blocks = 0;
+  double cycles = 0;  ///< Predicted.
+
+  /// How many of one group's `tokens` each tile but the last gets.
+  int share(std::int64_t tokens) const {
+    const TileGrid grid(static_cast<std::uint32_t>(tokens), 1, tile.tokens, tile.features,
+                        {cluster.m / 2, 0, 0});
+    return static_cast<int>(grid.share(tile.width_step));
+  }
 };
 
 /// An empty `split_k` stands for cutting only the last wave's tiles, where that pays.

@@ -15,20 +15,19 @@ class Producer {
       : params_(params), shared_(shared), seat_(seat), ring_(shared, params) {}
 
   __device__ __forceinline__ void run() {
-    if (params_.prefetches_maps && seat_.warp <= Tile::kMatrices && ptx::elect_one_lane()) {
-      if (seat_.warp == kX || Operands::kMapsWeights) ptx::prefetch_map(&params_.maps[seat_.warp]);
+    if (params_.prefetches_maps && uses_map(seat_.warp) && ptx::elect_one_lane()) {
+      ptx::prefetch_map(&params_.maps[seat_.warp]);
     }
     // Scheduling takes about a microsecond, so it comes before the wait where it reads no input.
     if (!params_.schedules_early) ptx::wait_for_previous_kernel();
     Scheduler scheduler(params_, shared_.scheduler, seat_);
     bool is_first = true;
     for (Work work; scheduler.next(work); is_first = false) {
-      const LoadJob job{work,
+      const LoadJob job{params_,
+                        work,
                         scheduler.input(kX),
                         scheduler.input(kW + Tile::matrix(seat_.warp % 2)),
                         Scheduler::weight_group(work),
-                        params_.log_x_terms,
-                        params_.streams_weights,
                         cluster_place<Tile>(params_),
                         seat_.warp % 2,
                         seat_.afresh().lane};
@@ -59,6 +58,11 @@ class Producer {
   /// The next kernel needs about this long to launch and to find its first tile. It must not come
   /// right at the start, where it would hold up this one's first loads.
   static constexpr int kLeadChunks = 16;
+
+  __device__ bool uses_map(int which) const {
+    if (which == kLastX) return params_.last_x_box_rows > 0;
+    return which == kX || (Operands::kMapsWeights && which <= Tile::kMatrices);
+  }
 
   __device__ __forceinline__ void load_activations(const LoadJob& job, bool is_first,
                                                    int chunks_to_come) {

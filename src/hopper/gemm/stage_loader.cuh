@@ -8,12 +8,11 @@ namespace nybl::hopper {
 
 /// What one warp loads for a work. An operand's two warps take every other box.
 struct LoadJob {
+  const GemmParams& params;
   const Work& work;
   Input x;
   Input w;  ///< The matrix that holds this warp's slabs.
   int weight_group;
-  int log_x_terms;
-  bool streams_weights;
   ClusterPlace place;
   int half;
   int lane;
@@ -28,7 +27,7 @@ struct LoadJob {
   }
 
   __device__ std::uint64_t weight_policy() const {
-    return streams_weights ? ptx::kEvictFirst : ptx::kEvictNormal;
+    return params.streams_weights ? ptx::kEvictFirst : ptx::kEvictNormal;
   }
 };
 
@@ -80,17 +79,24 @@ template <class Tile, int kChunkElements>
 class SwizzledActivations {
  public:
   __device__ __forceinline__ explicit SwizzledActivations(const LoadJob& job)
-      : map_(job.x.map),
+      : map_(static_cast<const CUtensorMap*>(job.x.map)),
         sharing_(Sharing::of_activations(job.place, job.half)),
         k_major_(Tile::kTokens < kSlabRows || kChunkElements > 64 ||
                  job.work.x_route == Route::k_major),
-        log_terms_(Tile::kFormat == Format::mxfp4 ? job.log_x_terms : 0),
+        log_terms_(Tile::kFormat == Format::mxfp4 ? job.params.log_x_terms : 0),
         box_rows_(k_major_ ? Tile::kTokenStep : kSlabRows),
         first_row_(job.half * box_rows_),
         token_(job.work.region.token + first_row_) {
-    const int steps = core::ceil_div(job.work.region.tokens, Tile::kTokenStep);
+    const Region& region = job.work.region;
+    const int steps = core::ceil_div(region.tokens, Tile::kTokenStep);
     const int boxes = job.own(k_major_ ? steps : (steps + 1) >> 1);
-    bytes_ = boxes * box_rows_ * Tile::kChunks * kChunkBytes;
+    int rows = boxes * (k_major_ ? job.params.x_box_rows : kSlabRows);
+    if (job.params.last_x_box_rows > 0 && region.token + region.tokens == job.params.m &&
+        boxes > 0 && steps % 2 != job.half) {
+      last_box_ = boxes - 1;
+      rows += job.params.last_x_box_rows - Tile::kTokenStep;
+    }
+    bytes_ = rows * Tile::kChunks * kChunkBytes;
     boxes_ = sharing_.is_mine ? boxes : 0;
   }
 
@@ -103,7 +109,8 @@ class SwizzledActivations {
       for (int c = 0; c < Tile::kChunks; ++c) {
         const int k = ((first_chunk + c) >> log_terms_) * kChunkElements;
         const int row = 2 * box * box_rows_;
-        ptx::load_box(stage[c] + (first_row_ + row) * kChunkBytes, map_,
+        ptx::load_box(stage[c] + (first_row_ + row) * kChunkBytes,
+                      map_ + (box == last_box_ ? kLastX : kX),
                       {k_major_ ? k : token_ + row, k_major_ ? token_ + row : k,
                        (first_chunk + c) & log_terms_},
                       full, sharing_.receivers, ptx::kEvictNormal);
@@ -122,7 +129,7 @@ class SwizzledActivations {
   }
 
  private:
-  const void* map_;
+  const CUtensorMap* map_;
   Sharing sharing_;
   bool k_major_;
   int log_terms_;
@@ -130,6 +137,7 @@ class SwizzledActivations {
   int first_row_;
   int token_;
   int boxes_;
+  int last_box_ = -1;  ///< Of all of x, if it is this warp's and is lower than the others.
   int bytes_;
 };
 
