@@ -82,7 +82,8 @@ Workload workload_of(const core::ListProblems& list, Format format, int sm_count
       .chunks = static_cast<int>(products / std::max(outputs, 1.0) / chunk_elements(format)) + 1,
       .groups = static_cast<int>(count),
       .wanted = list.options.config,
-      .sm_count = sm_count};
+      .sm_count = sm_count,
+      .is_ragged = true};
 }
 
 }  // namespace

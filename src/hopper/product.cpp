@@ -303,6 +303,7 @@ class Product {
                   config,
                   launcher_.sm_count()};
     if (params.chunks > 0) find_routes(params, format);
+    work.is_ragged = problem_.grouped;
     work.has_transposed_operand =
         params.x_route == Route::mn_major || params.w_route == Route::mn_major;
     work.gated_bytes = gated_bytes(work);

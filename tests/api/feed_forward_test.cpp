@@ -160,6 +160,27 @@ TEST_P(Swiglu, IronShapes) {
   }
 }
 
+/// No Config names the tile of 32 features, which Hopper takes for a few dozen tokens.
+TEST_P(Swiglu, LayersTooSmallForWholeSlabs) {
+  for (const std::int64_t m : {33, 50, 64}) {
+    for (const std::int64_t h : {sized(96, 3584), sized(61, 3501)}) {
+      FeedForwardSpec spec{.m = m, .d = sized(64, 512), .h = h};
+      EXPECT_TRUE(FeedForwardCase(device(), spec).passes());
+      spec.bias = f32;
+      spec.activation = kGptOss;
+      EXPECT_TRUE(FeedForwardCase(device(), spec).passes());
+    }
+  }
+}
+
+TEST_P(Swiglu, EachPartOfTheActivationCountsAlone) {
+  for (const Activation& activation : {Activation{.alpha = 2}, {.limit = 0.5}, {.up_offset = 1}}) {
+    EXPECT_TRUE(
+        FeedForwardCase(device(), {.m = 20, .d = 64, .h = 128, .activation = activation}).passes());
+  }
+  EXPECT_TRUE(FeedForwardCase(device(), {.m = 20, .d = 64, .h = 128, .bias = f32}).passes());
+}
+
 TEST_P(Swiglu, ClampsGateAndUp) {
   for (const auto& [activation, want] :
        {std::pair{Activation{.limit = 10}, -100}, {kGptOss, -42}}) {

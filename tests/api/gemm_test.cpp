@@ -128,6 +128,19 @@ TEST_P(Gemm, DefaultChoiceAtEveryBatchSize) {
   }
 }
 
+TEST_P(Gemm, EveryWidthOfTheWideTiles) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU's tiles have widths";
+  for (std::int64_t m = 7; m < 330 && !failed_enough(); m += 15) {
+    for (const DType w : {bf16, mxfp4}) {
+      GemmCase test(device(), {.m = m, .n = 136, .k = 800, .w = {w, packed}, .out = bf16});
+      for (const Config& config : test.configs()) {
+        if (config.tile_m < 128 || config.split_k) continue;
+        EXPECT_TRUE(test.passes({.config = config}));
+      }
+    }
+  }
+}
+
 TEST_P(Gemm, EveryOutputAndBiasType) {
   for (const auto& [x, w] : operand_types()) {
     for (const DType out : {bf16, f16, f32}) {

@@ -41,6 +41,15 @@ TEST_P(GroupedGemm, EveryConfigWithMoreTilesThanProcessors) {
   }
 }
 
+/// Its one tile is wider than either of the two that all 300 rows would make.
+TEST_P(GroupedGemm, ALoneGroupThatEndsEarly) {
+  for (const DType w : {bf16, mxfp4}) {
+    GemmCase test(device(),
+                  {.m = 300, .n = 72, .k = sized(64, 800), .w = {w, packed}, .ends = Ends{250}});
+    EXPECT_TRUE(test.passes_with_every_config());
+  }
+}
+
 TEST_P(GroupedGemm, EveryGroupSize) {
   Ends ends;
   for (int size = 0, end = 0; size <= sized(70, 140); ++size) ends.push_back(end += size);

@@ -82,6 +82,7 @@ TEST(Plan, ItsRingFitsAnSmAndItsTokensWhateverRanBefore) {
     const Family family = random() % 2 == 0 ? Family::linear : Family::gated;
     Workload work = random_workload(random, format, family);
     if (family == Family::linear && random() % 4 != 0) work.gated_bytes = random() % kSmBytes;
+    work.is_ragged = work.groups > 1 || random() % 2 == 0;
     const std::vector<Config> all = configs(format, family);
     if (random() % 2 == 0) work.wanted = all[random() % all.size()];
     const Plan chosen = plan(work);
@@ -93,8 +94,7 @@ TEST(Plan, ItsRingFitsAnSmAndItsTokensWhateverRanBefore) {
               tile.fixed_bytes + chosen.stages * tile.stage_bytes_for(chosen.stage_tokens));
     EXPECT_LE(chosen.blocks_per_sm * (chosen.shared_bytes + kReservedPerBlock), kSmBytes);
     EXPECT_EQ(chosen.stage_tokens % tile.token_step, 0);
-    const TileGrid grid(work.tokens, 1, tile.tokens, tile.features, {chosen.cluster.m / 2, 0, 0});
-    EXPECT_GE(chosen.stage_tokens, work.groups > 1 ? tile.tokens : grid.share(tile.width_step));
+    EXPECT_GE(chosen.stage_tokens, work.is_ragged ? tile.tokens : chosen.share(work.tokens));
   }
 }
 
@@ -111,11 +111,14 @@ TEST(Plan, ASmallLayersKernelsShareEachSm) {
 }
 
 TEST(Plan, HalvesASlabOnlyWhereTmaCanLoadTheHalves) {
-  Workload work{Format::bf16, Family::gated, 64, 3584, 16};
-  work.sm_count = 132;
-  EXPECT_EQ(plan(work).tile.trade, Trade::between_warps);
-  work.has_transposed_operand = true;
-  EXPECT_EQ(plan(work).tile.trade, Trade::none);
+  // The API's tests count on these shapes to reach that tile.
+  for (const auto& [tokens, features] : {std::pair{33, 3584}, {50, 3501}, {64, 3584}}) {
+    Workload work{Format::bf16, Family::gated, tokens, features, 8};
+    work.sm_count = 132;
+    EXPECT_EQ(plan(work).tile.trade, Trade::between_warps);
+    work.has_transposed_operand = true;
+    EXPECT_EQ(plan(work).tile.trade, Trade::none);
+  }
 }
 
 TEST(Tiles, FitTheirSm) {

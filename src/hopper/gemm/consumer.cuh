@@ -44,8 +44,7 @@ class Consumer {
       if (work.chunks == kNoMoreWork) return;
       is_last = work.is_last;
       const int first_feature = Tile::first_feature(Tile::slab_of(seat_.warpgroup, 0));
-      const int tokens = first_feature < work.region.features ? work.region.tokens : 0;
-      if (tokens == 0) {
+      if (first_feature >= work.region.features || work.region.tokens == 0) {
         for_each_stage<false>(
             work, [](const Stage<Tile>&, auto release, auto) { release(); }, [] {});
         release();
@@ -53,33 +52,8 @@ class Consumer {
       }
 
       Epilogue epilogue(params_, work, seat_.afresh());
-      Operands operands(params_, work, seat_.afresh());
-      if constexpr (Operands::kLooksAhead) operands.look_ahead(stage_at(ring_, work.chunks));
-      typename Tile::Accumulators accumulators = {};
-      pin<Tile::kTokens>(accumulators);
-      if (work.chunks == 0)
-        hold();
-      else
-        choose_body(work, tokens, [&]<class Body>(Body) {
-          for_each_stage<Operands::kLooksAhead>(
-              work,
-              [&](const Stage<Tile>& stage, auto release_previous, auto next) {
-                operands.template multiply<Body>(accumulators, stage, release_previous, next);
-              },
-              [] { ptx::mma_wait<0>(); });
-          pin<Body::kWidth>(accumulators);
-        });
-      if (!Tile::kStoresThroughRing) release();
       typename Tile::Sums sums;
-#pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-#pragma unroll
-        for (int i = 0; i < Tile::kTokens / 2; ++i) {
-          sums[slab][i] = __uint_as_float(accumulators[slab][i]);
-        }
-      }
-      operands.finish(sums, work);
-
+      multiply(sums, work);
       const Handover partial_sums(params_, seat_.afresh());
       if (Scheduler::kCanSplit && work.helpers == kHelper) {
         partial_sums.send(sums, work);
@@ -102,6 +76,32 @@ class Consumer {
   static constexpr bool kReleasesEarly = Tile::kStoresThroughRing;
   using Handover = std::conditional_t<Tile::kLayout.tags_sums, TaggedSums<Tile>, PartialSums<Tile>>;
 
+  __device__ __forceinline__ void multiply(typename Tile::Sums& sums, const Work& work) {
+    Operands operands(params_, work, seat_.afresh());
+    if constexpr (Operands::kLooksAhead) operands.look_ahead(stage_at(ring_, work.chunks));
+    typename Tile::Accumulators accumulators = {};
+    pin<Tile::kTokens>(accumulators);
+    const auto k_loop = [&]<class Body>(Body) {
+      for_each_stage<Operands::kLooksAhead>(
+          work,
+          [&](const Stage<Tile>& stage, auto release_previous, auto next) {
+            operands.template multiply<Body>(accumulators, stage, release_previous, next);
+          },
+          [] { ptx::mma_wait<0>(); });
+      pin<Body::kWidth>(accumulators);
+    };
+    work.chunks == 0 ? hold() : choose_body(work, k_loop);
+    if (!Tile::kStoresThroughRing) release();
+#pragma unroll
+    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+#pragma unroll
+      for (int i = 0; i < Tile::kTokens / 2; ++i) {
+        sums[slab][i] = __uint_as_float(accumulators[slab][i]);
+      }
+    }
+    operands.finish(sums, work);
+  }
+
   __device__ __forceinline__ void store(typename Tile::Sums& sums, const Work& work,
                                         Epilogue& epilogue) {
     using Stored = typename Tile::Stored;
@@ -115,10 +115,9 @@ class Consumer {
       region.tokens = min(region.tokens - seat_.warpgroup * Stored::kTokens, Stored::kTokens);
     }
     epilogue.widen_biases(params_);
-    TileStore<Stored, Epilogue>(
-        epilogue, Scheduler::output(params_, work), region,
-        staging + Tile::slab_of(seat_.warpgroup, 0) / Tile::kSlabs * Tile::kStagingBytes,
-        seat_.afresh())
+    if (Tile::kConsumers > 1) staging += seat_.warpgroup * Tile::kStagingBytes;
+    TileStore<Stored, Epilogue>(epilogue, Scheduler::output(params_, work), region, staging,
+                                seat_.afresh())
         .store(reinterpret_cast<const typename Stored::Sums&>(sums));
   }
 
@@ -129,15 +128,15 @@ class Consumer {
             Tile::kChunks == 1 ? 1 : min(chunks_left, Tile::kChunks)};
   }
 
-  /// A stage's wgmmas run on into the next stage, so `multiply` says when the one before is free.
+  /// A stage's wgmmas run on into the next stage, so `step` says when the one before is free.
   /// If it looks ahead, it also waits for the next; the last stage is its own next. The first stage
   /// is full already, and the last stays held.
-  template <bool kLooksAhead, class Multiply, class Drain>
-  __device__ __forceinline__ void for_each_stage(const Work& work, Multiply multiply, Drain drain) {
+  template <bool kLooksAhead, class Step, class Drain>
+  __device__ __forceinline__ void for_each_stage(const Work& work, Step step, Drain drain) {
     held_ = kNoStage;
 #pragma unroll 1
     for (int left = work.chunks;;) {
-      multiply(
+      step(
           stage_at(ring_, left), [&] { release(); },
           [&] {
             const auto next = ring_.next_if(left > Tile::kChunks);
@@ -175,7 +174,8 @@ class Consumer {
 
   /// Runs the narrowest loop that covers the tokens. Transposed operands get fewer widths.
   template <class Run>
-  static __device__ __forceinline__ void choose_body(const Work& work, int tokens, Run run) {
+  static __device__ __forceinline__ void choose_body(const Work& work, Run run) {
+    const int tokens = work.region.tokens;
     const bool mn_major_x = work.x_route == Route::mn_major;
     const bool mn_major_w = work.w_route == Route::mn_major;
     if constexpr (Operands::kAnyXRoute && Tile::kTokens >= kSlabRows) {
@@ -217,7 +217,7 @@ class Consumer {
   Shared<Tile, Scheduler>& shared_;
   Seat seat_;
   Ring<Tile, Scheduler> ring_;
-  std::uint32_t first_x_;  ///< As `ptx::tile_start`, so that a stage's costs one instruction.
+  std::uint32_t first_x_;  ///< As `ptx::tile_start`: a descriptor is then one instruction away.
   std::uint32_t first_w_;
   int held_ = 0;                  ///< The stage that was multiplied last.
   std::uint32_t peer_empty_ = 0;  ///< The first "empty" barrier of the block that this lane tells.

@@ -6,45 +6,44 @@
 namespace nybl::hopper {
 namespace {
 
-// Fitted to the times of the likely plans for about 600 shapes on an H100.
-// Bytes a cycle.
-constexpr double kDramRate = 2140;
-constexpr double kL2Rate = 5960;
-constexpr double kStaggeredL2Rate = 4040;
-constexpr double kSharedRate = 134;
-constexpr double kHandoverRate = 19.5;
-constexpr double kTaggedRate = 8.8;
-// Bytes.
-constexpr double kCachedBytes = 2.93e+07;
+// Fitted to the times of all likely plans, for about 1,000 random shapes and the benchmark's models
+// on an H100. Rates are bytes a cycle.
+constexpr double kDramRate = 1820;
+constexpr double kSmDramRate = 61.9;
+constexpr double kL2Rate = 6110;
+constexpr double kStaggeredL2Rate = 3550;
+constexpr double kSharedRate = 137;
+constexpr double kHandoverRate = 22.6;  ///< For each consumer.
+constexpr double kTaggedRate = 11.7;
+constexpr double kStoreRate = 30.5;
+constexpr double kCachedBytes =
+    3.63e7;  ///< With this much to read, half of all repeated reads miss L2.
 // Cycles.
-constexpr double kLatency = 1660;
-constexpr double kPatchLatency = 3150;
-constexpr double kSharedStage = 71.4;
-constexpr double kDecodingStage = 183;
-constexpr double kDecodingPatch = 132;
-constexpr double kConsumerPatch = 236;
-constexpr double kFlaggedHandover = 2320;
-constexpr double kTaggedHandover = 291;
-constexpr double kHelperCycles = 497;
-constexpr double kSecondPiece = 368;
-constexpr double kClusterStart = 1930;
-constexpr double kLateStart = 3190;
-constexpr double kLateSecondBlock = 4510;
-constexpr double kLateExpertLayer = 3580;
-// Of two things that overlap, the share of the shorter that still shows.
-constexpr double kDramLoss = 0.24;
-constexpr double kL2Loss = 0.0254;
-constexpr double kDecodingLoss = 0.191;
-constexpr double kRingLoss = 0.0367;
-constexpr double kSecondBlockLoss = 0.0872;
-// Stages.
-constexpr double kRampStages = 2.38;
-constexpr double kHeldStages = 0.95;
-// Factors.
-constexpr double kCrowding = 0.191;
-constexpr double kRereadShare = 0.773;
-constexpr double kUnevenGroups = 0.111;
+constexpr double kLatency = 1680;       ///< From freeing a stage to its being full again,
+constexpr double kPatchLatency = 3100;  ///< and the same for packed weights.
+constexpr double kSharedStage = 89.1;   ///< What a consumer's loop adds to each stage,
+constexpr double kDecodingStage = 139;  ///< and the same where it decodes.
+constexpr double kDecodingPatch = 105;  ///< Of the SM's issue slots,
+constexpr double kConsumerPatch = 256;  ///< and of one consumer's time.
+constexpr double kFlaggedHandover = 2480;
+constexpr double kTaggedHandover = 630;
+constexpr double kHelperCycles = 194;
+constexpr double kNextTile = 226;  ///< While a lone block schedules, DRAM idles.
+constexpr double kSecondPiece = 1010;
+constexpr double kClusterStart = 1890;
+constexpr double kLateStart = 3420;
+constexpr double kLateSecondBlock = 4690;
+constexpr double kLateExpertLayer = 5850;
+// Shares.
+constexpr double kDramLoss = 0.183;  ///< See `overlap`.
+constexpr double kDecodingLoss = 0.613;
+constexpr double kRereadShare = 0.327;       ///< Of the repeated reads of staggered pieces,
+constexpr double kGroupRereadShare = 0.274;  ///< and of those of a group's further tiles.
+constexpr double kUnevenGroups =
+    0.134;  ///< Of a wave, for which the widest tiles keep the others waiting.
+constexpr double kHeldStages = 1.1;  ///< Those that are with the consumers.
 
+/// Two things at once take the longer time, and up to `loss` more where they are about even.
 double overlap(double a, double b, double loss) {
   const auto [shorter, longer] = std::minmax(a, b);
   return longer + loss * shorter * shorter / std::max(longer, 1.0);
@@ -86,9 +85,9 @@ double Estimate::cycles(const SplitPolicy& split) const {
   const Wave full = wave(teams, split);
   const Wave last = wave(left, split);
   double busy = full_waves * (full.loops + full.after) + last.loops + last.after;
-  if (work_.groups > 1 && full_waves > 0) busy += kUnevenGroups * full.loops;
+  if (work_.groups > 1) busy += kUnevenGroups * (full_waves > 0 ? full : last).loops;
   const double streaming =
-      (weight_bytes_ + last.reread_bytes) / kDramRate + (left > 0 ? last : full).after;
+      full_waves * full.streaming + last.streaming + (left > 0 ? last : full).after;
   return overlap(busy, streaming, kDramLoss) + start_cycles();
 }
 
@@ -134,7 +133,8 @@ void Estimate::add_groups(double count, double rows) {
   sm_cycles_ += tiles * sm_cycles(width, w_bytes + x_bytes);
   l2_bytes_ += tiles * (w_bytes * cluster_.n * (has_patches(work_.format) ? cluster_.m : 1) +
                         x_bytes * cluster_.m);
-  weight_bytes_ += count * static_cast<double>(core::ceil_div(work_.features, kSlabRows)) *
+  const double reads = work_.groups > 1 ? 1 + kGroupRereadShare * (down - 1) : 1;
+  weight_bytes_ += reads * count * static_cast<double>(core::ceil_div(work_.features, kSlabRows)) *
                    tile_.matrices * tile_.slab_bytes * work_.chunks;
 }
 
@@ -160,23 +160,21 @@ double Estimate::sm_cycles(double width, double bytes) const {
                             ? tile_.stages * tile_.stage_bytes / bytes
                             : tile_.stages;
   const double ring =
-      latency /
-      ((std::min<double>(stages, kMaxStages) - std::min(kHeldStages, 2.5)) * tile_.chunks);
-  return overlap(overlap(blocks_per_sm_ * shared_units, alone, kSecondBlockLoss), ring, kRingLoss);
+      latency / ((std::min<double>(stages, kMaxStages) - kHeldStages) * tile_.chunks);
+  return std::max({blocks_per_sm_ * shared_units, alone, ring});
 }
 
 double Estimate::chunk_cycles(double busy_workers, double l2_rate) const {
-  // Blocks do not spread evenly over the GPCs, each of which has its own path to L2.
-  const double sharers = std::lerp(busy_workers, workers_, kCrowding);
-  return overlap(sm_cycles_, l2_bytes_ * sharers / l2_rate, kL2Loss) / tiles_;
+  return std::max(sm_cycles_, l2_bytes_ * busy_workers / l2_rate) / tiles_;
 }
 
 double Estimate::sum_bytes() const { return widths_ / tiles_ * slabs_ * kSlabRows * sizeof(float); }
 
 double Estimate::handover_cycles(int helpers) const {
-  const double bytes = (helpers + 1) * sum_bytes() / tile_.consumers;
+  const double bytes = (helpers + 1) * sum_bytes();
   return tile_.tags_sums ? kTaggedHandover + bytes / kTaggedRate
-                         : kFlaggedHandover + helpers * kHelperCycles + bytes / kHandoverRate;
+                         : kFlaggedHandover + helpers * kHelperCycles +
+                               bytes / (kHandoverRate * tile_.consumers);
 }
 
 Estimate::Wave Estimate::wave(std::uint32_t tiles, const SplitPolicy& split) const {
@@ -187,16 +185,20 @@ Estimate::Wave Estimate::wave(std::uint32_t tiles, const SplitPolicy& split) con
   const bool staggered =
       first.helpers > 0 && (first.helpers + 1) * tiles > static_cast<unsigned>(workers_);
   const double chunk = chunk_cycles(tiles * pieces, staggered ? kStaggeredL2Rate : kL2Rate);
-  Wave result{(first.chunks + kRampStages * tile_.chunks) * chunk};
+  Wave result{first.chunks * chunk + sum_bytes() / kStoreRate};
   if (first.helpers > 0) result.after = handover_cycles(first.helpers);
+  double dram_bytes = weight_bytes_ * tiles / tiles_;
   if (staggered) {
     result.loops += kSecondPiece;
     const double all_x = static_cast<double>(work_.tokens) * work_.chunks * kChunkBytes;
     const double distinct = (weight_bytes_ + all_x) * tiles / tiles_;
     const double read = l2_bytes_ * work_.chunks * tiles / tiles_;
     const double misses = distinct * distinct / (distinct * distinct + kCachedBytes * kCachedBytes);
-    result.reread_bytes = std::max(read - distinct, 0.0) * misses * kRereadShare;
+    dram_bytes += std::max(read - distinct, 0.0) * misses * kRereadShare;
   }
+  const double sms = std::min<double>(tiles * pieces * cluster_.m * cluster_.n, work_.sm_count);
+  result.streaming = dram_bytes / std::min(kDramRate, sms * kSmDramRate);
+  if (work_.groups > 1 && blocks_per_sm_ == 1) result.streaming += kNextTile;
   return result;
 }
 

@@ -22,8 +22,8 @@ class Estimate {
  private:
   struct Wave {
     double loops = 0;
-    double after = 0;         ///< Handing over.
-    double reread_bytes = 0;  ///< From DRAM.
+    double after = 0;      ///< Handing over.
+    double streaming = 0;  ///< From DRAM, beside the loops.
   };
 
   void add_groups(double count, double rows);

@@ -10,6 +10,8 @@
 namespace nybl::hopper {
 namespace {
 
+constexpr int kHalfSm = kSmBytes / 2 - kReservedPerBlock;
+
 /// Calls `visit(tile index, config)` for every tile and cluster, with the other fields left empty.
 template <class Visit>
 void for_each_shape(Format format, Family family, Visit visit) {
@@ -57,35 +59,35 @@ void consider(const Workload& work, int index, const TileLayout& tile, Cluster c
   }
 }
 
-/// Gives the ring as many stages as fit beside the blocks that share its SM.
+/// A block's share of its SM's shared memory. A layer's two kernels share each SM, and one takes a
+/// little over half, so that its blocks cannot crowd two to an SM: the second where the first
+/// leaves SMs empty, and else the first.
+int room_for(const Workload& work, const Plan& plan) {
+  constexpr int kLarger = kHalfSm + (8 << 10);
+  const TileLayout& tile = plan.tile;
+  const int even = kSmBytes / tile.blocks_per_sm - kReservedPerBlock;
+  const bool leaves_room = plan.blocks_per_sm < tile.blocks_per_sm;
+  if (leaves_room && work.family == Family::gated) {
+    return work.groups == 1 && plan.blocks >= 0.95 * work.sm_count ? kLarger : kHalfSm - 1;
+  }
+  if (work.gated_bytes == 0) return even;
+  const int rest =
+      (kSmBytes - kReservedPerBlock - work.gated_bytes) / plan.blocks_per_sm - kReservedPerBlock;
+  if (leaves_room) return work.gated_bytes > kLarger ? kLarger : std::min(rest, kLarger);
+  return rest >= tile.fixed_bytes + 4 * tile.stage_bytes ? std::min(even, rest) : even;
+}
+
 void size_ring(const Workload& work, Plan& plan) {
   const TileLayout& tile = plan.tile;
-  plan.stage_tokens = tile.tokens;
-  if (tile.fits_stages && work.groups == 1 && work.family != Family::list &&
-      !work.has_transposed_operand) {
-    plan.stage_tokens = core::round_up(plan.share(work.tokens), kTokenStep);
-  }
+  const bool fits = tile.fits_stages && !work.is_ragged && !work.has_transposed_operand;
+  plan.stage_tokens = fits ? core::round_up(plan.share(work.tokens), kTokenStep) : tile.tokens;
   const int stage_bytes = tile.stage_bytes_for(plan.stage_tokens);
-
-  // A layer's two kernels share each SM. One takes a little over half, so that its blocks cannot
-  // crowd two to an SM: the second where the first leaves SMs empty, and else the first.
-  constexpr int kHalf = kSmBytes / 2 - kReservedPerBlock, kLarger = kHalf + (8 << 10);
-  int room = kSmBytes / tile.blocks_per_sm - kReservedPerBlock;
-  int least = 0;
-  const int blocks = plan.blocks_per_sm;
-  const int rest = (kSmBytes - kReservedPerBlock - work.gated_bytes) / blocks - kReservedPerBlock;
-  if (blocks < tile.blocks_per_sm) {
-    if (work.family == Family::gated)
-      room = work.groups == 1 && plan.blocks >= 0.95 * work.sm_count ? kLarger : kHalf - 1;
-    if (work.gated_bytes > 0) {
-      room = work.gated_bytes > kLarger ? kLarger : std::min(rest, kLarger);
-      least = std::min(room, kHalf + 1024);
-    }
-  } else if (work.gated_bytes > 0 && rest >= tile.fixed_bytes + 4 * stage_bytes) {
-    room = std::min(room, rest);
-  }
+  const int room = room_for(work, plan);
   plan.stages = std::min((room - tile.fixed_bytes) / stage_bytes, kMaxStages);
-  plan.shared_bytes = std::max(tile.fixed_bytes + plan.stages * stage_bytes, least);
+  plan.shared_bytes = tile.fixed_bytes + plan.stages * stage_bytes;
+  if (work.gated_bytes > 0 && room > kHalfSm) {
+    plan.shared_bytes = std::max(plan.shared_bytes, std::min(room, kSmBytes / 2));
+  }
 }
 
 /// About what DRAM delivers between two kernels. More, or the same weights asked for by several
@@ -110,6 +112,7 @@ Plan search(const Workload& work) {
         const Cluster cluster = config.cluster.value_or(Cluster{});
         // Clusters of four leave SMs idle, and stacked blocks have no patches to share.
         const bool loses = cluster.m == 2 && (cluster.n == 2 || has_patches(work.format));
+        // TMA cannot load half a slab of transposed weights.
         if (work.has_transposed_operand && tile.features < kSlabRows && !shape.tile_n) return;
         if (core::agrees(shape, config) && (shape.cluster || !loses))
           consider(work, index, tile, cluster, best);

@@ -21,6 +21,7 @@ struct Workload {
   bool batch_invariant = false;
   Config wanted{};
   int sm_count = 0;
+  bool is_ragged = false;  ///< Whether the device decides the rows, as it does even for one group.
   bool has_transposed_operand = false;
   int gated_bytes = 0;  ///< Of an SM's shared memory, if this follows its layer's gated product.
 

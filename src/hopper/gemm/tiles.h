@@ -92,7 +92,7 @@ struct TileLayout {
   int blocks_per_sm;
   int consumer_registers;
   int producer_registers;
-  int stages;
+  int stages;  ///< In an even share of an SM. The plan has the last word.
   int threads;
   Trade trade;
   /// Whether the epilogue borrows the tile's last stage, which leaves room for a longer ring.
