@@ -133,6 +133,7 @@ TEST_P(Gemm, EveryWidthOfTheWideTiles) {
   for (std::int64_t m = 7; m < 330 && !failed_enough(); m += 15) {
     for (const DType w : {bf16, mxfp4}) {
       GemmCase test(device(), {.m = m, .n = 136, .k = 800, .w = {w, packed}, .out = bf16});
+      EXPECT_TRUE(test.passes());
       for (const Config& config : test.configs()) {
         if (config.tile_m < 128 || config.split_k) continue;
         EXPECT_TRUE(test.passes({.config = config}));

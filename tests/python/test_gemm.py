@@ -43,7 +43,7 @@ def test_any_shape(device, leading, n, half_k, dtype, quantized, packed, biased)
     leading=st.lists(st.integers(0, 3), max_size=4),
     n=st.integers(0, 20),
     half_k=st.integers(0, 20),
-    form=st.sampled_from([lambda w: w, nybl.pack, nybl.dequantize]),
+    form=st.sampled_from([lambda w: w, nybl.pack, lambda w: nybl.dequantize(w).bfloat16()]),
     contiguous=st.booleans(),
 )
 def test_a_new_result_keeps_the_leading_sizes(device, leading, n, half_k, form, contiguous):

@@ -74,6 +74,7 @@ class Consumer {
       Operands::kAnyWRoute && Tile::kFeatures >= kSlabRows;
   /// These short rings wait on latency, so a stage should not stay until the next one arrives.
   static constexpr bool kReleasesEarly = Tile::kStoresThroughRing;
+  static constexpr int kNoStage = kMaxStages;
   using Handover = std::conditional_t<Tile::kLayout.tags_sums, TaggedSums<Tile>, PartialSums<Tile>>;
 
   __device__ __forceinline__ void multiply(typename Tile::Sums& sums, const Work& work) {
@@ -164,7 +165,7 @@ class Consumer {
   /// Every thread arrives here. Other blocks of the cluster write this stage too, and hear from
   /// one lane of each warp.
   __device__ __forceinline__ void release() {
-    shared_.empty[held_].arrive();
+    shared_.empty[held_].arrive_if(held_ != kNoStage);
     if constexpr (Tile::kHasClusters) {
       __syncwarp();
       ptx::Barrier::arrive_at_twin_if(peer_empty_ + held_ * sizeof(ptx::Barrier),

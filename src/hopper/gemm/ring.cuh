@@ -7,9 +7,6 @@
 
 namespace nybl::hopper {
 
-/// Freeing it does nothing, which spares the K loop a branch.
-inline constexpr int kNoStage = kMaxStages;
-
 /// The start of a block's shared memory. All stages' activations follow, and then their weights.
 template <class Tile, class Scheduler>
 struct alignas(1024) Shared {
@@ -17,7 +14,7 @@ struct alignas(1024) Shared {
   typename Scheduler::Shared scheduler;
   Work works[kMaxStages];  ///< A work travels with its first stage.
   ptx::Barrier full[kMaxStages];
-  ptx::Barrier empty[kMaxStages + 1];  ///< The last is for `kNoStage`.
+  ptx::Barrier empty[kMaxStages + 1];  ///< A consumer that holds no stage points at the last.
 };
 
 /// One thread's place in the ring.

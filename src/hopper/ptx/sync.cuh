@@ -78,6 +78,15 @@ class Barrier {
 
   __device__ void arrive() { static_cast<void>(cuda::ptx::mbarrier_arrive(&state_)); }
 
+  /// Without a branch, which would cost the K loop more than the arrival does.
+  __device__ void arrive_if(bool active) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.s32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(
+            shared_address(&state_)),
+        "r"(int{active})
+        : "memory");
+  }
+
   /// The address of the same barrier in block `rank` of the cluster.
   __device__ std::uint32_t twin_in(int rank) const {
     std::uint32_t twin;
