@@ -351,8 +351,8 @@ class Product {
     const TileLayout& tile = plan.tile;
     const core::Array& x = params.inputs[kX];
     const int terms = 1 << params.log_x_terms;
-    // An MN-major box is 64 tokens wide, and must start at a multiple of 8, which a group may not.
-    if (params.x_route == Route::mn_major && (tile.tokens < kSlabRows || problem_.grouped)) {
+    // An MN-major box must start at a multiple of 8, which a group may not.
+    if (params.x_route == Route::mn_major && (!tile.loads_transposed_x() || problem_.grouped)) {
       params.x_route = Route::by_hand;
     }
     if (params.x_route == Route::by_hand) return;
@@ -369,8 +369,7 @@ class Product {
   }
 
   void map_weights(GemmParams& params, const TileLayout& tile) const {
-    // An MN-major box is 64 features wide.
-    if (params.w_route == Route::mn_major && tile.features < kSlabRows) {
+    if (params.w_route == Route::mn_major && !tile.loads_transposed_w()) {
       params.w_route = Route::by_hand;
     }
     if (params.w_route == Route::by_hand) return;

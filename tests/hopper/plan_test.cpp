@@ -30,6 +30,7 @@ TEST(Plan, FollowsEveryConfig) {
       for (const Config& config : configs(format, family)) {
         Workload work = random_workload(random, format, family);
         work.wanted = config;
+        work.has_transposed_operand = random() % 2 == 0;
         const Plan chosen = plan(work);
         ASSERT_TRUE(std::isfinite(chosen.cycles));
         EXPECT_EQ(chosen.tile.tokens, config.tile_m);

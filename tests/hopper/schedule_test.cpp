@@ -88,7 +88,7 @@ TEST(TileGrid, CoversEveryOutputOnce) {
   for (int trial = 0; trial < 300; ++trial) {
     const int tokens = static_cast<int>(random() % (trial % 2 == 0 ? 5000 : 300));
     const int features = 1 + static_cast<int>(random() % 700);
-    const int tile_tokens = 16 << random() % 5;
+    const int tile_tokens = random() % 6 == 0 ? 160 : 16 << random() % 5;
     const int tile_features = 64 << random() % 3;
     const int log_m = static_cast<int>(random() % 2);
     const int log_n = static_cast<int>(random() % 2);

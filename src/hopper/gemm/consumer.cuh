@@ -1,4 +1,4 @@
-// A warpgroup that multiplies the ring's stages and stores the result. It touches global memory
+// A warpgroup that multiplies the ring's stages and stores the result. It writes global memory
 // only after a stage is full, and so after the producer has waited for the previous kernel.
 #pragma once
 
@@ -38,51 +38,67 @@ class Consumer {
     if (seat_.lane > 0 && seat_.lane < place.size()) {
       peer_empty_ = shared_.empty[0].twin_in(place.rank ^ seat_.lane);
     }
-    for (bool is_last = false; !is_last;) {
-      ring_.wait_until_full();
+    for (shared_.first_work.wait(0);; ring_.wait_until_full()) {
       const Work work = ring_.work().uniform();
       if (work.chunks == kNoMoreWork) return;
-      is_last = work.is_last;
       const int first_feature = Tile::first_feature(Tile::slab_of(seat_.warpgroup, 0));
       if (first_feature >= work.region.features || work.region.tokens == 0) {
+        ring_.wait_until_full();
         for_each_stage<false>(
             work, [](const Stage<Tile>&, auto release, auto) { release(); }, [] {});
         release();
-        continue;
-      }
-
-      Epilogue epilogue(params_, work, seat_.afresh());
-      typename Tile::Sums sums;
-      multiply(sums, work);
-      const Handover partial_sums(params_, seat_.afresh());
-      if (Scheduler::kCanSplit && work.helpers == kHelper) {
-        partial_sums.send(sums, work);
       } else {
-        if (Scheduler::kCanSplit && work.helpers > 0) partial_sums.collect(sums, work);
-        store(sums, work, epilogue);
+        compute(work);
       }
-      __syncwarp();
-      if (Tile::kStoresThroughRing && !is_last) {
-        ptx::publish_to_async_proxy();
-        release();
-      }
+      if (work.is_last) return;
     }
   }
 
  private:
+  using Stored = typename Tile::Stored;
+  using Store = TileStore<Stored, Epilogue>;
+  /// A lone consumer has the registers to keep its store's addresses through the K loop.
+  static constexpr bool kPreparesStore = Tile::kStoresThroughRing;
   static constexpr bool kHasTransposedWeights =
-      Operands::kAnyWRoute && Tile::kFeatures >= kSlabRows;
+      Operands::kAnyWRoute && Tile::kLayout.loads_transposed_w();
   /// These short rings wait on latency, so a stage should not stay until the next one arrives.
   static constexpr bool kReleasesEarly = Tile::kStoresThroughRing;
   static constexpr int kNoStage = kMaxStages;
   using Handover = std::conditional_t<Tile::kLayout.tags_sums, TaggedSums<Tile>, PartialSums<Tile>>;
 
+  __device__ __forceinline__ void compute(const Work& work) {
+    Epilogue epilogue(params_, work, seat_.afresh());
+    Store tile_store;
+    if (kPreparesStore) tile_store = prepare_store(work);
+    typename Tile::Sums sums;
+    multiply(sums, work);
+
+    const Handover partial_sums(params_, seat_.afresh());
+    if (Scheduler::kCanSplit && work.helpers == kHelper) {
+      partial_sums.send(sums, work);
+    } else {
+      if (Scheduler::kCanSplit && work.helpers > 0) partial_sums.collect(sums, work);
+      std::byte* staging = Tile::kStoresThroughRing ? ring_.w(held_)[0][0] : shared_.staging[0];
+      if constexpr (Tile::kTrade != Trade::none) trade_halves<Tile>(sums, staging, seat_.afresh());
+      if (Tile::kConsumers > 1) staging += seat_.warpgroup * Tile::kStagingBytes;
+      if (!kPreparesStore) tile_store = prepare_store(work);
+      epilogue.widen_biases(params_);
+      tile_store.store(reinterpret_cast<const typename Stored::Sums&>(sums), epilogue, staging);
+    }
+    __syncwarp();
+    if (Tile::kStoresThroughRing && !work.is_last) {
+      ptx::publish_to_async_proxy();
+      release();
+    }
+  }
+
   __device__ __forceinline__ void multiply(typename Tile::Sums& sums, const Work& work) {
     Operands operands(params_, work, seat_.afresh());
-    if constexpr (Operands::kLooksAhead) operands.look_ahead(stage_at(ring_, work.chunks));
     typename Tile::Accumulators accumulators = {};
     pin<Tile::kTokens>(accumulators);
     const auto k_loop = [&]<class Body>(Body) {
+      ring_.wait_until_full();
+      if constexpr (Operands::kLooksAhead) operands.look_ahead(stage_at(ring_, work.chunks));
       for_each_stage<Operands::kLooksAhead>(
           work,
           [&](const Stage<Tile>& stage, auto release_previous, auto next) {
@@ -91,7 +107,12 @@ class Consumer {
           [] { ptx::mma_wait<0>(); });
       pin<Body::kWidth>(accumulators);
     };
-    work.chunks == 0 ? hold() : choose_body(work, k_loop);
+    if (work.chunks == 0) {
+      ring_.wait_until_full();
+      hold();
+    } else {
+      choose_body(work, k_loop);
+    }
     if (!Tile::kStoresThroughRing) release();
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
@@ -103,23 +124,13 @@ class Consumer {
     operands.finish(sums, work);
   }
 
-  __device__ __forceinline__ void store(typename Tile::Sums& sums, const Work& work,
-                                        Epilogue& epilogue) {
-    using Stored = typename Tile::Stored;
+  __device__ __forceinline__ Store prepare_store(const Work& work) const {
     Region region = work.region;
-    std::byte* staging = Tile::kStoresThroughRing ? ring_.w(held_)[0][0] : shared_.staging[0];
-    if constexpr (Tile::kTrade != Trade::none) {
-      trade_halves<Tile>(sums, staging, seat_.afresh());
-    }
     if constexpr (Tile::kTrade == Trade::between_consumers) {
       region.token += seat_.warpgroup * Stored::kTokens;
       region.tokens = min(region.tokens - seat_.warpgroup * Stored::kTokens, Stored::kTokens);
     }
-    epilogue.widen_biases(params_);
-    if (Tile::kConsumers > 1) staging += seat_.warpgroup * Tile::kStagingBytes;
-    TileStore<Stored, Epilogue>(epilogue, Scheduler::output(params_, work), region, staging,
-                                seat_.afresh())
-        .store(reinterpret_cast<const typename Stored::Sums&>(sums));
+    return Store(Scheduler::output(params_, work), region, seat_.afresh());
   }
 
   __device__ Stage<Tile> stage_at(const Ring<Tile, Scheduler>& ring, int chunks_left) const {
@@ -179,7 +190,7 @@ class Consumer {
     const int tokens = work.region.tokens;
     const bool mn_major_x = work.x_route == Route::mn_major;
     const bool mn_major_w = work.w_route == Route::mn_major;
-    if constexpr (Operands::kAnyXRoute && Tile::kTokens >= kSlabRows) {
+    if constexpr (Operands::kAnyXRoute && Tile::kLayout.loads_transposed_x()) {
       if (mn_major_x) {
         if constexpr (kHasTransposedWeights) {
           if (mn_major_w) return run(Body<Tile::kTokens, true, true>{});
@@ -196,7 +207,7 @@ class Consumer {
   /// A binary search among the multiples of `kStep` above `kLow`.
   template <int kStep, bool kMnMajorW, int kLow = 0, int kHigh = Tile::kTokens, class Run>
   static __device__ __forceinline__ void choose_width(int tokens, Run run) {
-    constexpr int kMiddle = (kLow + kHigh) / 2;
+    constexpr int kMiddle = (kLow + kHigh) / kStep / 2 * kStep;
     if constexpr (kHigh - kLow == kStep) {
       run(Body<kHigh, false, kMnMajorW>{});
     } else if (tokens <= kMiddle) {

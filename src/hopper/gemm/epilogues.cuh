@@ -15,6 +15,7 @@ class Biases {
   /// Only starts the loads: to convert here would be to wait for DRAM before the K loop.
   __device__ __forceinline__ Biases(const GemmParams& params, const Work& work, Seat seat) {
     if (!params.has_biases) return;
+    ptx::wait_for_previous_kernel();
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       const core::Array& bias = params.biases[Tile::matrix(slab)];

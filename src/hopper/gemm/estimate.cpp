@@ -8,40 +8,42 @@ namespace {
 
 // Fitted to the times of all likely plans, for about 1,000 random shapes and the benchmark's models
 // on an H100. Rates are bytes a cycle.
-constexpr double kDramRate = 1820;
-constexpr double kSmDramRate = 61.9;
-constexpr double kL2Rate = 6110;
-constexpr double kStaggeredL2Rate = 3550;
+constexpr double kDramRate = 1910;
+constexpr double kSmDramRate = 58;
+constexpr double kL2Rate = 6080;
+constexpr double kStaggeredL2Rate = 3460;
 constexpr double kSharedRate = 137;
-constexpr double kHandoverRate = 22.6;  ///< For each consumer.
-constexpr double kTaggedRate = 11.7;
-constexpr double kStoreRate = 30.5;
+constexpr double kHandoverRate = 21.4;  ///< For each consumer.
+constexpr double kTaggedRate = 11.1;
+constexpr double kStoreRate = 36.6;
 constexpr double kCachedBytes =
     3.63e7;  ///< With this much to read, half of all repeated reads miss L2.
 // Cycles.
-constexpr double kLatency = 1680;       ///< From freeing a stage to its being full again,
-constexpr double kPatchLatency = 3100;  ///< and the same for packed weights.
-constexpr double kSharedStage = 89.1;   ///< What a consumer's loop adds to each stage,
-constexpr double kDecodingStage = 139;  ///< and the same where it decodes.
-constexpr double kDecodingPatch = 105;  ///< Of the SM's issue slots,
-constexpr double kConsumerPatch = 256;  ///< and of one consumer's time.
-constexpr double kFlaggedHandover = 2480;
-constexpr double kTaggedHandover = 630;
-constexpr double kHelperCycles = 194;
-constexpr double kNextTile = 226;  ///< While a lone block schedules, DRAM idles.
-constexpr double kSecondPiece = 1010;
-constexpr double kClusterStart = 1890;
-constexpr double kLateStart = 3420;
-constexpr double kLateSecondBlock = 4690;
-constexpr double kLateExpertLayer = 5850;
+constexpr double kLatency = 1670;       ///< From freeing a stage to its being full again,
+constexpr double kPatchLatency = 3160;  ///< and the same for packed weights.
+constexpr double kSharedStage = 84.8;   ///< What a consumer's loop adds to each stage,
+constexpr double kDecodingStage = 150;  ///< and the same where it decodes.
+constexpr double kDecodingGap = 47;     ///< Of that, what the other consumer does not hide.
+constexpr double kDecodingPatch = 106;  ///< Of the SM's issue slots,
+constexpr double kConsumerPatch = 247;  ///< and of one consumer's time.
+constexpr double kFlaggedHandover = 2380;
+constexpr double kTaggedHandover = 563;
+constexpr double kHelperCycles = 235;
+constexpr double kNextTile = 2120;  ///< While a lone block schedules, DRAM idles.
+constexpr double kSecondPiece = 1050;
+constexpr double kClusterStart = 2150;
+constexpr double kLateStart = 2940;
+constexpr double kLateSecondBlock = 4370;
+constexpr double kLateExpertLayer = 5460;
 // Shares.
-constexpr double kDramLoss = 0.183;  ///< See `overlap`.
-constexpr double kDecodingLoss = 0.613;
-constexpr double kRereadShare = 0.327;       ///< Of the repeated reads of staggered pieces,
-constexpr double kGroupRereadShare = 0.274;  ///< and of those of a group's further tiles.
+constexpr double kDramLoss = 0.175;  ///< See `overlap`.
+constexpr double kDecodingLoss = 0.707;
+constexpr double kRereadShare = 0.192;       ///< Of the repeated reads of staggered pieces,
+constexpr double kGroupRereadShare = 0.271;  ///< and of those of a group's further tiles.
 constexpr double kUnevenGroups =
     0.134;  ///< Of a wave, for which the widest tiles keep the others waiting.
-constexpr double kHeldStages = 1.1;  ///< Those that are with the consumers.
+constexpr double kUnevenPairs = 0.0839;  ///< See `streaming_cycles`.
+constexpr double kHeldStages = 1.07;     ///< Those that are with the consumers.
 
 /// Two things at once take the longer time, and up to `loss` more where they are about even.
 double overlap(double a, double b, double loss) {
@@ -146,7 +148,8 @@ double Estimate::sm_cycles(double width, double bytes) const {
   double latency = kLatency;
   if (has_patches(work_.format)) {
     const double patches = static_cast<double>(tile_.slab_bytes) / kPatchBytes;
-    shared_units = overlap(tensor_cores, slabs_ * patches * kDecodingPatch, kDecodingLoss);
+    shared_units = overlap(tensor_cores, slabs_ * patches * kDecodingPatch, kDecodingLoss) +
+                   kDecodingGap / tile_.chunks;
     alone = tile_.slabs * (patches * kConsumerPatch + 2 * width * kDecodingLoss) +
             kDecodingStage / tile_.chunks;
     latency = kPatchLatency;
@@ -177,6 +180,15 @@ double Estimate::handover_cycles(int helpers) const {
                                bytes / (kHandoverRate * tile_.consumers);
 }
 
+double Estimate::streaming_cycles(double bytes, double blocks) const {
+  const double sms = std::min<double>(blocks, work_.sm_count);
+  // Just past half of the SMs it measures slow, likely as a few then share their TPC and lag.
+  const double idle = 2 * (1 - sms / work_.sm_count);
+  const double lag = idle < 1 && cluster_ == Cluster{} ? kUnevenPairs * idle : 0;
+  return (1 + lag) * bytes / std::min(kDramRate, sms * kSmDramRate) +
+         (work_.groups > 1 && blocks_per_sm_ == 1 ? kNextTile : 0);
+}
+
 Estimate::Wave Estimate::wave(std::uint32_t tiles, const SplitPolicy& split) const {
   Piece first{};
   if (!PieceSchedule(tiles, work_.chunks, tile_.chunks, split, 0, workers_).next(first)) return {};
@@ -196,9 +208,7 @@ Estimate::Wave Estimate::wave(std::uint32_t tiles, const SplitPolicy& split) con
     const double misses = distinct * distinct / (distinct * distinct + kCachedBytes * kCachedBytes);
     dram_bytes += std::max(read - distinct, 0.0) * misses * kRereadShare;
   }
-  const double sms = std::min<double>(tiles * pieces * cluster_.m * cluster_.n, work_.sm_count);
-  result.streaming = dram_bytes / std::min(kDramRate, sms * kSmDramRate);
-  if (work_.groups > 1 && blocks_per_sm_ == 1) result.streaming += kNextTile;
+  result.streaming = streaming_cycles(dram_bytes, tiles * pieces * cluster_.m * cluster_.n);
   return result;
 }
 

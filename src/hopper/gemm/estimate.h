@@ -32,6 +32,7 @@ class Estimate {
   double chunk_cycles(double busy_workers, double l2_rate) const;
   double sum_bytes() const;
   double handover_cycles(int helpers) const;
+  double streaming_cycles(double bytes, double blocks) const;
   Wave wave(std::uint32_t tiles, const SplitPolicy& split) const;
 
   const Workload& work_;

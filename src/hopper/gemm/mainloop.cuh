@@ -29,6 +29,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
   if (threadIdx.x < kMaxStages) {
     shared.full[threadIdx.x].init(4);  // The producer's warps.
     shared.empty[threadIdx.x].init(4 * Tile::kConsumers * (32 + cluster_size() - 1));
+    if (threadIdx.x == 0) shared.first_work.init(1);
     ptx::publish_to_async_proxy();
   }
   __syncthreads();

@@ -69,7 +69,7 @@ class PartialSums {
                 kPartialSumBytes);
   /// Small tiles fetch several helpers' sums at a time, since they wait on latency, not bandwidth.
   static constexpr int kHelpersAtOnce = kVectors <= (Tile::kConsumers == 1 ? 8 : 4) ? 3 : 1;
-  static constexpr int kTokensAtOnce = Tile::kTokens < 64 ? Tile::kTokens : 64;
+  static constexpr int kTokensAtOnce = Tile::kTokens % 64 == 0 ? 64 : 32;
 
   __device__ std::uint64_t raised() const { return params_.scratch.raised; }
 

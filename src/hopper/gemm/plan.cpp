@@ -102,6 +102,14 @@ int prefetch_chunks(const Workload& work, const Plan& plan) {
   return tile.chunks * std::max(static_cast<int>(std::min(bytes, kMostBytes)) / stage_bytes, 1);
 }
 
+/// Whether the tile would copy by hand what others load by TMA. A few tokens do not matter.
+bool copies_needlessly(const Workload& work, const TileLayout& tile) {
+  const bool copies_x =
+      !tile.loads_transposed_x() && tile.tokens > kSlabRows && !work.wanted.tile_m;
+  const bool copies_w = !tile.loads_transposed_w() && !work.wanted.tile_n;
+  return work.has_transposed_operand && (copies_x || copies_w);
+}
+
 Plan search(const Workload& work) {
   Config shape = work.wanted;
   shape.split_k.reset();
@@ -112,10 +120,10 @@ Plan search(const Workload& work) {
         const Cluster cluster = config.cluster.value_or(Cluster{});
         // Clusters of four leave SMs idle, and stacked blocks have no patches to share.
         const bool loses = cluster.m == 2 && (cluster.n == 2 || has_patches(work.format));
-        // TMA cannot load half a slab of transposed weights.
-        if (work.has_transposed_operand && tile.features < kSlabRows && !shape.tile_n) return;
-        if (core::agrees(shape, config) && (shape.cluster || !loses))
+        if (core::agrees(shape, config) && (shape.cluster || !loses) &&
+            !copies_needlessly(work, tile)) {
           consider(work, index, tile, cluster, best);
+        }
       });
 
   best.prefetch_chunks = prefetch_chunks(work, best);

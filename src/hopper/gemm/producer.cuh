@@ -33,7 +33,10 @@ class Producer {
                         seat_.afresh().lane};
       if (seat_.warp == 0) {
         ring_.wait_until_empty();
-        if (ptx::elect_one_lane()) ring_.work() = work;
+        if (ptx::elect_one_lane()) {
+          ring_.work() = work;
+          if (is_first) shared_.first_work.arrive();
+        }
       }
       if (seat_.warp < 2) {
         load_activations(job, is_first, scheduler.chunks_to_come());
@@ -47,6 +50,7 @@ class Producer {
     ring_.wait_until_empty();
     if (ptx::elect_one_lane()) {
       if (seat_.warp == 0) ring_.work().chunks = kNoMoreWork;
+      if (seat_.warp == 0 && is_first) shared_.first_work.arrive();
       ring_.full().arrive();
     }
   }

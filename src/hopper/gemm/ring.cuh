@@ -15,6 +15,8 @@ struct alignas(1024) Shared {
   Work works[kMaxStages];  ///< A work travels with its first stage.
   ptx::Barrier full[kMaxStages];
   ptx::Barrier empty[kMaxStages + 1];  ///< A consumer that holds no stage points at the last.
+  /// The first work is known before its stage is full, so the consumers can get ready meanwhile.
+  ptx::Barrier first_work;
 };
 
 /// One thread's place in the ring.

@@ -81,8 +81,7 @@ class SwizzledActivations {
   __device__ __forceinline__ explicit SwizzledActivations(const LoadJob& job)
       : map_(static_cast<const CUtensorMap*>(job.x.map)),
         sharing_(Sharing::of_activations(job.place, job.half)),
-        k_major_(Tile::kTokens < kSlabRows || kChunkElements > 64 ||
-                 job.work.x_route == Route::k_major),
+        k_major_(!kMayBeTransposed || job.work.x_route == Route::k_major),
         log_terms_(Tile::kFormat == Format::mxfp4 ? job.params.log_x_terms : 0),
         box_rows_(k_major_ ? Tile::kTokenStep : kSlabRows),
         first_row_(job.half * box_rows_),
@@ -129,6 +128,9 @@ class SwizzledActivations {
   }
 
  private:
+  static constexpr bool kMayBeTransposed =
+      Tile::kLayout.loads_transposed_x() && kChunkElements == 64;
+
   const CUtensorMap* map_;
   Sharing sharing_;
   bool k_major_;

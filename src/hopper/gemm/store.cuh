@@ -11,17 +11,36 @@ namespace nybl::hopper {
 template <class Tile, class Epilogue>
 class TileStore {
  public:
-  __device__ TileStore(const Epilogue& epilogue, const Output& out, const Region& region,
-                       std::byte* staging, Seat seat)
-      : epilogue_(epilogue), out_(out), region_(region), staging_(staging), seat_(seat) {}
+  TileStore() = default;
 
-  __device__ __forceinline__ void store(const typename Tile::Sums& sums) {
-    ptx::sync_warpgroup(seat_.warpgroup);  // The last tile has left the staging area.
-    if (out_.array.dtype != DType::f32 && out_.beta == 0 && region_.features % 8 == 0 &&
-        has_vector_rows(out_.array, 2)) [[likely]] {
-      epilogue_.at_its_cheapest([&](const auto& epilogue) { store_16_bit_rows(sums, epilogue); });
+  /// Works out the usual case's addresses. Nothing is read or written yet.
+  __device__ __forceinline__ TileStore(const Output& out, const Region& region, Seat seat)
+      : out_(out), region_(region), seat_(seat) {
+    const int write_token = seat.lane / 16 * 8 + seat.lane % 8;
+    const int write_unit = seat.warp * 2 + seat.lane / 8 % 2;
+    const int read_token = seat.thread() / 8;
+    const int read_unit = seat.thread() % 8;
+    write_at_ = write_token * 128 + (write_unit ^ write_token % 8) * 16;
+    read_at_ = read_token * 128 + (read_unit ^ read_token % 8) * 16;
+    const int feature = first_feature(0) + Tile::feature_of(read_unit * 8);
+    const int token = read_token + Tile::first_token_of(read_unit * 8);
+    tokens_left_ = region.tokens - token;
+    features_left_ = region.features - feature;
+    target_ = static_cast<std::uint16_t*>(out.array.data) +
+              (std::int64_t{region.token} + token) * out.array.row_stride + region.feature +
+              feature;
+    is_usual_ = out.array.dtype != DType::f32 && out.beta == 0 && region.features % 8 == 0 &&
+                has_vector_rows(out.array, 2);
+  }
+
+  __device__ __forceinline__ void store(const typename Tile::Sums& sums, const Epilogue& epilogue,
+                                        std::byte* staging) {
+    staging_ = staging;
+    ptx::sync_warpgroup(seat_.warpgroup);  // Whoever used the staging area has left it.
+    if (is_usual_) [[likely]] {
+      epilogue.at_its_cheapest([&](const auto& cheapest) { store_16_bit_rows(sums, cheapest); });
     } else {
-      store_anything(sums);
+      store_anything(sums, epilogue);
     }
   }
 
@@ -39,17 +58,9 @@ class TileStore {
   template <class Cheapest>
   __device__ __forceinline__ void store_16_bit_rows(const typename Tile::Sums& sums,
                                                     const Cheapest& epilogue) {
-    const int write_token = seat_.lane / 16 * 8 + seat_.lane % 8;
-    const int write_unit = seat_.warp * 2 + seat_.lane / 8 % 2;
-    const int read_token = seat_.thread() / 8;
-    const int read_unit = seat_.thread() % 8;
-    std::byte* write_at = staging_ + write_token * 128 + (write_unit ^ write_token % 8) * 16;
-    const std::byte* read_at = staging_ + read_token * 128 + (read_unit ^ read_token % 8) * 16;
-    const int feature = first_feature(0) + Tile::feature_of(read_unit * 8);
-    const int first_token = read_token + Tile::first_token_of(read_unit * 8);
-    auto* target = static_cast<std::uint16_t*>(out_.array.data) +
-                   (std::int64_t{region_.token} + first_token) * out_.array.row_stride +
-                   region_.feature + feature;
+    std::byte* write_at = staging_ + write_at_;
+    const std::byte* read_at = staging_ + read_at_;
+    std::uint16_t* target = target_;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (step * kStep >= region_.tokens) break;
@@ -76,7 +87,7 @@ class TileStore {
         for (int token = 0; token < kStep; token += 16) {
           const uint4 bits = *reinterpret_cast<const uint4*>(read_at + half + token * 128);
           const int row = step * kStep + token;
-          if (row + first_token < region_.tokens && feature + slab * kSlabRows < region_.features) {
+          if (row < tokens_left_ && slab * kSlabRows < features_left_) {
             *reinterpret_cast<uint4*>(target + token * out_.array.row_stride + slab * kSlabRows) =
                 bits;
           }
@@ -87,7 +98,8 @@ class TileStore {
   }
 
   /// Any type, strides and beta, in a rolled loop that keeps this rare case's code small.
-  __device__ __forceinline__ void store_anything(const typename Tile::Sums& sums) {
+  __device__ __forceinline__ void store_anything(const typename Tile::Sums& sums,
+                                                 const Epilogue& epilogue) {
 #pragma unroll 1
     for (int part = 0; part / kSlabs * kStep < min(region_.tokens, Tile::kTokens); ++part) {
 #pragma unroll
@@ -96,7 +108,7 @@ class TileStore {
 #pragma unroll
         for (int i = 0; i < kStep / 2; ++i) {
           staged(i / 4 * 8 + seat_.lane % 4 * 2 + i % 2, seat_.row() + i / 2 % 2 * 8) =
-              epilogue_.value(sums, known % kSlabs, known / kSlabs * kStep / 2 + i, out_.alpha);
+              epilogue.value(sums, known % kSlabs, known / kSlabs * kStep / 2 + i, out_.alpha);
         }
       }
       ptx::sync_warpgroup(seat_.warpgroup);
@@ -142,11 +154,16 @@ class TileStore {
     }
   }
 
-  const Epilogue& epilogue_;
   Output out_;
   Region region_;
   std::byte* staging_;
   Seat seat_;
+  bool is_usual_;
+  int write_at_;  ///< In the staging area.
+  int read_at_;
+  int tokens_left_;  ///< From this thread's first.
+  int features_left_;
+  std::uint16_t* target_;
 };
 
 }  // namespace nybl::hopper

@@ -63,6 +63,7 @@ inline constexpr std::array kTileShapes{
     TileShape{256, 128, 1, kFor16Bit | kForMxfp4 | kFor8Bit | kForLists},
     TileShape{256, 64, 1, kForTrading},
     TileShape{64, 32, 1, kFor16Bit},
+    TileShape{160, 128, 2, kForMxfp4},
 };
 inline constexpr int kTileCount = kTileShapes.size();
 
@@ -102,6 +103,10 @@ struct TileLayout {
   bool has_clusters;  ///< Narrow tiles wait on DRAM, where sharing loads gains nothing.
   bool evens_waves;   ///< Whether groups run in the order of their tiles' widths.
 
+  /// An MN-major box is 64 rows wide. Other tiles copy such an operand by hand.
+  constexpr bool loads_transposed_x() const { return tokens % kSlabRows == 0; }
+  constexpr bool loads_transposed_w() const { return features % kSlabRows == 0; }
+
   constexpr int stage_bytes_for(int stage_tokens) const {
     return stage_bytes - (tokens - stage_tokens) * chunks * kChunkBytes;
   }
@@ -125,7 +130,7 @@ constexpr TileLayout tile_layout(Format format, Family family, int index) {
   tile.slabs = std::max(shape.features * tile.matrices / kSlabRows / tile.consumers, 1);
   tile.threads = (tile.consumers + 1) * kWarpgroupThreads;
   tile.stores_through_ring = tile.consumers == 1 && !has_patches(format);
-  tile.fits_stages = shape.tokens > 128;
+  tile.fits_stages = shape.tokens > 128 && shape.chunks == 1;
   tile.tags_sums = shape.tokens <= 32;
   tile.has_clusters = shape.tokens >= 64;
   // Undecoded narrow tiles wait on DRAM and wide ones do not, so those do better mixed.
