@@ -224,7 +224,8 @@ class Product {
     params.gate = gate;
     const Format format = format_of(problem_.w);
     Config config = problem_.options.config;
-    if (tiers_) config.tile_k.reset();  // It named an 8-bit tile.
+    // It named an 8-bit tile.
+    if (tiers_ || !offers(format, family_of(problem_), config)) config.tile_k.reset();
 
     Matrix x = problem_.x;
     const std::int64_t pass = rows_per_pass(problem_);
@@ -399,7 +400,10 @@ std::size_t packed_bytes(const Matrix& w) {
 
 std::vector<Config> product_configs(const GemmProblem& problem) {
   std::vector<Config> all = configs(format_of(problem.w), family_of(problem));
-  if (tiers_of(problem)) {
+  // A listed Config must serve under `batch_invariant` too, where its tile runs in 16 bits.
+  GemmProblem unpinned = problem;
+  unpinned.options.batch_invariant = false;
+  if (tiers_of(unpinned)) {
     for (const Config& config : configs(eight_bit_format(problem), family_of(problem))) {
       if (std::ranges::find(all, config) == all.end()) all.push_back(config);
     }

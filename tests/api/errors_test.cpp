@@ -269,6 +269,24 @@ TEST(Devices, OneThatIsMissingIsAnErrorAndNeverACopy) {
   }
 }
 
+/// Queries touch no device, so this needs none. The shape is large enough for Hopper's 8-bit tiles.
+TEST(Devices, EveryListedConfigIsAcceptedWithEveryOption) {
+  for (const BackendInfo& backend : backends()) {
+    if (!backend.built) continue;
+    const Device device{backend.device_type};
+    const MXFP4 in{{nullptr, u8, device, {512, 256}}, {nullptr, u8, device, {512, 16}}};
+    const GemmArgs args{in, in, {nullptr, bf16, device, {512, 512}}};
+    for (const Config& config : configs(args)) {
+      for (const Precision precision : {Precision::full, Precision::fast}) {
+        for (const bool batch_invariant : {false, true}) {
+          ASSERT_NO_THROW(workspace_size(args, {precision, batch_invariant, config}))
+              << backend.name << " " << to_string(config);
+        }
+      }
+    }
+  }
+}
+
 TEST(Devices, EveryBackEndIsListed) {
   std::vector<std::string> names;
   for (const BackendInfo& backend : backends()) {
