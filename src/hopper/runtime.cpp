@@ -9,19 +9,19 @@
 namespace nybl::hopper {
 namespace {
 
-/// Remembers an answer from the runtime for each device, kernel and cluster size.
+/// Remembers an answer from the runtime for each device, kernel, cluster and shared size.
 class Memo {
  public:
   template <class Ask>
-  int get(int device, const void* kernel, int cluster, Ask ask) {
+  int get(int device, const void* kernel, const Launcher::Shape& shape, Ask ask) {
     const std::lock_guard lock(mutex_);
-    const Key key{device, kernel, cluster};
+    const Key key{device, kernel, shape.cluster, shape.shared_bytes};
     const auto found = answers_.find(key);
     return found != answers_.end() ? found->second : answers_[key] = ask();
   }
 
  private:
-  using Key = std::tuple<int, const void*, int>;
+  using Key = std::tuple<int, const void*, int, int>;
   std::mutex mutex_;
   std::map<Key, int> answers_;
 };
@@ -79,7 +79,7 @@ unsigned Launcher::blocks_for(std::int64_t tasks) const {
 
 void Launcher::prepare(const void* kernel) const {
   static Memo prepared;
-  prepared.get(device_, kernel, 0, [&] {
+  prepared.get(device_, kernel, {}, [&] {
     constexpr int kMaxSharedBytes = 227 << 10;
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
@@ -97,7 +97,7 @@ void Launcher::prepare(const void* kernel) const {
 int Launcher::resident_clusters(const void* kernel, const Shape& shape) const {
   static Memo counts;
   prepare(kernel);
-  return counts.get(device_, kernel, shape.cluster, [&] {
+  return counts.get(device_, kernel, shape, [&] {
     int clusters = 0;
     const LaunchConfig launch(shape, stream_);
     check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &launch.config), "place clusters");

@@ -1,0 +1,215 @@
+// The host's side of whole calls, against cuda_double.h. No kernel runs, so no memory is needed.
+#include <gmock/gmock.h>
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <random>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "cuda_double.h"
+#include "nybl/nybl.h"
+
+namespace nybl {
+namespace {
+
+using cuda_double::Launch;
+using cuda_double::machine;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+enum class Layout : std::uint8_t { dense, transposed, unaligned, packed };
+
+struct Shape {
+  DType x = DType::bf16;
+  DType w = DType::bf16;
+  Layout x_layout = Layout::dense;
+  Layout w_layout = Layout::dense;
+  std::int64_t m = 0, n = 0, k = 0;
+  std::int64_t experts = 0;  ///< 0 for `gemm` and `swiglu`.
+  bool is_layer = false;
+};
+
+/// Hands out addresses that are never read, far enough apart not to overlap.
+class Addresses {
+ public:
+  explicit Addresses(int device) : device_{DeviceType::cuda, device} {}
+
+  void* next(int offset = 0) {
+    last_ += std::uintptr_t{1} << 38;
+    return reinterpret_cast<void*>(last_ + offset);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  MutableTensor vector(DType dtype, std::int64_t size) { return {next(), dtype, device_, {size}}; }
+
+  MutableTensor matrix(DType dtype, std::int64_t rows, std::int64_t cols,
+                       Layout layout = Layout::dense, std::int64_t experts = 0) {
+    void* const data = next(layout == Layout::unaligned ? 2 : 0);
+    const std::int64_t row = layout == Layout::transposed ? 1 : cols;
+    const std::int64_t col = layout == Layout::transposed ? rows : 1;
+    if (experts == 0) return {data, dtype, device_, {rows, cols}, {row, col}};
+    return {data, dtype, device_, {experts, rows, cols}, {rows * cols, row, col}};
+  }
+
+  Operand operand(DType dtype, std::int64_t rows, std::int64_t cols, Layout layout,
+                  std::int64_t experts = 0) {
+    if (layout == Layout::packed) {
+      return experts == 0 ? Packed{next(), dtype, device_, 2, {rows, cols}}
+                          : Packed{next(), dtype, device_, 3, {experts, rows, cols}};
+    }
+    if (dtype != DType::mxfp4) return Tensor(matrix(dtype, rows, cols, layout, experts));
+    return MXFP4{matrix(DType::u8, rows, cols / 2, layout, experts),
+                 matrix(DType::u8, rows, (cols + 31) / 32, layout, experts)};
+  }
+
+ private:
+  Device device_;
+  std::uintptr_t last_ = 0;
+};
+
+struct Call {
+  std::vector<Config> configs;
+  std::function<std::vector<Launch>(const Options&, Stream)> launches;
+};
+
+template <class Args>
+Call bind(void (*operation)(const Args&, const Context&, const Options&), const Args& args,
+          void* workspace) {
+  return {configs(args), [=](const Options& options, Stream stream) {
+            machine().launches.clear();
+            operation(args, {stream, {workspace, workspace_size(args, options)}}, options);
+            return machine().launches;
+          }};
+}
+
+Call call_of(const Shape& s, int device = 0) {
+  Addresses at(device);
+  const Operand x = at.operand(s.x, s.m, s.k, s.x_layout);
+  const Operand w = at.operand(s.w, s.n, s.k, s.w_layout, s.experts);
+  if (!s.is_layer) {
+    const MutableTensor out = at.matrix(DType::bf16, s.m, s.n);
+    return s.experts == 0
+               ? bind(gemm, {x, w, out}, at.next())
+               : bind(grouped_gemm, {x, w, at.vector(DType::i32, s.experts), out}, at.next());
+  }
+  const FeedForward ffn{w, at.operand(s.w, s.n, s.k, s.w_layout, s.experts),
+                        at.operand(s.w, s.k, s.n, s.w_layout, s.experts)};
+  const MutableTensor out = at.matrix(s.x, s.m, s.k);
+  if (s.experts == 0) return bind(swiglu, {std::get<Tensor>(x), ffn, out}, at.next());
+  const Tensor ids = at.matrix(DType::i32, s.m, 1), weights = at.matrix(DType::f32, s.m, 1);
+  return bind(moe, {std::get<Tensor>(x), ffn, ids, weights, out}, at.next());
+}
+
+Shape random_shape(std::mt19937& random) {
+  const auto one_of = [&](auto... choices) {
+    return std::array{choices...}[random() % sizeof...(choices)];
+  };
+  const auto size = [&](int step) {
+    const auto most = 1U << (1 + random() % 14);
+    return static_cast<std::int64_t>((random() % most / step + 1) * step);
+  };
+  Shape s{.m = size(1), .n = size(one_of(2, 64)), .k = size(one_of(2, 64))};
+  s.experts = one_of(0, 0, 1, 3, 32);
+  s.is_layer = one_of(false, true);
+  s.w = one_of(DType::bf16, DType::f16, DType::mxfp4, DType::mxfp4);
+  s.x = s.w != DType::mxfp4 ? s.w : one_of(DType::bf16, DType::f16, s.is_layer ? DType::bf16 : s.w);
+  s.x_layout = one_of(Layout::dense, Layout::dense, Layout::transposed, Layout::unaligned);
+  s.w_layout = one_of(Layout::dense, Layout::packed, Layout::transposed, Layout::unaligned);
+  return s;
+}
+
+/// These reach the 8-bit tiers, which few random shapes do.
+std::vector<Shape> shapes_with_tiers() {
+  std::vector<Shape> shapes;
+  for (const std::int64_t experts : {0, 2}) {
+    Shape s{.w = DType::mxfp4, .m = 2048, .n = 4096, .k = 4096, .experts = experts};
+    shapes.push_back(s);
+    shapes.emplace_back(s).x = DType::mxfp4;
+    shapes.emplace_back(s).is_layer = true;
+  }
+  return shapes;
+}
+
+TEST(Launch, EveryListedConfigIsValidWithEveryOption) {
+  std::mt19937 random(1);
+  std::vector<Shape> shapes = shapes_with_tiers();
+  while (shapes.size() < 150) shapes.push_back(random_shape(random));
+  for (std::size_t index = 0; index < shapes.size(); ++index) {
+    Call call = call_of(shapes[index]);
+    call.configs.emplace_back();
+    for (const Config& config : call.configs) {
+      for (const Precision precision : {Precision::full, Precision::fast}) {
+        for (const bool batch_invariant : {false, true}) {
+          std::vector<Launch> launches;
+          ASSERT_NO_THROW(launches = call.launches({precision, batch_invariant, config}, nullptr))
+              << "shape " << index << ", " << to_string(config);
+          ASSERT_FALSE(launches.empty());
+        }
+      }
+    }
+  }
+}
+
+/// The grid decides where K is cut, and so the result's bits.
+TEST(Launch, AGridDoesNotDependOnEarlierCalls) {
+  std::mt19937 random(2);
+  std::vector<std::pair<Shape, Options>> calls;
+  while (calls.size() < 2000) {
+    const Shape shape = random_shape(random);
+    const std::vector<Config> listed = call_of(shape).configs;
+    calls.push_back({shape, {.config = listed[random() % listed.size()]}});
+  }
+  const auto grids_of = [&](std::size_t index, int device) {
+    const auto& [shape, options] = calls[index];
+    std::vector<std::tuple<const void*, unsigned, unsigned, int>> grids;
+    for (const Launch& launch : call_of(shape, device).launches(options, nullptr)) {
+      grids.emplace_back(launch.kernel, launch.blocks, launch.cluster, launch.shared_bytes);
+    }
+    return grids;
+  };
+
+  // No other test uses these two devices.
+  std::vector<decltype(grids_of(0, 0))> forwards;
+  for (std::size_t index = 0; index < calls.size(); ++index) forwards.push_back(grids_of(index, 2));
+  for (std::size_t index = calls.size(); index-- > 0;) {
+    ASSERT_EQ(grids_of(index, 3), forwards[index]) << to_string(calls[index].second.config);
+  }
+}
+
+TEST(Launch, TakesTheOperandsDeviceAndTheCallersStream) {
+  int stream = 0;
+  for (const Shape& shape : shapes_with_tiers()) {
+    for (const int device : {0, 1}) {
+      machine().current_device = 1 - device;
+      const auto launches = call_of(shape, device).launches({Precision::fast}, &stream);
+      ASSERT_FALSE(launches.empty());
+      for (const Launch& launch : launches) {
+        EXPECT_EQ(launch.device, device);
+        EXPECT_EQ(launch.stream, &stream);
+      }
+      EXPECT_EQ(machine().current_device, 1 - device);
+    }
+  }
+}
+
+TEST(Launch, AFailureIsAnErrorAndRestoresTheDevice) {
+  const Call call = call_of({.m = 8, .n = 64, .k = 64}, 1);
+  machine().current_device = 0;
+  machine().fails_launches = true;
+  EXPECT_THAT([&] { call.launches({}, nullptr); },
+              ThrowsMessage<Error>(HasSubstr("CUDA failed to launch a kernel")));
+  machine().fails_launches = false;
+  EXPECT_EQ(machine().current_device, 0);
+}
+
+TEST(Launch, AnOlderCardIsRefused) {
+  const Call call = call_of({.m = 8, .n = 64, .k = 64}, cuda_double::kHoppers);
+  EXPECT_THAT([&] { call.launches({}, nullptr); },
+              ThrowsMessage<Error>(HasSubstr("A100, not a Hopper")));
+  EXPECT_TRUE(machine().launches.empty());
+}
+
+}  // namespace
+}  // namespace nybl
