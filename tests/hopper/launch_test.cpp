@@ -1,6 +1,7 @@
 // The host's side of whole calls, against cuda_double.h. No kernel runs, so no memory is needed.
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <functional>
@@ -152,6 +153,28 @@ TEST(Launch, EveryListedConfigIsValidWithEveryOption) {
   }
 }
 
+TEST(Launch, OnlyListedConfigsAreAccepted) {
+  std::mt19937 random(3);
+  std::vector<Shape> shapes = shapes_with_tiers();
+  while (shapes.size() < 30) shapes.push_back(random_shape(random));
+  std::vector<Call> calls;
+  calls.reserve(shapes.size());
+  for (const Shape& shape : shapes) calls.push_back(call_of(shape));
+
+  int refused = 0;
+  for (int trial = 0; trial < 3000; ++trial) {
+    const Call& call = calls[random() % calls.size()];
+    const std::vector<Config>& others = calls[random() % calls.size()].configs;
+    const Config& config = others[random() % others.size()];
+    if (std::ranges::count(call.configs, config) > 0) continue;
+    ASSERT_THAT([&] { call.launches({.config = config}, nullptr); },
+                ThrowsMessage<Error>(HasSubstr("config")))
+        << to_string(config);
+    ++refused;
+  }
+  EXPECT_GT(refused, 500);
+}
+
 /// The grid decides where K is cut, and so the result's bits.
 TEST(Launch, AGridDoesNotDependOnEarlierCalls) {
   std::mt19937 random(2);
@@ -172,7 +195,7 @@ TEST(Launch, AGridDoesNotDependOnEarlierCalls) {
 
   // No other test uses these two devices.
   std::vector<decltype(grids_of(0, 0))> forwards;
-  for (std::size_t index = 0; index < calls.size(); ++index) forwards.push_back(grids_of(index, 2));
+  while (forwards.size() < calls.size()) forwards.push_back(grids_of(forwards.size(), 2));
   for (std::size_t index = calls.size(); index-- > 0;) {
     ASSERT_EQ(grids_of(index, 3), forwards[index]) << to_string(calls[index].second.config);
   }
