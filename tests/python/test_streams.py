@@ -82,6 +82,29 @@ def test_workspace_returns_to_torch():
     assert torch.cuda.memory_allocated() == before < torch.cuda.max_memory_allocated()
 
 
+def check_sees_each_write(write, compute, replays):
+    """`write(0)` and `write(1)` take turns to change an operand, each just before `compute`."""
+    expected = []
+    for version in range(2):
+        write(version)
+        torch.cuda.synchronize()
+        expected.append(compute(out=None))
+        torch.cuda.synchronize()
+    assert not torch.equal(*expected)
+    expected = torch.stack(expected * 50)
+    outs = torch.empty_like(expected)
+
+    def alternate():
+        for step, out in enumerate(outs):
+            write(step % 2)
+            compute(out=out)
+
+    graph, _ = capture(alternate)  # Without one, the host is too slow for kernels to overlap.
+    for _ in range(replays):
+        graph.replay()
+        assert torch.equal(outs, expected)
+
+
 def memory_of(operand):
     if isinstance(operand, nybl.Packed):
         return operand._storage
@@ -101,25 +124,11 @@ def test_launching_too_early(kind, written):
     operands = {name: make() for name, make in makers.items()}
     target = memory_of(operands[written])
     versions = [memory_of(makers[written]()) for _ in range(2)]
-    expected = []
-    for version in versions:
-        target.copy_(version)
-        torch.cuda.synchronize()
-        expected.append(nybl.gemm(**operands))
-        torch.cuda.synchronize()
-    assert not torch.equal(*expected)
-    expected = torch.stack(expected * 50)
-    outs = torch.empty_like(expected)
 
-    def alternate():
-        for step, out in enumerate(outs):
-            torch.mul(versions[step % 2], 1, out=target)  # A kernel, which `copy_` is not.
-            nybl.gemm(**operands, out=out)
+    def write(version):
+        torch.mul(versions[version], 1, out=target)  # A kernel, which `copy_` is not.
 
-    graph, _ = capture(alternate)  # Without one, the host is too slow for kernels to overlap.
-    for _ in range(100):
-        graph.replay()
-        assert torch.equal(outs, expected)
+    check_sees_each_write(write, lambda out: nybl.gemm(**operands, out=out), replays=100)
 
 
 @pytest.mark.parametrize("written", ["gate", "down"])
@@ -133,25 +142,10 @@ def test_a_layer_launching_too_early(experts, written):
     factors = [normal(len(target), 2048, device="cuda", std=0.03) for _ in range(2)]
     basis = normal(1024, 2048, device="cuda", std=0.03)
 
-    def layer(out=None):
+    def write(version):
+        nybl.gemm(factors[version], basis, out=target)
+
+    def layer(out):
         return nybl.moe(x, ffn, *routing, out=out) if experts else nybl.swiglu(x, ffn, out=out)
 
-    expected = []
-    for factor in factors:
-        nybl.gemm(factor, basis, out=target)
-        torch.cuda.synchronize()
-        expected.append(layer())
-        torch.cuda.synchronize()
-    assert not torch.equal(*expected)
-    expected = torch.stack(expected * 50)
-    outs = torch.empty_like(expected)
-
-    def alternate():
-        for step, out in enumerate(outs):
-            nybl.gemm(factors[step % 2], basis, out=target)
-            layer(out)
-
-    graph, _ = capture(alternate)
-    for _ in range(20):
-        graph.replay()
-        assert torch.equal(outs, expected)
+    check_sees_each_write(write, layer, replays=20)
