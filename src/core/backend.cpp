@@ -33,6 +33,10 @@ void Backend::unpack(const Matrix&, const Destination&, const Call&) const {
 
 std::vector<Config> Backend::configs(const GemmProblem&) const { lacks(*this, "gemm"); }
 
+bool Backend::offers(const GemmProblem& problem, const Config& wanted) const {
+  return is_offered(wanted, configs(problem));
+}
+
 std::size_t Backend::workspace_size(const GemmProblem&) const { lacks(*this, "gemm"); }
 
 void Backend::gemm(const GemmProblem&, const Call&) const { lacks(*this, "gemm"); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <string>
 #include <vector>
@@ -40,6 +41,8 @@ class Backend {
 
   /// Every config that a caller may ask for. A field that means nothing here is left empty.
   virtual std::vector<Config> configs(const GemmProblem& problem) const;
+  /// Whether `wanted` agrees with one of those. Every tuned call asks, so it should be quick.
+  virtual bool offers(const GemmProblem& problem, const Config& wanted) const;
   virtual std::size_t workspace_size(const GemmProblem& problem) const;
   virtual void gemm(const GemmProblem& problem, const Call& call) const;
 
@@ -65,6 +68,10 @@ inline bool agrees(const Config& wanted, const Config& offered) {
          same(wanted.tile_k, offered.tile_k) && same(wanted.split_k, offered.split_k) &&
          same(wanted.cluster, offered.cluster) &&
          same(wanted.tensormap_update, offered.tensormap_update);
+}
+
+inline bool is_offered(const Config& wanted, const std::vector<Config>& offered) {
+  return std::ranges::any_of(offered, [&](const Config& config) { return agrees(wanted, config); });
 }
 
 }  // namespace nybl::core

@@ -103,6 +103,9 @@ class HopperBackend final : public core::Backend {
   std::vector<Config> configs(const core::GemmProblem& problem) const override {
     return product_configs(problem);
   }
+  bool offers(const core::GemmProblem& problem, const Config& wanted) const override {
+    return product_offers(problem, wanted);
+  }
   std::size_t workspace_size(const core::GemmProblem& problem) const override {
     return product_workspace(problem);
   }

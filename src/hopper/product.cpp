@@ -81,6 +81,12 @@ std::optional<TierRange> tiers_of(const GemmProblem& problem) {
   return offered ? tiers : std::nullopt;
 }
 
+/// A listed Config must serve under `batch_invariant` too, where its tile runs in 16 bits.
+bool lists_8_bit_configs(GemmProblem problem) {
+  problem.options.batch_invariant = false;
+  return tiers_of(problem).has_value();
+}
+
 /// FP16 activations take twice their room as two BF16 terms, so a large product goes in two halves.
 std::int64_t rows_per_pass(const GemmProblem& problem) {
   constexpr std::int64_t kSpareElements = 16 << 20;
@@ -400,15 +406,18 @@ std::size_t packed_bytes(const Matrix& w) {
 
 std::vector<Config> product_configs(const GemmProblem& problem) {
   std::vector<Config> all = configs(format_of(problem.w), family_of(problem));
-  // A listed Config must serve under `batch_invariant` too, where its tile runs in 16 bits.
-  GemmProblem unpinned = problem;
-  unpinned.options.batch_invariant = false;
-  if (tiers_of(unpinned)) {
+  if (lists_8_bit_configs(problem)) {
     for (const Config& config : configs(eight_bit_format(problem), family_of(problem))) {
       if (std::ranges::find(all, config) == all.end()) all.push_back(config);
     }
   }
   return all;
+}
+
+bool product_offers(const GemmProblem& problem, const Config& wanted) {
+  const Family family = family_of(problem);
+  return offers(format_of(problem.w), family, wanted) ||
+         (lists_8_bit_configs(problem) && offers(eight_bit_format(problem), family, wanted));
 }
 
 std::size_t product_workspace(const GemmProblem& problem) {

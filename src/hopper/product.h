@@ -14,6 +14,7 @@ core::MutableArray packed_16_bit_layout(const core::Matrix& w, const void* stora
 std::size_t packed_bytes(const core::Matrix& w);
 
 std::vector<Config> product_configs(const core::GemmProblem& problem);
+bool product_offers(const core::GemmProblem& problem, const Config& wanted);
 std::size_t product_workspace(const core::GemmProblem& problem);
 void run_product(const core::GemmProblem& problem, Buffer workspace, const Launcher& launcher);
 

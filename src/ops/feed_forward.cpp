@@ -31,7 +31,7 @@ core::MutableArray take_rows(Arena& arena, core::Matrix& reader) {
 std::vector<Config> shared_configs(const Backend& backend, const FeedForwardProblem& p) {
   std::vector<Config> both = ops::configs(backend, p.gated);
   const std::vector<Config> down = ops::configs(backend, p.down);
-  std::erase_if(both, [&](const Config& config) { return !ops::is_offered(config, down); });
+  std::erase_if(both, [&](const Config& config) { return !core::is_offered(config, down); });
   return both;
 }
 
@@ -39,10 +39,7 @@ void settle_config(const Arguments& check, FeedForwardProblem& p) {
   const Config& wanted = p.gated.options.config;
   if (wanted == Config{}) return ops::apply_tuning(check, {&p.gated, &p.down});
   const Backend& backend = check.backend();
-  if (ops::is_offered(wanted, ops::configs(backend, p.gated)) &&
-      ops::is_offered(wanted, ops::configs(backend, p.down))) {
-    return;
-  }
+  if (ops::offers(backend, p.gated, wanted) && ops::offers(backend, p.down, wanted)) return;
   ops::expect_offered(check, wanted, shared_configs(backend, p));
 }
 

@@ -17,7 +17,7 @@ using core::Purpose;
 template <class Args>
 GemmProblem plan(Arguments& check, const Args& args, const Options& options) {
   GemmProblem problem = core::describe(check, args, options);
-  if (options.config != Config{}) {
+  if (options.config != Config{} && !ops::offers(check.backend(), problem, options.config)) {
     ops::expect_offered(check, options.config, ops::configs(check.backend(), problem));
   }
   if (problem.w.groups == 0) return ops::zero_fill(problem.out, problem.m(), problem.n());

@@ -10,15 +10,24 @@ namespace {
 
 bool has_output(const core::GemmProblem& problem) { return problem.m() > 0 && problem.n() > 0; }
 
-}  // namespace
-
-std::vector<Config> configs(const core::Backend& backend, core::GemmProblem problem) {
+/// What a back end lists its Configs for: never empty, and without a Config of its own.
+core::GemmProblem for_listing(core::GemmProblem problem) {
   for (core::Matrix* matrix : {&problem.x, &problem.w, &problem.up}) {
     matrix->groups = std::max<std::int64_t>(matrix->groups, 1);
     matrix->rows = std::max<std::int64_t>(matrix->rows, 1);
   }
   problem.options.config = {};
-  return backend.configs(problem);
+  return problem;
+}
+
+}  // namespace
+
+std::vector<Config> configs(const core::Backend& backend, const core::GemmProblem& problem) {
+  return backend.configs(for_listing(problem));
+}
+
+bool offers(const core::Backend& backend, const core::GemmProblem& problem, const Config& wanted) {
+  return backend.offers(for_listing(problem), wanted);
 }
 
 std::size_t workspace_size(const core::Backend& backend, const core::GemmProblem& problem) {
@@ -35,14 +44,9 @@ core::GemmProblem zero_fill(const core::MutableArray& out, std::int64_t rows, st
       .x = {.rows = rows, .values = nothing}, .w = {.rows = cols, .values = nothing}, .out = out};
 }
 
-bool is_offered(const Config& wanted, const std::vector<Config>& offered) {
-  return std::ranges::any_of(offered,
-                             [&](const Config& config) { return core::agrees(wanted, config); });
-}
-
 void expect_offered(const core::Arguments& check, const Config& wanted,
                     const std::vector<Config>& offered) {
-  if (is_offered(wanted, offered)) return;
+  if (core::is_offered(wanted, offered)) return;
   check.fail("config",
              core::concat("one that the ", core::backend_name(check.device().type),
                           " back end has for these operands"),

@@ -68,7 +68,7 @@ std::vector<Config> configs_for(const TuningKey& key) {
 
 TuningFile read_usable_rows(const char* operation, const std::string& path) {
   return core::read_tuning(operation, path, [](const TuningRow& row) {
-    if (ops::is_offered(row.config, configs_for(row.key))) return;
+    if (core::is_offered(row.config, configs_for(row.key))) return;
     throw Error(core::concat("this release has no ", to_string(row.config), " for these operands"));
   });
 }
@@ -131,7 +131,7 @@ void ops::apply_tuning(const Arguments& check, std::initializer_list<GemmProblem
   if (!config || *config == Config{}) return;
   // What a back end offers may differ within a bucket, and between packed and plain weights.
   for (const GemmProblem* product : products) {
-    if (!is_offered(*config, configs(check.backend(), *product))) return;
+    if (!offers(check.backend(), *product, *config)) return;
   }
   for (GemmProblem* product : products) product->options.config = *config;
 }

@@ -84,7 +84,7 @@ TEST(Plan, ItsRingFitsAnSmAndItsTokensWhateverRanBefore) {
     Workload work = random_workload(random, format, family);
     if (family == Family::linear && random() % 4 != 0) work.gated_bytes = random() % kSmBytes;
     work.is_ragged = work.groups > 1 || random() % 2 == 0;
-    const std::vector<Config> all = configs(format, family);
+    const std::vector<Config>& all = configs(format, family);
     if (random() % 2 == 0) work.wanted = all[random() % all.size()];
     const Plan chosen = plan(work);
     const TileLayout& tile = chosen.tile;

@@ -135,9 +135,7 @@ Plan search(const Workload& work) {
   return best;
 }
 
-}  // namespace
-
-std::vector<Config> configs(Format format, Family family) {
+std::vector<Config> enumerate_configs(Format format, Family family) {
   std::vector<Config> all;
   for_each_shape(format, family, [&](int, const TileLayout&, Config config) {
     if (family == Family::list) {
@@ -157,10 +155,24 @@ std::vector<Config> configs(Format format, Family family) {
   return all;
 }
 
+}  // namespace
+
+const std::vector<Config>& configs(Format format, Family family) {
+  // Listing takes several microseconds, and a tuned call asks many times.
+  static const auto lists = [] {
+    std::array<std::array<std::vector<Config>, kFamilyCount>, kFormatCount> all;
+    for (int i = 0; i < kFormatCount; ++i) {
+      for (int j = 0; j < kFamilyCount; ++j) {
+        all[i][j] = enumerate_configs(static_cast<Format>(i), static_cast<Family>(j));
+      }
+    }
+    return all;
+  }();
+  return lists[static_cast<int>(format)][static_cast<int>(family)];
+}
+
 bool offers(Format format, Family family, const Config& wanted) {
-  return wanted == Config{} || std::ranges::any_of(configs(format, family), [&](const Config& c) {
-           return core::agrees(wanted, c);
-         });
+  return wanted == Config{} || core::is_offered(wanted, configs(format, family));
 }
 
 Plan plan(const Workload& workload) {

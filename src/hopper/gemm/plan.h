@@ -51,7 +51,7 @@ struct Plan {
 };
 
 /// An empty `split_k` stands for cutting only the last wave's tiles, where that pays.
-std::vector<Config> configs(Format format, Family family);
+const std::vector<Config>& configs(Format format, Family family);
 
 bool offers(Format format, Family family, const Config& wanted);
 

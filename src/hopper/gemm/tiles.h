@@ -12,9 +12,11 @@ namespace nybl::hopper {
 /// What the kernel's stages hold. `mxfp4` is packed weights against BF16 activations, and
 /// `w4a8` the same against FP8.
 enum class Format : std::uint8_t { bf16, f16, mxfp4, int8, fp8, w4a8 };
+inline constexpr int kFormatCount = static_cast<int>(Format::w4a8) + 1;
 
 /// A scheduler and an epilogue.
 enum class Family : std::uint8_t { linear, gated, list };
+inline constexpr int kFamilyCount = static_cast<int>(Family::list) + 1;
 
 /// K advances in chunks: 128 bytes of a row of activations, which is one swizzle span.
 inline constexpr int kChunkBytes = 128;
