@@ -1,9 +1,10 @@
 option(NYBL_TRAP_ON_HANG "Make Hopper kernels trap at a barrier that waits too long" OFF)
 
 add_library(nybl_hopper OBJECT
-  backend.cpp list.cu product.cpp runtime.cpp
+  backend.cpp formats.cpp list.cu product.cpp runtime.cpp scratch.cpp
   convert/find_tier.cu convert/fold.cu convert/pack.cu convert/quantize.cu convert/round.cu
-  gemm/estimate.cpp gemm/launch.cpp gemm/plan.cpp
+  gemm/candidates.cpp gemm/estimate.cpp gemm/launch.cpp gemm/plan.cpp gemm/ring_size.cpp
+  gemm/tensor_maps.cpp
   moe/combine.cu moe/dispatch.cu moe/route.cu)
 
 # Each format and family is a translation unit of its own, so that they compile side by side.

@@ -4,7 +4,9 @@
 #include <vector>
 
 #include "hopper/convert/convert.h"
+#include "hopper/formats.h"
 #include "hopper/moe/moe.h"
+#include "hopper/packed_size.h"
 #include "hopper/product.h"
 
 namespace nybl::hopper {

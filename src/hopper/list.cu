@@ -2,7 +2,9 @@
 #include <algorithm>
 
 #include "core/arena.h"
+#include "hopper/gemm/candidates.h"
 #include "hopper/gemm/launch.h"
+#include "hopper/gemm/tensor_maps.h"
 #include "hopper/product.h"
 #include "hopper/ptx/sync.cuh"
 

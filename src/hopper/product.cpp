@@ -4,160 +4,21 @@
 #include <optional>
 #include <random>
 
-#include "core/arena.h"
 #include "core/mxfp4.h"
 #include "hopper/convert/convert.h"
-#include "hopper/fold_packed.h"
+#include "hopper/formats.h"
+#include "hopper/gemm/candidates.h"
 #include "hopper/gemm/launch.h"
+#include "hopper/gemm/tensor_maps.h"
+#include "hopper/packed_size.h"
+#include "hopper/scratch.h"
 
 namespace nybl::hopper {
 namespace {
 
-using core::Arena;
 using core::GemmProblem;
 using core::Matrix;
 using core::Storage;
-
-Family family_of(const GemmProblem& problem) {
-  return problem.gated ? Family::gated : Family::linear;
-}
-
-Format format_of(const Matrix& w) {
-  return w.dtype == DType::mxfp4 ? Format::mxfp4
-         : w.dtype == DType::f16 ? Format::f16
-                                 : Format::bf16;
-}
-
-int matrix_count(const GemmProblem& problem) { return problem.gated ? 2 : 1; }
-const Matrix& weights(const GemmProblem& problem, int index) {
-  return index == 0 ? problem.w : problem.up;
-}
-
-Format eight_bit_format(const GemmProblem& problem) {
-  return problem.x.dtype == DType::mxfp4 ? Format::fp8 : Format::w4a8;
-}
-
-/// MXFP4 on both sides is folded into the workspace.
-std::optional<TierRange> tiers_for_folding(const GemmProblem& problem) {
-  // An INT8 product is at most 96², and a sum must stay within 31 bits.
-  constexpr std::int64_t kMaxInt8K = 233'000;
-  constexpr std::int64_t kMinFeatures = 256;
-  // Unpacked weights take a pass through the workspace on the other path too.
-  const std::int64_t min_rows = problem.w.storage == Storage::packed ? 768 : 256;
-  const Tier narrowest = problem.k() <= kMaxInt8K ? Tier::int8 : Tier::fp8;
-  const Tier widest = problem.options.precision == Precision::fast ? Tier::fp8 : Tier::int8;
-  if (problem.n() < kMinFeatures || problem.m() < min_rows * problem.w.groups ||
-      narrowest > widest) {
-    return std::nullopt;
-  }
-  return TierRange{narrowest, widest};
-}
-
-/// Float activations need a pass of their own, and the extra launches need a product to hide in.
-std::optional<TierRange> tiers_for_rounding(const GemmProblem& problem) {
-  constexpr std::int64_t kMinRows = 256, kMinFeatures = 1536;
-  constexpr double kMinWork = 2e10;
-  // FP8 tensor cores drop addends far below the sum, and these kernels have no room for a second.
-  constexpr std::int64_t kMaxK = 16384;
-  const std::int64_t features = problem.n() * matrix_count(problem);
-  const double work =
-      static_cast<double>(problem.m() * features) * static_cast<double>(problem.k());
-  if (problem.options.precision != Precision::fast || problem.k() > kMaxK ||
-      problem.m() < kMinRows * problem.w.groups || features < kMinFeatures || work < kMinWork) {
-    return std::nullopt;
-  }
-  return TierRange{Tier::fp8, Tier::fp8, kTopLevel};
-}
-
-/// The 8-bit tiers that a product may use, if they pay.
-std::optional<TierRange> tiers_of(const GemmProblem& problem) {
-  if (problem.w.dtype != DType::mxfp4 || problem.options.batch_invariant || problem.k() == 0) {
-    return std::nullopt;
-  }
-  const auto tiers =
-      problem.x.dtype == DType::mxfp4 ? tiers_for_folding(problem) : tiers_for_rounding(problem);
-  const bool offered =
-      tiers && offers(eight_bit_format(problem), family_of(problem), problem.options.config);
-  return offered ? tiers : std::nullopt;
-}
-
-/// A listed Config must serve under `batch_invariant` too, where its tile runs in 16 bits.
-bool lists_8_bit_configs(GemmProblem problem) {
-  problem.options.batch_invariant = false;
-  return tiers_of(problem).has_value();
-}
-
-/// FP16 activations take twice their room as two BF16 terms, so a large product goes in two halves.
-std::int64_t rows_per_pass(const GemmProblem& problem) {
-  constexpr std::int64_t kSpareElements = 16 << 20;
-  const bool halves = problem.x.dtype == DType::f16 && problem.w.dtype == DType::mxfp4 &&
-                      !problem.grouped && problem.m() * problem.k() > kSpareElements;
-  return halves ? core::ceil_div(problem.m(), 2) : problem.m();
-}
-
-/// The parts of the workspace. Only one tier runs, so the tiers' operands share their room.
-struct Scratch {
-  SplitScratch split;
-  Tier* found = nullptr;
-  core::MutableArray wide_x{};  ///< MXFP4 as BF16, or FP16 as two BF16 terms.
-  std::byte* patches[2] = {};   ///< Weights that came unpacked.
-  Folded folded[3] = {};        ///< Indexed by kX, kW, kUp.
-  std::size_t bytes = 0;
-
-  Scratch(const GemmProblem& problem, bool has_tiers, Buffer workspace) {
-    Arena arena(workspace);
-    split.sums = arena.take<float>(kPartialSumBytes / sizeof(float));
-    split.flags = arena.take<std::uint64_t>(std::size_t{kMaxBlocks} * kFlagsPerBlock);
-    if (has_tiers) take_factors(problem, arena);
-    const bool every_tier_packs = problem.x.dtype != DType::mxfp4;
-    if (every_tier_packs) take_patches(problem, arena);
-    Arena shared = arena;
-    if (has_tiers) take_folded(problem, shared);
-    take_wide(problem, arena);
-    if (!every_tier_packs) take_patches(problem, arena);
-    bytes = std::max(arena.size(), shared.size());
-  }
-
- private:
-  void take_factors(const GemmProblem& problem, Arena& arena) {
-    found = arena.take<Tier>(1);
-    folded[kX].factors = arena.take<float>(problem.m());
-    for (int i = 0; i < matrix_count(problem); ++i) {
-      folded[kW + i].factors = arena.take<float>(problem.w.groups * problem.n());
-    }
-  }
-
-  void take_folded(const GemmProblem& problem, Arena& arena) {
-    const std::int64_t row_bytes = padded_row(problem.k());
-    for (int i = kX; i <= (problem.x.dtype == DType::mxfp4 ? kW : kX); ++i) {
-      const std::int64_t rows = i == kX ? problem.m() : problem.w.groups * problem.n();
-      folded[i].values = arena.take<std::uint8_t>(rows * row_bytes);
-      folded[i].row_bytes = row_bytes;
-    }
-  }
-
-  void take_wide(const GemmProblem& problem, Arena& arena) {
-    if (problem.w.dtype != DType::mxfp4 || problem.x.dtype == DType::bf16) return;
-    const std::int64_t row = core::round_up(problem.k(), 8);
-    const std::int64_t term = rows_per_pass(problem) * row;
-    const int terms = problem.x.dtype == DType::f16 ? 2 : 1;
-    wide_x = {arena.take<std::uint16_t>(terms * term), DType::bf16, term, row, 1};
-  }
-
-  void take_patches(const GemmProblem& problem, Arena& arena) {
-    for (int i = 0; i < matrix_count(problem); ++i) {
-      const Matrix& w = weights(problem, i);
-      if (w.dtype == DType::mxfp4 && w.storage != Storage::packed) {
-        patches[i] = arena.take(packed_bytes(w));
-      }
-    }
-  }
-
-  /// Whole cache lines where that costs little: a chunk that straddles two takes two requests.
-  static std::int64_t padded_row(std::int64_t bytes) {
-    return core::round_up(bytes, bytes > 128 ? 128 : 32);
-  }
-};
 
 std::uint64_t random_flag() {
   thread_local std::mt19937_64 engine(std::random_device{}());
@@ -309,7 +170,7 @@ class Product {
                   problem_.options.batch_invariant,
                   config,
                   launcher_.sm_count()};
-    if (params.chunks > 0) find_routes(params, format);
+    if (params.chunks > 0) find_routes(params, format, family);
     work.is_ragged = problem_.grouped;
     work.has_transposed_operand =
         params.x_route == Route::mn_major || params.w_route == Route::mn_major;
@@ -341,51 +202,6 @@ class Product {
     return gated.blocks_per_sm * gated.shared_bytes;
   }
 
-  void find_routes(GemmParams& params, Format format) const {
-    const auto route = [&](int which, int groups, int rows) {
-      const core::Array& array = params.inputs[which];
-      return route_for(array, groups, rows, params.k, core::byte_size(array.dtype));
-    };
-    params.x_route = route(kX, 1 << params.log_x_terms, params.m);
-    if (has_patches(format)) return;
-    params.w_route = route(kW, params.groups, params.n);
-    if (problem_.gated && route(kUp, params.groups, params.n) != params.w_route) {
-      params.w_route = Route::by_hand;
-    }
-  }
-
-  void map_activations(GemmParams& params, const Plan& plan) const {
-    const TileLayout& tile = plan.tile;
-    const core::Array& x = params.inputs[kX];
-    const int terms = 1 << params.log_x_terms;
-    // An MN-major box must start at a multiple of 8, which a group may not.
-    if (params.x_route == Route::mn_major && (!tile.loads_transposed_x() || problem_.grouped)) {
-      params.x_route = Route::by_hand;
-    }
-    if (params.x_route == Route::by_hand) return;
-    const auto map = [&](int box_lines) {
-      return make_tensor_map(x, params.x_route, terms, params.m, params.k, box_lines);
-    };
-    const bool k_major = params.x_route == Route::k_major;
-    params.x_box_rows = std::min(tile.token_step, params.m);
-    params.maps[kX] = map(k_major ? params.x_box_rows : kSlabRows);
-    const bool has_last_box = k_major && !problem_.grouped && params.m > tile.token_step;
-    params.last_x_box_rows =
-        has_last_box ? ((params.m - 1) % plan.share(params.m) + 1) % tile.token_step : 0;
-    if (params.last_x_box_rows > 0) params.maps[kLastX] = map(params.last_x_box_rows);
-  }
-
-  void map_weights(GemmParams& params, const TileLayout& tile) const {
-    if (params.w_route == Route::mn_major && !tile.loads_transposed_w()) {
-      params.w_route = Route::by_hand;
-    }
-    if (params.w_route == Route::by_hand) return;
-    for (int i = 0; i < matrix_count(problem_); ++i) {
-      params.maps[kW + i] = make_tensor_map(params.inputs[kW + i], params.w_route, params.groups,
-                                            params.n, params.k, std::min(tile.features, kSlabRows));
-    }
-  }
-
   const GemmProblem& problem_;
   const Launcher& launcher_;
   std::optional<TierRange> tiers_;
@@ -393,32 +209,6 @@ class Product {
 };
 
 }  // namespace
-
-core::MutableArray packed_16_bit_layout(const Matrix& w, const void* storage) {
-  const std::int64_t row = core::round_up(w.cols, kChunkBytes / 2);
-  return {const_cast<void*>(storage), w.dtype, w.rows * row, row, 1};
-}
-
-std::size_t packed_bytes(const Matrix& w) {
-  return w.dtype == DType::mxfp4 ? PatchGrid(w.rows, w.cols).offset(w.groups, 0, 0)
-                                 : w.groups * packed_16_bit_layout(w, nullptr).group_stride * 2;
-}
-
-std::vector<Config> product_configs(const GemmProblem& problem) {
-  std::vector<Config> all = configs(format_of(problem.w), family_of(problem));
-  if (lists_8_bit_configs(problem)) {
-    for (const Config& config : configs(eight_bit_format(problem), family_of(problem))) {
-      if (std::ranges::find(all, config) == all.end()) all.push_back(config);
-    }
-  }
-  return all;
-}
-
-bool product_offers(const GemmProblem& problem, const Config& wanted) {
-  const Family family = family_of(problem);
-  return offers(format_of(problem.w), family, wanted) ||
-         (lists_8_bit_configs(problem) && offers(eight_bit_format(problem), family, wanted));
-}
 
 std::size_t product_workspace(const GemmProblem& problem) {
   return Scratch(problem, tiers_of(problem).has_value(), {}).bytes;

@@ -45,6 +45,16 @@ TEST_P(Gemm, EveryConfigWithMoreTilesThanProcessors) {
   }
 }
 
+TEST_P(Gemm, EveryConfigWithFewTilesAndALongK) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU cuts K among a cluster's blocks";
+  for (const std::int64_t m : {7, 59, 150}) {
+    for (const auto& [w, out] : {std::pair{bf16, bf16}, {bf16, f32}, {mxfp4, bf16}}) {
+      GemmCase test(device(), {.m = m, .n = 168, .k = 4128, .w = {w}, .out = out, .bias = f32});
+      EXPECT_TRUE(test.passes_with_every_config());
+    }
+  }
+}
+
 TEST_P(Gemm, EveryConfigAtFastPrecision) {
   for (const DType x : {bf16, mxfp4}) {
     GemmCase test(

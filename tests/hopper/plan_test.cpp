@@ -6,6 +6,8 @@
 #include <cmath>
 #include <random>
 
+#include "hopper/gemm/candidates.h"
+
 namespace nybl::hopper {
 namespace {
 
@@ -37,8 +39,10 @@ TEST(Plan, FollowsEveryConfig) {
         EXPECT_EQ(chosen.tile.features, config.tile_n);
         EXPECT_EQ(chosen.tile.chunks * chunk_elements(format), config.tile_k);
         EXPECT_EQ(chosen.cluster, config.cluster);
-        EXPECT_EQ(chosen.split.pieces, config.split_k.value_or(1));
-        EXPECT_TRUE(!config.split_k || chosen.split.tail_pieces == 1);
+        if (!config.split_k) continue;
+        EXPECT_EQ(chosen.split.pieces, config.split_k);
+        EXPECT_EQ(chosen.split.step, kSplitChunks);
+        EXPECT_EQ(chosen.split.tail_pieces, 1);
       }
     }
   }

@@ -51,7 +51,9 @@ TEST(PieceSchedule, SumsEveryChunkOfEveryTileOnceAndInOrder) {
     const int chunks = up_to(trial % 3 == 0 ? 6 : 300);
     const int stage_chunks = 1 << up_to(2);
     const SplitPolicy policy = trial % 4 == 0 ? SplitPolicy{.pieces = 1 << up_to(3)}
-                                              : SplitPolicy{1, 1 + up_to(15), up_to(200), up_to(4)};
+                                              : SplitPolicy{.tail_pieces = 1 + up_to(15),
+                                                            .tail_tiles = up_to(200),
+                                                            .tail_cost = up_to(4)};
     SCOPED_TRACE(trial);
     const auto dealt = deal(tiles, chunks, stage_chunks, policy, workers);
     ASSERT_EQ(dealt.size(), tiles);
@@ -73,6 +75,31 @@ TEST(PieceSchedule, SumsEveryChunkOfEveryTileOnceAndInOrder) {
     }
   }
   EXPECT_GT(split_tiles, 10000);
+}
+
+TEST(PieceSchedule, AClusterHasOneTileAndNoOwner) {
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 1000; ++trial) {
+    const int size = 2 + static_cast<int>(random() % 7);
+    const std::uint32_t tiles = 1 + random() % 66;
+    const int chunks = 1 + static_cast<int>(random() % 100);
+    const auto step = static_cast<std::int8_t>(1 << random() % 3);
+    const auto dealt = deal(tiles, chunks, step, {size, step, true}, tiles * size);
+    ASSERT_EQ(dealt.size(), tiles);
+    for (const auto& [tile, pieces] : dealt) {
+      ASSERT_EQ(pieces.size(), size);
+      int next_chunk = 0;
+      for (int i = 0; i < size; ++i) {
+        const Piece& piece = pieces[i].piece;
+        ASSERT_EQ(pieces[i].worker, tile * size + i);
+        ASSERT_EQ(piece.helpers, 0);
+        ASSERT_EQ(piece.first_chunk, next_chunk);
+        ASSERT_TRUE(piece.chunks == 0 || piece.first_chunk % step == 0);
+        next_chunk += piece.chunks;
+      }
+      ASSERT_EQ(next_chunk, chunks);
+    }
+  }
 }
 
 TEST(PieceSchedule, EvenSplitsDoNotDependOnTheStage) {

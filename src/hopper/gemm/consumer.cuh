@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "hopper/gemm/cluster_sums.cuh"
 #include "hopper/gemm/partial_sums.cuh"
 #include "hopper/gemm/ring.cuh"
 #include "hopper/gemm/store.cuh"
@@ -77,7 +78,11 @@ class Consumer {
     if (Scheduler::kCanSplit && work.helpers == kHelper) {
       partial_sums.send(sums, work);
     } else {
-      if (Scheduler::kCanSplit && work.helpers > 0) partial_sums.collect(sums, work);
+      if (Scheduler::kCanSplit && work.helpers > 0) {
+        partial_sums.collect(sums, work);
+      } else if (splits_in_cluster<Tile>(params_)) {
+        ClusterSums<Tile>(params_, seat_.afresh()).exchange(sums, work, ring_.first_x());
+      }
       std::byte* staging = Tile::kStoresThroughRing ? ring_.w(held_)[0][0] : shared_.staging[0];
       if constexpr (Tile::kTrade != Trade::none) trade_halves<Tile>(sums, staging, seat_.afresh());
       if (Tile::kConsumers > 1) staging += seat_.warpgroup * Tile::kStagingBytes;
@@ -126,6 +131,9 @@ class Consumer {
 
   __device__ __forceinline__ Store prepare_store(const Work& work) const {
     Region region = work.region;
+    if (splits_in_cluster<Tile>(params_)) {
+      region = ClusterSums<Tile>(params_, seat_).share_of(region);
+    }
     if constexpr (Tile::kTrade == Trade::between_consumers) {
       region.token += seat_.warpgroup * Stored::kTokens;
       region.tokens = min(region.tokens - seat_.warpgroup * Stored::kTokens, Stored::kTokens);

@@ -101,7 +101,13 @@ double Estimate::start_cycles() const {
   return cluster + (work_.groups > 1 ? kLateExpertLayer : kLateStart);
 }
 
+bool Estimate::fits_clusters(int pieces) const {
+  return tile_.splits_in_clusters && cluster_ == Cluster{} && work_.groups == 1 &&
+         !work_.is_ragged && std::lround(tiles_) * pieces <= work_.sm_count * blocks_per_sm_;
+}
+
 int Estimate::busy_blocks(const SplitPolicy& split) const {
+  if (split.in_cluster) return static_cast<int>(std::lround(tiles_)) * split.pieces;
   const int all = work_.sm_count * blocks_per_sm_;
   if (work_.groups > 1 || work_.family == Family::list || tiles_ >= workers_) return all;
   const auto tiles = static_cast<int>(std::lround(tiles_));
@@ -199,6 +205,7 @@ Estimate::Wave Estimate::wave(std::uint32_t tiles, const SplitPolicy& split) con
   const double chunk = chunk_cycles(tiles * pieces, staggered ? kStaggeredL2Rate : kL2Rate);
   Wave result{first.chunks * chunk + sum_bytes() / kStoreRate};
   if (first.helpers > 0) result.after = handover_cycles(first.helpers);
+  if (split.in_cluster) result.after = 3000 + sum_bytes() / 20;
   double dram_bytes = weight_bytes_ * tiles / tiles_;
   if (staggered) {
     result.loops += kSecondPiece;

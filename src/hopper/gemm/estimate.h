@@ -6,12 +6,18 @@
 namespace nybl::hopper {
 
 inline constexpr int kMaxTailPieces = 16;
+inline constexpr int kMaxClusterPieces = 8;
 
 class Estimate {
  public:
   Estimate(const Workload& work, const TileLayout& tile, Cluster cluster, int blocks_per_sm);
 
+  const TileLayout& tile() const { return tile_; }
+
   double cycles(const SplitPolicy& split) const;
+
+  /// Whether every tile can have a cluster of this many blocks, all at once.
+  bool fits_clusters(int pieces) const;
 
   /// No more than these can have work.
   int busy_blocks(const SplitPolicy& split) const;

@@ -42,8 +42,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
     if constexpr (kMovesRegisters) ptx::grow_registers<kConsumerRegisters>();
     Consumer<Tile, Operands, Scheduler, Epilogue>(params, shared, seat).run();
   }
-  // A block's barriers must outlive the other blocks' last arrivals.
-  if (cluster_size() > 1) ptx::sync_cluster();
+  // A block's shared memory must outlive the other blocks' use of it.
+  if (cluster_size() > 1 || splits_in_cluster<Tile>(params)) ptx::sync_cluster();
 }
 
 }  // namespace nybl::hopper

@@ -86,6 +86,7 @@ struct GemmParams {
   int log_cluster_m = 0;
   int log_cluster_n = 0;
   SplitPolicy split{};
+  int finished_tokens = 0;  ///< What each block stores of a tile that is split in a cluster.
   SplitScratch scratch{};
   TierGate gate{};
 

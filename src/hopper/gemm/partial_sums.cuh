@@ -83,7 +83,7 @@ class PartialSums {
 
   __device__ float4* slot_of(int block) const {
     return reinterpret_cast<float4*>(params_.scratch.sums) + block * kVectors * kThreads +
-           seat_.warpgroup * kWarpgroupThreads + seat_.thread();
+           seat_.consumer_thread();
   }
 
   template <class Visit>

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "hopper/gemm/schedule.h"
 #include "hopper/gemm/tiles.h"
@@ -49,11 +48,6 @@ struct Plan {
     return static_cast<int>(grid.share(tile.width_step));
   }
 };
-
-/// An empty `split_k` stands for cutting only the last wave's tiles, where that pays.
-const std::vector<Config>& configs(Format format, Family family);
-
-bool offers(Format format, Family family, const Config& wanted);
 
 /// The fastest plan by the cost model, among those that agree with `wanted`. There must be one.
 Plan plan(const Workload& workload);

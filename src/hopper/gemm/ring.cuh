@@ -32,6 +32,7 @@ class Ring {
         x_bytes_(Tile::kFitsStages ? params.stage_tokens * kChunkBytes
                                    : sizeof(typename Tile::StageX)) {}
 
+  __device__ std::byte* first_x() const { return reinterpret_cast<std::byte*>(&shared_ + 1); }
   __device__ int stage() const { return stage_; }
   __device__ unsigned x_bytes() const { return x_bytes_; }
   __device__ Work& work() const { return shared_.works[stage_]; }
@@ -63,8 +64,6 @@ class Ring {
   }
 
  private:
-  __device__ std::byte* first_x() const { return reinterpret_cast<std::byte*>(&shared_ + 1); }
-
   Memory& shared_;
   int stages_;
   int x_bytes_;

@@ -8,12 +8,16 @@
 
 namespace nybl::hopper {
 
-/// Even splits of K fall on multiples of this many chunks, so that they do not depend on the tile.
+/// A Config's splits of K fall on multiples of this many chunks, so that no tile changes them.
 inline constexpr int kSplitChunks = 4;
 
 struct SplitPolicy {
-  /// Above 1, every tile is cut into this many pieces, and the fields below are unused.
+  /// Above 1, every tile is cut into this many pieces,
   int pieces = 1;
+  /// at multiples of this many chunks, a power of two,
+  std::int8_t step = kSplitChunks;
+  /// and perhaps each tile has a cluster to itself, in which no piece waits as an owner.
+  bool in_cluster = false;
   /// Otherwise only the tiles of the last, incomplete wave are cut, into at most this many,
   int tail_pieces = 1;
   /// and only if they are fewer than this,
@@ -43,7 +47,7 @@ class PieceSchedule {
                                  std::uint32_t workers)
       : chunks_(chunks), stage_chunks_(stage_chunks), worker_(worker) {
     if (policy.pieces > 1) {
-      cut_every_tile(tiles, policy.pieces, workers);
+      cut_every_tile(tiles, policy, workers);
     } else {
       cut_last_wave(tiles, policy, workers);
     }
@@ -80,12 +84,15 @@ class PieceSchedule {
     return a < b ? a : b;
   }
 
-  NYBL_HOST_DEVICE void cut_every_tile(std::uint32_t tiles, int pieces, std::uint32_t workers) {
+  NYBL_HOST_DEVICE void cut_every_tile(std::uint32_t tiles, const SplitPolicy& policy,
+                                       std::uint32_t workers) {
+    const int pieces = policy.pieces;
     const std::uint32_t team = worker_ / pieces;
     const int index = static_cast<int>(worker_ - team * pieces);
-    const int length = core::round_up(core::ceil_div(chunks_, pieces), kSplitChunks);
+    const int length = (core::ceil_div(chunks_, pieces) + policy.step - 1) & -policy.step;
     const int first = smaller(index * length, chunks_);
-    regular_ = {team, first, smaller(length, chunks_ - first), index == 0 ? pieces - 1 : kHelper};
+    const int helpers = policy.in_cluster ? 0 : index == 0 ? pieces - 1 : kHelper;
+    regular_ = {team, first, smaller(length, chunks_ - first), helpers};
     regular_stride_ = workers / pieces;
     regular_end_ = team < regular_stride_ ? tiles : 0;
   }

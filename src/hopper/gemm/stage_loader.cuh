@@ -22,8 +22,7 @@ struct LoadJob {
 
   template <class Tile>
   __device__ int own_slabs() const {
-    const int slabs = (work.region.features + kSlabRows - 1) / kSlabRows * Tile::kMatrices;
-    return work.region.tokens == 0 && place.log_m == 0 ? own(slabs) : own(slabs);
+    return own((work.region.features + kSlabRows - 1) / kSlabRows * Tile::kMatrices);
   }
 
   __device__ std::uint64_t weight_policy() const {

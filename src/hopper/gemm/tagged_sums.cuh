@@ -55,7 +55,7 @@ class TaggedSums {
 
   __device__ Tagged* slot_of(int block) const {
     return reinterpret_cast<Tagged*>(params_.scratch.sums) +
-           (block * kPairs * kThreads + seat_.warpgroup * kWarpgroupThreads + seat_.thread());
+           (block * kPairs * kThreads + seat_.consumer_thread());
   }
 
   /// The first half of the pairs is for the first half of the tokens.

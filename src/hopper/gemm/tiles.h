@@ -100,10 +100,11 @@ struct TileLayout {
   Trade trade;
   /// Whether the epilogue borrows the tile's last stage, which leaves room for a longer ring.
   bool stores_through_ring;
-  bool fits_stages;   ///< Whether its stages shrink to the tokens that tiles really get.
-  bool tags_sums;     ///< Whether the pieces of a split meet as in tagged_sums.cuh.
-  bool has_clusters;  ///< Narrow tiles wait on DRAM, where sharing loads gains nothing.
-  bool evens_waves;   ///< Whether groups run in the order of their tiles' widths.
+  bool fits_stages;         ///< Whether its stages shrink to the tokens that tiles really get.
+  bool tags_sums;           ///< Whether the pieces of a split meet as in tagged_sums.cuh.
+  bool has_clusters;        ///< Narrow tiles wait on DRAM, where sharing loads gains nothing.
+  bool splits_in_clusters;  ///< Whether its pieces can also meet as in cluster_sums.cuh.
+  bool evens_waves;         ///< Whether groups run in the order of their tiles' widths.
 
   /// An MN-major box is 64 rows wide. Other tiles copy such an operand by hand.
   constexpr bool loads_transposed_x() const { return tokens % kSlabRows == 0; }
@@ -154,6 +155,7 @@ constexpr TileLayout tile_layout(Format format, Family family, int index) {
                     kMaxStages);
   };
   const int sums = tile.slabs * shape.tokens / 2;
+  tile.splits_in_clusters = tile.has_clusters && family != Family::list && sums < kMaxSums;
   const int most_sums_to_share = tile.consumers == 1 && format != Format::mxfp4 ? 64 : 32;
   const int fewest_stages = shape.chunks == 1 || format == Format::mxfp4 ? 4 : 3;
   tile.blocks_per_sm = sums <= most_sums_to_share && stages_with(2) >= fewest_stages ? 2 : 1;

@@ -43,6 +43,7 @@ struct Tile {
   static constexpr bool kStoresThroughRing = kLayout.stores_through_ring;
   static constexpr bool kFitsStages = kLayout.fits_stages;
   static constexpr bool kHasClusters = kLayout.has_clusters;
+  static constexpr bool kSplitsInClusters = kLayout.splits_in_clusters;
   static constexpr bool kEvensWaves = kLayout.evens_waves;
 
   /// A consumer thread's accumulators. See `ptx::Mma` for where each lies: rows are features.
@@ -136,6 +137,7 @@ struct Seat {
   }
 
   __device__ int thread() const { return warp * 32 + lane; }
+  __device__ int consumer_thread() const { return warpgroup * kWarpgroupThreads + thread(); }
   /// The first of this thread's two rows in a slab. The other is 8 further.
   __device__ int row() const { return warp * 16 + lane / 4; }
 };
@@ -145,6 +147,12 @@ __device__ __forceinline__ ClusterPlace cluster_place(const GemmParams& params) 
   if (!Tile::kHasClusters) return {};
   const int size = 1 << (params.log_cluster_m + params.log_cluster_n);
   return {params.log_cluster_m, params.log_cluster_n, static_cast<int>(blockIdx.x) & (size - 1)};
+}
+
+/// Whether a cluster's blocks have the pieces of one tile. Each then counts as a worker of its own.
+template <class Tile>
+__device__ __forceinline__ bool splits_in_cluster(const GemmParams& params) {
+  return Tile::kSplitsInClusters && params.split.in_cluster;
 }
 
 __device__ __forceinline__ std::uint32_t worker_count(const GemmParams& params) {

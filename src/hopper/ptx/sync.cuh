@@ -121,10 +121,19 @@ __device__ __forceinline__ void sync_consumers() {
   asm volatile("bar.sync 4, %0;" ::"n"(kThreads) : "memory");
 }
 
-/// Orders no memory but the initialisation of barriers.
+/// Orders no memory but the initialisation of barriers. Threads that have ended count as arrived.
 __device__ __forceinline__ void sync_cluster() {
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+/// The same, but afterwards each block can read what the others wrote to their shared memory. The
+/// barrier's own ordering would cover global memory too, at the cost of a trip to L2.
+__device__ __forceinline__ void share_with_cluster() {
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster;"
+      "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+          : "memory");
 }
 
 /// Every kernel is launched early, and must call this before it reads what another may have

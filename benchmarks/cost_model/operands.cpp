@@ -1,0 +1,163 @@
+#include "operands.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "hopper/packed_layout.h"
+#include "hopper/runtime.h"
+
+namespace nybl::cost_model {
+namespace {
+
+using hopper::check;
+
+constexpr Device kGpu{DeviceType::cuda, 0};
+constexpr std::size_t kBufferBytes = std::size_t{10} << 30;
+constexpr std::size_t kColdBytes = 256 << 20, kMostRounds = 8;
+constexpr std::size_t kActivationsAt = kBufferBytes - (std::size_t{1} << 30);
+
+std::byte* allocate() {
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, kBufferBytes), "allocate");
+  return static_cast<std::byte*>(memory);
+}
+
+template <class T>
+void upload(std::byte* target, const std::vector<T>& values) {
+  check(cudaMemcpy(target, values.data(), values.size() * sizeof(T), cudaMemcpyDefault), "copy");
+}
+
+template <class T>
+std::byte* filled_with(const std::vector<T>& pattern) {
+  std::byte* buffer = allocate();
+  upload(buffer, pattern);
+  for (std::size_t done = pattern.size() * sizeof(T); done < kBufferBytes; done *= 2) {
+    check(cudaMemcpy(buffer + done, buffer, std::min(done, kBufferBytes - done), cudaMemcpyDefault),
+          "copy");
+  }
+  return buffer;
+}
+
+std::vector<std::uint16_t> random_bf16(std::mt19937& random) {
+  std::normal_distribution<float> normal(0, 0.1F);
+  std::vector<std::uint16_t> values(4'000'037);
+  for (auto& value : values) value = std::bit_cast<std::uint32_t>(normal(random)) >> 16;
+  return values;
+}
+
+/// Any run of whole patches is a packed matrix.
+std::vector<std::uint8_t> random_patches(std::mt19937& random) {
+  std::vector<std::uint8_t> bytes(std::size_t{1009} * hopper::kPatchBytes);
+  for (std::size_t i = 0; i < bytes.size(); ++i) {
+    bytes[i] = i % hopper::kPatchBytes < hopper::kPatchCodeBytes ? random() : 118 + random() % 4;
+  }
+  return bytes;
+}
+
+}  // namespace
+
+std::istream& operator>>(std::istream& in, Shape& s) {
+  return in >> s.operation >> s.weights >> s.tokens >> s.n >> s.k >> s.experts >> s.top_k;
+}
+
+Operands::Operands(cudaStream_t stream)
+    : stream_(stream),
+      bf16_(filled_with(random_bf16(random_))),
+      mxfp4_(filled_with(random_patches(random_))),
+      out_(allocate()),
+      workspace_(allocate()),
+      routing_(allocate()) {}
+
+void Operands::prepare(const Shape& shape) {
+  shape_ = shape;
+  const std::int64_t matrices =
+      (shape.is_layer() ? 3 : 1) * std::max<std::int64_t>(shape.experts, 1);
+  const auto weight_bytes = static_cast<std::size_t>(2 * matrices * shape.n * shape.k);
+  const auto row_bytes = static_cast<std::size_t>(2 * std::max(shape.n, shape.k));
+  if (weight_bytes + kMostRounds * kColdBytes > kActivationsAt ||
+      shape.out_rows() * row_bytes > kBufferBytes - kActivationsAt) {
+    throw Error("the shape is too large");
+  }
+  if (shape.experts > 0) draw_routing();
+}
+
+/// As uneven as the benchmark's.
+void Operands::draw_routing() {
+  std::normal_distribution<float> normal;
+  std::vector<float> favour(shape_.experts), logits(shape_.experts);
+  std::ranges::generate(favour, [&] { return normal(random_) / 2; });
+  std::vector<std::int32_t> order(shape_.experts), ids, ends(shape_.experts);
+  std::iota(order.begin(), order.end(), 0);
+  for (std::int64_t token = 0; token < shape_.tokens; ++token) {
+    std::ranges::transform(favour, logits.begin(), [&](float f) { return f + normal(random_); });
+    const auto chosen = order.begin() + shape_.top_k;
+    std::partial_sort(order.begin(), chosen, order.end(),
+                      [&](int a, int b) { return logits[a] > logits[b]; });
+    ids.insert(ids.end(), order.begin(), chosen);
+  }
+  for (const int id : ids) ++ends[id];
+  std::partial_sum(ends.begin(), ends.end(), ends.begin());
+  check(cudaStreamSynchronize(stream_), "wait");
+  upload(routing_, shape_.is_layer() ? ids : ends);
+}
+
+Packed Operands::next_weights(std::int64_t rows, std::int64_t cols) {
+  const bool is_mxfp4 = shape_.weights == "mxfp4";
+  Packed w{(is_mxfp4 ? mxfp4_ : bf16_) + next_weight_,
+           is_mxfp4 ? DType::mxfp4 : DType::bf16,
+           kGpu,
+           2,
+           {rows, cols}};
+  if (shape_.experts > 0) w.rank = 3, w.shape = {shape_.experts, rows, cols};
+  const std::int64_t patches = hopper::PatchGrid(rows, cols).offset(1, 0, 0) / hopper::kPatchBytes;
+  next_weight_ += std::max<std::int64_t>(shape_.experts, 1) * patches *
+                  (is_mxfp4 ? hopper::kPatchBytes : 2 * hopper::kPatchSide * hopper::kPatchSide);
+  return w;
+}
+
+void Operands::call() {
+  const auto& [operation, weights, tokens, n, k, experts, top_k] = shape_;
+  const Tensor x{bf16_ + kActivationsAt, DType::bf16, kGpu, {shape_.out_rows(), k}};
+  const MutableTensor out{out_, DType::bf16, kGpu, {shape_.out_rows(), shape_.out_cols()}};
+  const Context context{stream_, {workspace_, kBufferBytes}};
+  if (operation == "gemm") {
+    gemm({x, next_weights(n, k), out}, context);
+  } else if (operation == "grouped_gemm") {
+    grouped_gemm({x, next_weights(n, k), {routing_, DType::i32, kGpu, {experts}}, out}, context);
+  } else if (!shape_.is_layer()) {
+    throw Error("there is no operation " + operation);
+  } else if (const FeedForward ffn{next_weights(n, k), next_weights(n, k), next_weights(k, n)};
+             operation == "swiglu") {
+    swiglu({x, ffn, out}, context);
+  } else {
+    const Tensor ids{routing_, DType::i32, kGpu, {tokens, top_k}};
+    moe({x, ffn, ids, {x.data, DType::bf16, kGpu, {tokens, top_k}}, out}, context);
+  }
+  // Only a few experts may be read, so a round goes further than their size says.
+  const std::size_t unread =
+      std::max<std::int64_t>(experts / std::max<std::int64_t>(tokens * top_k, 1), 1);
+  if (next_weight_ >= std::min(unread, kMostRounds) * kColdBytes) next_weight_ = 0;
+}
+
+std::vector<float> Operands::sample_of_result() {
+  constexpr std::size_t kEdgeBytes = 16;
+  const std::size_t rows = shape_.out_rows(), row_bytes = 2 * shape_.out_cols();
+  check(cudaMemsetAsync(out_, 0xFF, rows * row_bytes, stream_), "poison the result");
+  next_weight_ = 0;
+  call();
+  std::vector<std::uint16_t> bits(rows * kEdgeBytes);
+  for (const std::size_t edge : {0, 1}) {
+    check(cudaMemcpy2DAsync(&bits[edge * bits.size() / 2], kEdgeBytes,
+                            out_ + edge * (row_bytes - kEdgeBytes), row_bytes, kEdgeBytes, rows,
+                            cudaMemcpyDefault, stream_),
+          "copy");
+  }
+  check(cudaStreamSynchronize(stream_), "run a plan");
+  std::vector<float> values(bits.size());
+  std::ranges::transform(bits, values.begin(),
+                         [](std::uint32_t high) { return std::bit_cast<float>(high << 16); });
+  return values;
+}
+
+}  // namespace nybl::cost_model

@@ -1,0 +1,180 @@
+// Reads shapes, times each one's likely plans on a GPU, and writes a CSV row for every plan.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+#include <map>
+#include <memory>
+#include <optional>
+#include <tuple>
+
+#include "hopper/gemm/candidates.h"
+#include "hopper/runtime.h"
+#include "operands.h"
+
+namespace nybl::cost_model {
+namespace {
+
+using hopper::check;
+using hopper::Family;
+using hopper::Plan;
+using hopper::Workload;
+
+/// A plan for one of a call's products. The other product, if any, keeps its default.
+struct Trial {
+  Workload work;
+  Plan plan;
+  bool is_automatic;  ///< Whether it is a candidate without a Config.
+};
+
+const Trial* forced = nullptr;
+std::map<Family, Workload> planned;
+
+/// Those that the present model does not rule out.
+std::vector<Trial> likely_trials(const Workload& work) {
+  static const double slack = getenv("SLACK") ? atof(getenv("SLACK")) : 1;
+  const double kAutomaticSlack = 1.45 * slack, kConfigSlack = 1.2 * slack;
+  std::vector<Trial> trials;
+  const double best = std::ranges::min(candidates(work), {}, &Plan::cycles).cycles;
+  const auto identity = [](const Plan& p) {
+    return std::tuple(p.tile_index, p.cluster.m, p.cluster.n, p.blocks_per_sm, p.blocks, p.cycles);
+  };
+  const auto add = [&](const Config& config, double slack) {
+    Workload asked = work;
+    asked.wanted = config;
+    for (const Plan& plan : candidates(asked)) {
+      const auto same = [&](const Trial& t) { return identity(t.plan) == identity(plan); };
+      if (plan.cycles > slack * best || std::ranges::any_of(trials, same)) continue;
+      trials.push_back({work, plan, config == Config{}});
+    }
+  };
+  add({}, kAutomaticSlack);
+  for (const Config& config : configs(work.format, work.family)) add(config, kConfigSlack);
+  return trials;
+}
+
+void expect_alike(const std::vector<float>& got, const std::vector<float>& expected) {
+  double error = 0, size = 0;
+  for (std::size_t i = 0; i < got.size(); ++i) {
+    error += std::pow(got[i] - expected[i], 2);
+    size += std::pow(expected[i], 2);
+  }
+  if (!(error <= 1e-4 * size)) throw Error("a plan's result differs from the default's");
+}
+
+using Graph = std::shared_ptr<CUgraphExec_st>;
+
+Graph capture(Operands& operands, int calls, cudaStream_t stream) {
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capture");
+  for (int i = 0; i < calls; ++i) operands.call();
+  cudaGraph_t graph = nullptr;
+  check(cudaStreamEndCapture(stream, &graph), "capture");
+  cudaGraphExec_t ready = nullptr;
+  check(cudaGraphInstantiate(&ready, graph), "instantiate a graph");
+  check(cudaGraphDestroy(graph), "destroy a graph");
+  check(cudaGraphUpload(ready, stream), "upload a graph");
+  return {ready, cudaGraphExecDestroy};
+}
+
+/// The graphs take turns, since the card's speed drifts.
+std::vector<double> median_microseconds(const std::vector<Graph>& graphs, cudaStream_t stream) {
+  static const std::size_t kRounds = getenv("ROUNDS") ? atoi(getenv("ROUNDS")) : 3;
+  static std::vector<cudaEvent_t> marks;
+  const std::size_t turns = kRounds * graphs.size();
+  while (marks.size() <= turns) check(cudaEventCreate(&marks.emplace_back()), "create an event");
+  check(cudaGraphLaunch(graphs.back().get(), stream), "replay a graph");
+  for (std::size_t turn = 0; turn <= turns; ++turn) {
+    check(cudaEventRecord(marks[turn], stream), "record an event");
+    if (turn < turns) check(cudaGraphLaunch(graphs[turn % graphs.size()].get(), stream), "replay");
+  }
+  check(cudaStreamSynchronize(stream), "run a plan");
+  std::vector<double> medians;
+  for (std::size_t index = 0; index < graphs.size(); ++index) {
+    std::vector<float> milliseconds(kRounds);
+    for (std::size_t round = 0; round < kRounds; ++round) {
+      const std::size_t turn = round * graphs.size() + index;
+      check(cudaEventElapsedTime(&milliseconds[round], marks[turn], marks[turn + 1]), "read time");
+    }
+    std::ranges::sort(milliseconds);
+    medians.push_back(1e3 * milliseconds[kRounds / 2]);
+  }
+  return medians;
+}
+
+constexpr const char* kHeader =
+    "shape,format,family,tokens,features,chunks,groups,sm_count,is_ragged,gated_bytes,tile,"
+    "cluster_m,cluster_n,blocks_per_sm,pieces,step,in_cluster,tail_pieces,tail_tiles,tail_cost,"
+    "is_automatic,calls,us";
+
+void print_row(int shape, const Trial& trial, int calls, double microseconds) {
+  const Workload& w = trial.work;
+  const Plan& p = trial.plan;
+  const hopper::SplitPolicy& s = p.split;
+  fmt::print("{},{},{},{},{},{},{},{},{:d},{},", shape, static_cast<int>(w.format),
+             static_cast<int>(w.family), w.tokens, w.features, w.chunks, w.groups, w.sm_count,
+             w.is_ragged, w.gated_bytes);
+  fmt::print("{},{},{},{},{},{},{:d},{},{},{},{:d},{},{:.3f}\n", p.tile_index, p.cluster.m,
+             p.cluster.n, p.blocks_per_sm, s.pieces, s.step, s.in_cluster, s.tail_pieces,
+             s.tail_tiles, s.tail_cost, trial.is_automatic, calls, microseconds);
+}
+
+void sweep(int index, Operands& operands, cudaStream_t stream) {
+  constexpr double kGraphCycles = 6e5;
+  forced = nullptr;
+  planned.clear();
+  const std::vector<float> expected = operands.sample_of_result();
+  std::vector<Trial> trials;
+  double cycles = 0;
+  for (const auto& [family, work] : std::map(planned)) {
+    std::ranges::copy(likely_trials(work), std::back_inserter(trials));
+    cycles += plan(work).cycles;
+  }
+  const int calls = std::clamp(static_cast<int>(kGraphCycles / cycles), 2, 16);
+  std::vector<Graph> graphs;
+  for (const Trial& trial : trials) {
+    forced = &trial;
+    expect_alike(operands.sample_of_result(), expected);
+    graphs.push_back(capture(operands, calls, stream));
+  }
+  const std::vector<double> times = median_microseconds(graphs, stream);
+  for (std::size_t i = 0; i < trials.size(); ++i)
+    print_row(index, trials[i], calls, times[i] / calls);
+  std::fflush(stdout);
+}
+
+}  // namespace
+}  // namespace nybl::cost_model
+
+/// Linked in place of the library's own.
+nybl::hopper::Plan nybl::hopper::plan(const Workload& workload) {
+  using namespace nybl::cost_model;
+  planned.try_emplace(workload.family, workload);
+  if (forced != nullptr && forced->work.family == workload.family) return forced->plan;
+  static std::map<Family, std::pair<Workload, Plan>> last;
+  auto& [known, answer] = last[workload.family];
+  if (known != workload) {
+    known = workload;
+    answer = std::ranges::min(candidates(workload), {}, &Plan::cycles);
+  }
+  return answer;
+}
+
+int main() {
+  using namespace nybl::cost_model;
+  int index = 0;
+  try {
+    cudaStream_t stream = nullptr;
+    check(cudaStreamCreate(&stream), "create a stream");
+    Operands operands(stream);
+    fmt::print("{}\n", kHeader);
+    for (Shape shape; std::cin >> shape; ++index) {
+      operands.prepare(shape);
+      sweep(index, operands, stream);
+    }
+    if (!std::cin.eof()) throw nybl::Error("expected: operation weights tokens n k experts top_k");
+  } catch (const std::exception& error) {
+    std::cerr << "line " << index + 1 << ": " << error.what() << '\n';
+    return 1;
+  }
+}

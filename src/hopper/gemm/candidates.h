@@ -1,0 +1,18 @@
+// Every way to run a product: a tile, a cluster and a cut of K.
+#pragma once
+
+#include <vector>
+
+#include "hopper/gemm/plan.h"
+
+namespace nybl::hopper {
+
+/// An empty `split_k` leaves the cut to the planner.
+const std::vector<Config>& configs(Format format, Family family);
+
+bool offers(Format format, Family family, const Config& wanted);
+
+/// The plans that agree with `work.wanted`, each with its predicted time.
+std::vector<Plan> candidates(const Workload& work);
+
+}  // namespace nybl::hopper
