@@ -9,7 +9,7 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/nybl)
 set(library_name $<TARGET_SONAME_FILE_NAME:nybl>)
 
 nanobind_add_module(nybl_binding NB_SUPPRESS_WARNINGS NB_DOMAIN nybl
-  binding/arguments.cpp binding/module.cpp binding/torch_runtime.cpp)
+  binding/arguments.cpp binding/dlpack.cpp binding/module.cpp binding/torch_runtime.cpp)
 target_link_libraries(nybl_binding PRIVATE nybl)
 set_target_properties(nybl_binding PROPERTIES
   OUTPUT_NAME _C

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <functional>
+#include <numeric>
 #include <string>
 #include <type_traits>
 
@@ -26,7 +28,43 @@ DType packed_dtype(Layout layout) {
   }
 }
 
+/// Whether a tensor is in row-major order with no gaps.
+bool is_dense(const Description& tensor) {
+  if (std::ranges::count(tensor.shape, 0) > 0) return true;
+  std::int64_t step = 1;
+  for (std::size_t dim = tensor.shape.size(); dim-- > 0; step *= tensor.shape[dim]) {
+    if (tensor.shape[dim] != 1 && tensor.strides[dim] != step) return false;
+  }
+  return true;
+}
+
+MutableTensor view_of(const Description& tensor) {
+  MutableTensor view;
+  view.data = tensor.data;
+  view.dtype = tensor.dtype;
+  view.device = tensor.device;
+  view.rank = static_cast<int>(tensor.shape.size());
+  std::ranges::copy(tensor.shape, view.shape.begin());
+  std::ranges::copy(tensor.strides, view.strides.begin());
+  return view;
+}
+
+MutableTensor view_of(nb::handle tensor, const ArgumentName& name) {
+  const Description found = describe(tensor, name);
+  if (found.shape.size() > kMaxRank) name.reject("at most 3 dimensions", tensor.attr("shape"));
+  return view_of(found);
+}
+
 }  // namespace
+
+std::optional<MutableTensor> rows_of(const Description& tensor) {
+  const std::vector<std::int64_t>& shape = tensor.shape;
+  if (shape.size() == 2) return view_of(tensor);
+  if (shape.empty() || !is_dense(tensor)) return std::nullopt;
+  const std::int64_t rows =
+      std::accumulate(shape.begin(), shape.end() - 1, std::int64_t{1}, std::multiplies());
+  return MutableTensor(tensor.data, tensor.dtype, tensor.device, {rows, shape.back()});
+}
 
 nb::handle Arguments::next() {
   if (position_ == values_.size()) {
@@ -66,7 +104,11 @@ MutableTensor Arguments::tensor(std::string_view name) {
   return view_of(next(), {operation_, name});
 }
 
-MutableTensor Arguments::rows(std::string_view name) { return rows_of(next(), {operation_, name}); }
+MutableTensor Arguments::rows(std::string_view name) {
+  const nb::handle value = next();
+  const std::optional<MutableTensor> rows = rows_of(describe(value, {operation_, name}));
+  return rows ? *rows : view_of(value, {operation_, name});
+}
 
 std::optional<Tensor> Arguments::optional_tensor(std::string_view name) {
   const nb::handle value = next();
@@ -89,7 +131,7 @@ Operand Arguments::operand(std::string_view name) {
   if (layout == Layout::strided) {
     return Tensor(view_of(values, {operation_, name}));
   }
-  const Tensor storage = memory_of(values, {operation_, name});
+  const Description storage = describe(values, {operation_, name});
   Packed packed{storage.data, packed_dtype(layout), storage.device};
   for (const nb::handle size : packed_shape) {
     packed.shape.at(packed.rank++) = nb::cast<std::int64_t>(size);

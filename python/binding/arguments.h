@@ -12,15 +12,18 @@
 
 namespace nybl::python {
 
+/// A matrix as it is, or a dense [..., K] as [M, K].
+std::optional<MutableTensor> rows_of(const Description& tensor);
+
 /// Reads a call's arguments from left to right, in the order of its schema in nybl/_dispatch.py.
 class Arguments {
  public:
-  Arguments(std::string_view operation, const nb::tuple& values)
-      : operation_(operation), values_(values) {}
+  Arguments(std::string_view operation, const nb::tuple& values, std::size_t first = 0)
+      : operation_(operation), values_(values), position_(first) {}
 
   MutableTensor tensor(std::string_view name);
   std::optional<Tensor> optional_tensor(std::string_view name);
-  /// See `rows_of`.
+  /// As `rows_of` where that works, and else as it is.
   MutableTensor rows(std::string_view name);
   Operand operand(std::string_view name);
   FeedForward feed_forward();
@@ -40,7 +43,7 @@ class Arguments {
 
   std::string_view operation_;
   const nb::tuple& values_;
-  std::size_t position_ = 0;
+  std::size_t position_;
 };
 
 }  // namespace nybl::python

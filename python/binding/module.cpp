@@ -114,22 +114,34 @@ void define_product(nb::module_& module) {
   });
 }
 
-/// The usual eager `gemm`, which decoding waits on. It takes x, w, bias and the options, and
-/// allocates the result here, where its description is known without asking torch.
-nb::object new_gemm(const nb::args& values) {
-  Arguments in("gemm", values);
-  const MutableTensor x = in.rows("x");
-  GemmArgs args{Tensor(x), in.operand("w"), x, in.optional_tensor("bias")};
-  const Options options = in.options();
-  const auto features = [](const auto& w) {
-    if constexpr (requires { w.codes; }) {
-      return w.codes.shape[0];
-    } else {
-      return w.shape[0];
-    }
+/// N, if `w` is a matrix.
+std::optional<std::int64_t> features_of(const Operand& w) {
+  const auto rows = [](const auto& matrix) {
+    return matrix.rank == 2 ? std::optional(matrix.shape[0]) : std::nullopt;
   };
-  nb::object result = new_rows_like(values[0], args.out, std::visit(features, args.w));
-  const Workspace workspace(x.device, workspace_size(args, options));
+  if (const auto* q = std::get_if<MXFP4>(&w)) return rows(q->codes);
+  return std::holds_alternative<Tensor>(w) ? rows(std::get<Tensor>(w)) : rows(std::get<Packed>(w));
+}
+
+/// The usual eager `gemm`, which decoding waits on. It takes x, w, bias and the options, and
+/// allocates the result. It returns None unless x is floats that it can take as rows.
+nb::object new_gemm(const nb::args& values) {
+  if (!is_tensor(values[0])) return nb::none();
+  Description tensor = describe(values[0], {"gemm", "x"});
+  const std::optional<MutableTensor> x = rows_of(tensor);
+  Arguments in("gemm", values, 1);
+  const Operand w = in.operand("w");
+  const std::optional<std::int64_t> features = features_of(w);
+  const bool is_float =
+      tensor.dtype == DType::bf16 || tensor.dtype == DType::f16 || tensor.dtype == DType::f32;
+  if (!x || !is_float || !features) return nb::none();
+
+  tensor.shape.back() = *features;
+  nb::object result = new_tensor_like(values[0], tensor);
+  const MutableTensor out(tensor.data, x->dtype, x->device, {x->shape[0], *features});
+  const GemmArgs args{Tensor(*x), w, out, in.optional_tensor("bias")};
+  const Options options = in.options();
+  const Workspace workspace(x->device, workspace_size(args, options));
   {
     const nb::gil_scoped_release unlocked;
     gemm(args, workspace.context(), options);

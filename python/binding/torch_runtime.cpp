@@ -1,5 +1,6 @@
 #include "torch_runtime.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <string>
@@ -13,13 +14,16 @@ namespace {
 
 // Plain handles that are never released: destructors would run after the interpreter has gone.
 struct Torch {
-  nb::handle tensor_type, empty, uint8, get_num_threads;
+  nb::handle tensor_type, parameter_type, empty, uint8, get_num_threads;
   std::array<std::pair<nb::handle, DType>, 7> dtypes;
   DeviceType gpu_type = DeviceType::cuda;
   // The functions under torch.cuda's, which cost a tenth as much. None in a CPU-only torch.
   nb::handle raw_stream, raw_alloc, raw_delete, exchange_device, restore_device;
+  // What compiled graphs allocate with, in half the time of `new_empty`. They may be None too.
+  nb::handle empty_on_cpu, empty_on_gpu;
+  Dlpack dlpack;
   // Interned attribute names.
-  nb::handle data_ptr, dtype, shape, stride, new_empty, is_contiguous, is_cuda, is_cpu, get_device;
+  nb::handle data_ptr, dtype, shape, stride, is_cuda, is_cpu, get_device;
 };
 
 Torch torch;
@@ -34,6 +38,51 @@ nb::object checked(PyObject* result) {
 nb::object call_method(nb::handle self, nb::handle method) {
   return checked(PyObject_CallMethodNoArgs(self.ptr(), method.ptr()));
 }
+
+void call_without_throwing(nb::handle function, nb::handle argument) {
+  if (!nb::steal(PyObject_CallOneArg(function.ptr(), argument.ptr())).is_valid()) {
+    PyErr_WriteUnraisable(function.ptr());
+  }
+}
+
+std::vector<std::int64_t> integers_of(nb::handle tuple) {
+  std::vector<std::int64_t> integers;
+  for (const nb::handle item : nb::borrow<nb::tuple>(tuple)) {
+    integers.push_back(nb::cast<std::int64_t>(item));
+  }
+  return integers;
+}
+
+nb::object tuple_of(const std::vector<std::int64_t>& integers) {
+  nb::object tuple = checked(PyTuple_New(std::ssize(integers)));
+  for (std::size_t i = 0; i < integers.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(integers[i]).release().ptr());
+  }
+  return tuple;
+}
+
+/// Other subclasses may override any method, so they get no shortcut.
+bool is_plain(nb::handle object) {
+  return object.type().is(torch.tensor_type) || object.type().is(torch.parameter_type);
+}
+
+/// torch's quick allocators serve the current device.
+class CurrentDevice {
+ public:
+  explicit CurrentDevice(Device device) {
+    if (device.type == DeviceType::cpu) return;
+    nb::object previous = torch.exchange_device(device.index);
+    if (nb::cast<int>(previous) != device.index) previous_ = std::move(previous);
+  }
+  CurrentDevice(const CurrentDevice&) = delete;
+  CurrentDevice& operator=(const CurrentDevice&) = delete;
+  ~CurrentDevice() {
+    if (previous_.is_valid()) call_without_throwing(torch.restore_device, previous_);
+  }
+
+ private:
+  nb::object previous_;
+};
 
 bool flag(nb::handle self, nb::handle name) { return nb::getattr(self, name).ptr() == Py_True; }
 
@@ -74,11 +123,16 @@ void import_torch() {
   const auto internal = [&](const char* name) {
     return nb::getattr(internals, name, nb::none()).release();
   };
+  const auto allocator = [&](const char* name) {
+    const nb::object guards = nb::getattr(internal("_dynamo"), "guards", nb::none());
+    return nb::getattr(guards, name, nb::none()).release();
+  };
   const auto interned = [](const char* name) {
     return checked(PyUnicode_InternFromString(name)).release();
   };
   torch = {
       .tensor_type = member("Tensor"),
+      .parameter_type = nb::getattr(module.attr("nn"), "Parameter").release(),
       .empty = member("empty"),
       .uint8 = member("uint8"),
       .get_num_threads = member("get_num_threads"),
@@ -98,12 +152,13 @@ void import_torch() {
       .raw_delete = internal("_cuda_cudaCachingAllocator_raw_delete"),
       .exchange_device = internal("_cuda_exchangeDevice"),
       .restore_device = internal("_cuda_maybeExchangeDevice"),
+      .empty_on_cpu = allocator("_empty_strided_cpu"),
+      .empty_on_gpu = allocator("_empty_strided_cuda"),
+      .dlpack = Dlpack(module.attr("Tensor")),
       .data_ptr = interned("data_ptr"),
       .dtype = interned("dtype"),
       .shape = interned("shape"),
       .stride = interned("stride"),
-      .new_empty = interned("new_empty"),
-      .is_contiguous = interned("is_contiguous"),
       .is_cuda = interned("is_cuda"),
       .is_cpu = interned("is_cpu"),
       .get_device = interned("get_device"),
@@ -115,70 +170,42 @@ void ArgumentName::reject(std::string_view expected, nb::handle got) const {
               std::string(expected) + ", got " + nb::repr(got).c_str());
 }
 
-MutableTensor memory_of(nb::handle tensor, const ArgumentName& name) {
-  if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())) ==
-      0) {
-    name.reject("a tensor", tensor.type());
-  }
-  MutableTensor view;
-  view.device = device_of(tensor, name);
-  view.data = address_of(tensor, name);
-  return view;
+bool is_tensor(nb::handle object) {
+  return PyObject_TypeCheck(object.ptr(),
+                            reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())) != 0;
 }
 
-namespace {
-
-MutableTensor view_of(nb::handle tensor, const ArgumentName& name, bool folds) {
-  MutableTensor view = memory_of(tensor, name);
-  view.dtype = dtype_of(tensor, name);
-  const auto shape = nb::borrow<nb::tuple>(nb::getattr(tensor, torch.shape));
-  if (folds && shape.size() > 2 && call_method(tensor, torch.is_contiguous).ptr() == Py_True) {
-    std::int64_t rows = 1;
-    for (std::size_t dim = 0; dim + 1 < shape.size(); ++dim) {
-      rows *= nb::cast<std::int64_t>(shape[dim]);
-    }
-    const auto cols = nb::cast<std::int64_t>(shape[shape.size() - 1]);
-    view.rank = 2;
-    view.shape = {rows, cols};
-    view.strides = {cols, 1};
-    return view;
+Description describe(nb::handle tensor, const ArgumentName& name) {
+  if (is_plain(tensor)) {
+    if (std::optional<Description> found = torch.dlpack.describe(tensor)) return *std::move(found);
   }
-  const auto strides = nb::borrow<nb::tuple>(call_method(tensor, torch.stride));
-  if (shape.size() > kMaxRank) {
-    name.reject("at most 3 dimensions", shape);
-  }
-  view.rank = static_cast<int>(shape.size());
-  for (int dim = 0; dim < view.rank; ++dim) {
-    view.shape[dim] = nb::cast<std::int64_t>(shape[dim]);
-    view.strides[dim] = nb::cast<std::int64_t>(strides[dim]);
-  }
-  return view;
+  if (!is_tensor(tensor)) name.reject("a tensor", tensor.type());
+  Description found;
+  found.device = device_of(tensor, name);
+  found.data = address_of(tensor, name);
+  found.dtype = dtype_of(tensor, name);
+  found.shape = integers_of(nb::getattr(tensor, torch.shape));
+  found.strides = integers_of(call_method(tensor, torch.stride));
+  return found;
 }
 
-}  // namespace
-
-MutableTensor view_of(nb::handle tensor, const ArgumentName& name) {
-  return view_of(tensor, name, false);
-}
-
-MutableTensor rows_of(nb::handle tensor, const ArgumentName& name) {
-  return view_of(tensor, name, true);
-}
-
-nb::object new_rows_like(nb::handle x, MutableTensor& rows, std::int64_t cols) {
-  // torch parses sizes faster one by one than as a tuple.
-  const auto shape = nb::borrow<nb::tuple>(nb::getattr(x, torch.shape));
-  const nb::int_ last(cols);
-  std::vector<PyObject*> arguments(shape.size() + 1, last.ptr());
-  arguments[0] = x.ptr();
-  for (std::size_t dim = 0; dim + 1 < shape.size(); ++dim) {
-    arguments[dim + 1] = shape[dim].ptr();
+nb::object new_tensor_like(nb::handle model, Description& description) {
+  const std::vector<std::int64_t>& shape = description.shape;
+  std::int64_t step = 1;
+  for (std::size_t dim = shape.size(); dim-- > 0; step *= std::max<std::int64_t>(shape[dim], 1)) {
+    description.strides[dim] = step;
   }
-  nb::object result = checked(PyObject_VectorcallMethod(torch.new_empty.ptr(), arguments.data(),
-                                                        arguments.size(), nullptr));
-  rows.data = PyLong_AsVoidPtr(call_method(result, torch.data_ptr).ptr());
-  rows.shape[1] = cols;
-  rows.strides = {cols, 1};
+  const nb::handle allocate =
+      description.device.type == DeviceType::cpu ? torch.empty_on_cpu : torch.empty_on_gpu;
+  nb::object result;
+  if (is_plain(model) && !allocate.is_none()) {
+    const CurrentDevice current(description.device);
+    result =
+        allocate(tuple_of(shape), tuple_of(description.strides), nb::getattr(model, torch.dtype));
+  } else {
+    result = model.attr("new_empty")(tuple_of(shape));
+  }
+  description.data = PyLong_AsVoidPtr(call_method(result, torch.data_ptr).ptr());
   return result;
 }
 
@@ -200,28 +227,13 @@ Workspace::Workspace(Device device, std::size_t bytes)
     context_.workspace.data = PyLong_AsVoidPtr(call_method(host_tensor_, torch.data_ptr).ptr());
     return;
   }
-  // The raw allocator serves the current device.
-  const nb::object previous = torch.exchange_device(device.index);
-  const auto restore_device = [&] {
-    if (nb::cast<int>(previous) != device.index) {
-      torch.restore_device(previous);
-    }
-  };
-  try {
-    device_address_ = torch.raw_alloc(bytes, reinterpret_cast<std::uintptr_t>(context_.stream));
-  } catch (const nb::python_error&) {
-    restore_device();
-    throw;
-  }
+  const CurrentDevice current(device);
+  device_address_ = torch.raw_alloc(bytes, reinterpret_cast<std::uintptr_t>(context_.stream));
   context_.workspace.data = PyLong_AsVoidPtr(device_address_.ptr());
-  restore_device();
 }
 
 Workspace::~Workspace() {
-  if (device_address_.is_valid() &&
-      !nb::steal(PyObject_CallOneArg(torch.raw_delete.ptr(), device_address_.ptr())).is_valid()) {
-    PyErr_WriteUnraisable(torch.raw_delete.ptr());
-  }
+  if (device_address_.is_valid()) call_without_throwing(torch.raw_delete, device_address_);
 }
 
 }  // namespace nybl::python

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <string_view>
 
+#include "dlpack.h"
 #include "nybl/options.h"
 #include "nybl/tensor.h"
 
@@ -25,17 +26,13 @@ struct ArgumentName {
   [[noreturn]] void reject(std::string_view expected, nb::handle got) const;
 };
 
-/// Only the address and the device, which is all that packed weights need.
-MutableTensor memory_of(nb::handle tensor, const ArgumentName& name);
+bool is_tensor(nb::handle object);
 
-/// A view of a torch tensor's memory.
-MutableTensor view_of(nb::handle tensor, const ArgumentName& name);
+Description describe(nb::handle tensor, const ArgumentName& name);
 
-/// The same, but a contiguous [..., K] becomes [M, K].
-MutableTensor rows_of(nb::handle tensor, const ArgumentName& name);
-
-/// A new tensor like `x` [..., K] but for its last size. `rows` goes from x's `rows_of` to its own.
-nb::object new_rows_like(nb::handle x, MutableTensor& rows, std::int64_t cols);
+/// A dense tensor with the type and device of `model`. `description` is that of `model` with the
+/// shape wanted, and becomes that of the result.
+nb::object new_tensor_like(nb::handle model, Description& description);
 
 /// Takes up torch's settings for a call on `device`, and returns its current stream there.
 Stream enter_device(Device device);

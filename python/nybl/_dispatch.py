@@ -50,17 +50,13 @@ _is_compiling = torch.compiler.is_dynamo_compiling  # Other tracers are dispatch
 _active_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
-def can_skip_rows(x: torch.Tensor) -> bool:
-    """Whether the binding itself can take `x` as rows. A view costs as much as a launch."""
-    if _is_compiling() or _active_dispatch_modes():
-        return False
-    rank = x.ndim
-    return rank == 2 or (rank > 2 and x.is_contiguous())
+def is_traced() -> bool:
+    return _is_compiling() or _active_dispatch_modes() > 0
 
 
 def launch(operation: str, *arguments: object) -> None:
     # torch's dispatcher would take as long as the launch itself, so only tracers go through it.
-    if _is_compiling() or _active_dispatch_modes():
+    if is_traced():
         with torch.no_grad():
             getattr(torch.ops.nybl, operation).default(*arguments)
     else:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nybl._config import Config, Precision, flatten_config
-from nybl._dispatch import can_skip_rows, launch
+from nybl._dispatch import is_traced, launch
 from nybl._errors import bad_argument
 from nybl._gradient import forbid_gradient
 from nybl._operands import FeedForward, flatten_feed_forward
@@ -31,7 +31,8 @@ def swiglu(
     require_tensor("swiglu", "x", x)
     flat_ffn = flatten_feed_forward("swiglu", ffn)
     result = output_for("swiglu", x, x.shape, out, out_dtype)
-    is_usual = out is None and can_skip_rows(x)
+    # The binding takes contiguous tensors as rows, where a view would cost as much as a launch.
+    is_usual = out is None and not is_traced() and x.is_contiguous()
     x_rows, rows = (x, result) if is_usual else (as_rows(x), as_rows(result))
     options = (precision, batch_invariant, flatten_config("swiglu", config))
     launch("swiglu", rows, x_rows, *flat_ffn, *options)

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from nybl import _C
 from nybl._config import Config, Precision, flatten_config
-from nybl._dispatch import can_skip_rows, launch
+from nybl._dispatch import is_traced, launch
 from nybl._errors import bad_argument
 from nybl._gradient import forbid_gradient
 from nybl._operands import MXFP4, Operand, flatten
-from nybl._outputs import FLOATS, as_rows, output_for, require_rank, require_tensor, store_rows
+from nybl._outputs import as_rows, output_for, require_rank, require_tensor, store_rows
 
 
 def values_of(operation: str, x: Tensor | MXFP4) -> Tensor:
@@ -41,19 +41,20 @@ def gemm(
     `batch_invariant`, a row's bits depend neither on the other rows nor on their number.
     """
     flat_w = flatten("gemm", "w", w)
+    flat_config = flatten_config("gemm", config)
+    # Decoding waits on the host, so the usual call skips the steps that it does not need.
+    if out is None and out_dtype is None and not is_traced():
+        result = _C.new_gemm(x, *flat_w, bias, precision, batch_invariant, flat_config)
+        if result is not None:
+            return forbid_gradient("gemm", result, x, w, bias)
+
     w_shape = w.shape
     require_rank("gemm", "w", w_shape, 2)
-    # Decoding waits on the host, so the usual call skips the steps that it does not need.
-    is_usual = out is None and out_dtype is None and config is None
-    if is_usual and isinstance(x, Tensor) and x.dtype in FLOATS and can_skip_rows(x):
-        result = _C.new_gemm(x, *flat_w, bias, precision, batch_invariant, ())
-        return forbid_gradient("gemm", result, x, w, bias)
-
     values = values_of("gemm", x)
     result = output_for("gemm", values, (*values.shape[:-1], w_shape[0]), out, out_dtype)
     rows = as_rows(result)
     operands = (*flatten("gemm", "x", as_rows(x)), *flat_w, bias)
-    launch("gemm", rows, *operands, precision, batch_invariant, flatten_config("gemm", config))
+    launch("gemm", rows, *operands, precision, batch_invariant, flat_config)
     store_rows(result, rows)
     return forbid_gradient("gemm", result, x, w, bias)
 

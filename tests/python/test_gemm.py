@@ -91,6 +91,32 @@ def test_views_of_input_and_output(device, view):
     assert_identical(whole, expected)
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("leading", [(), (5,), (0,), (5, 1), (2, 3, 4)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_subclasses_are_read_like_plain_tensors(device, leading, dtype):
+    x = integers(2, *leading, 64, device=device, dtype=dtype)[1]
+    w = integers(64, 24, device=device, dtype=dtype).T
+    bias = integers(48, device=device, dtype=torch.float32)[1::2]
+    expected = (x.double() @ w.double().T + bias).to(dtype)
+    assert_identical(nybl.gemm(x, torch.nn.Parameter(w, requires_grad=False), bias), expected)
+    result = nybl.gemm(*(tensor.as_subclass(Tagged) for tensor in (x, w, bias)))
+    assert type(result) is Tagged
+    assert_identical(result.as_subclass(torch.Tensor), expected)
+
+
+def test_a_new_result_is_an_ordinary_tensor(device):
+    x, w = integers(2, 1, 64, device=device), integers(8, 64, device=device)
+    result = nybl.gemm(x, w)
+    assert (result.stride(), result.device, result.is_inference()) == ((8, 8, 1), x.device, False)
+    assert result.resize_(100).numel() == 100
+    with torch.inference_mode():
+        assert nybl.gemm(x, w).is_inference()
+
+
 def test_broadcast_rows(device):
     x, w = integers(1, 64, device=device).expand(5, 64), integers(8, 64, device=device)
     assert_identical(nybl.gemm(x, w), float64.gemm(x, w).bfloat16())
