@@ -31,8 +31,9 @@ def model_shapes() -> Iterator[Shape]:
     yield Shape("swiglu", "bf16", 4096, 14336, 4096)
     for tokens in (1, 16, 33, 64, 65, 128, 129, 256, 257, 512, 513, 1024, 1025, 2049, 8192):
         yield Shape("gemm", "mxfp4", tokens, 8192, 8192)
-    for tokens in (1, 16, 128, 1024, 8192):
+    for tokens in (2**power for power in range(14)):
         yield Shape("moe", "mxfp4", tokens, 2880, 2880, 32, 4)
+        yield Shape("moe", "mxfp4", tokens, 2880, 2880, 128, 4)
         yield Shape("moe", "bf16", tokens, 768, 2048, 128, 8)
     for sizes in (
         (28672, 4096, 8, 2),
@@ -48,7 +49,7 @@ def model_shapes() -> Iterator[Shape]:
 def random_shapes(seed: int) -> Iterator[Shape]:
     draw = random.Random(seed)
     while True:
-        (operation,) = draw.choices(("gemm", "grouped_gemm", "swiglu", "moe"), (12, 4, 2, 2))
+        (operation,) = draw.choices(("gemm", "grouped_gemm", "swiglu", "moe"), (10, 5, 2, 3))
         tokens = round(2 ** draw.uniform(0, 13))
         low, high = draw.choices(((4, 8), (2, 9)), (6, 1))[0]
         n, k = (round(2 ** draw.uniform(low, high)) for _ in range(2))

@@ -33,12 +33,12 @@ std::map<Family, Workload> planned;
 
 /// Those that the present model does not rule out.
 std::vector<Trial> likely_trials(const Workload& work) {
-  static const double slack = getenv("SLACK") ? atof(getenv("SLACK")) : 1;
-  const double kAutomaticSlack = 1.45 * slack, kConfigSlack = 1.2 * slack;
+  constexpr double kAutomaticSlack = 1.25, kConfigSlack = 1.1;
   std::vector<Trial> trials;
   const double best = std::ranges::min(candidates(work), {}, &Plan::cycles).cycles;
   const auto identity = [](const Plan& p) {
-    return std::tuple(p.tile_index, p.cluster.m, p.cluster.n, p.blocks_per_sm, p.blocks, p.cycles);
+    return std::tuple(p.tile_index, p.cluster.m, p.cluster.n, p.blocks_per_sm, p.leaves_room,
+                      p.blocks, p.cycles);
   };
   const auto add = [&](const Config& config, double slack) {
     Workload asked = work;
@@ -79,7 +79,7 @@ Graph capture(Operands& operands, int calls, cudaStream_t stream) {
 
 /// The graphs take turns, since the card's speed drifts.
 std::vector<double> median_microseconds(const std::vector<Graph>& graphs, cudaStream_t stream) {
-  static const std::size_t kRounds = getenv("ROUNDS") ? atoi(getenv("ROUNDS")) : 3;
+  constexpr std::size_t kRounds = 3;
   static std::vector<cudaEvent_t> marks;
   const std::size_t turns = kRounds * graphs.size();
   while (marks.size() <= turns) check(cudaEventCreate(&marks.emplace_back()), "create an event");
@@ -104,7 +104,8 @@ std::vector<double> median_microseconds(const std::vector<Graph>& graphs, cudaSt
 
 constexpr const char* kHeader =
     "shape,format,family,tokens,features,chunks,groups,sm_count,is_ragged,gated_bytes,tile,"
-    "cluster_m,cluster_n,blocks_per_sm,pieces,step,in_cluster,tail_pieces,tail_tiles,tail_cost,"
+    "cluster_m,cluster_n,blocks_per_sm,leaves_room,pieces,step,in_cluster,tail_pieces,tail_tiles,"
+    "tail_cost,"
     "is_automatic,calls,us";
 
 void print_row(int shape, const Trial& trial, int calls, double microseconds) {
@@ -114,9 +115,9 @@ void print_row(int shape, const Trial& trial, int calls, double microseconds) {
   fmt::print("{},{},{},{},{},{},{},{},{:d},{},", shape, static_cast<int>(w.format),
              static_cast<int>(w.family), w.tokens, w.features, w.chunks, w.groups, w.sm_count,
              w.is_ragged, w.gated_bytes);
-  fmt::print("{},{},{},{},{},{},{:d},{},{},{},{:d},{},{:.3f}\n", p.tile_index, p.cluster.m,
-             p.cluster.n, p.blocks_per_sm, s.pieces, s.step, s.in_cluster, s.tail_pieces,
-             s.tail_tiles, s.tail_cost, trial.is_automatic, calls, microseconds);
+  fmt::print("{},{},{},{},{:d},{},{},{:d},{},{},{},{:d},{},{:.3f}\n", p.tile_index, p.cluster.m,
+             p.cluster.n, p.blocks_per_sm, p.leaves_room, s.pieces, s.step, s.in_cluster,
+             s.tail_pieces, s.tail_tiles, s.tail_cost, trial.is_automatic, calls, microseconds);
 }
 
 void sweep(int index, Operands& operands, cudaStream_t stream) {

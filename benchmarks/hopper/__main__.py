@@ -45,6 +45,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar=("TYPES", "M", "N", "K"),
         help=f"a shape of your own; TYPES is one of {', '.join(cases.GEMM_TYPES)}",
     )
+    add("--seed", type=int, default=0, help="of the random row's shapes")
     add("--rivals", nargs="+", choices=rivals.NAMES, default=list(rivals.NAMES))
     add("--no-rivals", dest="rivals", action="store_const", const=[])
     add(
@@ -96,7 +97,7 @@ def run_figures(row: str, bench: Bench, record: dict) -> None:
 def chosen_jobs(options: argparse.Namespace) -> dict[tuple[str, str], Callable[[dict], None]]:
     bench = Bench("cpu", shrink=64) if options.dry_run else Bench()
     rows = tuple(options.rows)
-    chosen = [c for c in cases.all_cases() if c.row.startswith(rows)]
+    chosen = [c for c in cases.all_cases(options.seed) if c.row.startswith(rows)]
     chosen = [c for c in chosen if re.search(options.match, c.name)]
     chosen += [cases.gemm_case("own", types, *map(int, sizes)) for types, *sizes in options.gemm]
     jobs = {(case.row, case.name): partial(run_case, case, bench, options) for case in chosen}

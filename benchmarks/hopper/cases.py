@@ -117,8 +117,8 @@ def _sweep() -> Iterator[Case]:
         yield _mxfp4_weights("sweep", m)
 
 
-def _random_shapes() -> Iterator[Case]:
-    generator = random.Random(0)
+def _random_shapes(seed: int) -> Iterator[Case]:
+    generator = random.Random(seed)
     for index in range(30):
         m = round(2 ** generator.uniform(0, 13))
         n, k = (64 * round(2 ** generator.uniform(4, 8)) for _ in range(2))
@@ -143,6 +143,6 @@ def gemm_case(row: str, types: str, m: int, n: int, k: int) -> Case:
     return Case(row, f"{label}, M={m}, N={n}, K={k}", m, workload, (n, k, *rest), rivals)
 
 
-def all_cases() -> list[Case]:
-    rows = (_row_a, _row_b, _row_c, _row_d, _row_e, _row_f, _sweep, _random_shapes)
-    return [case for row in rows for case in row()]
+def all_cases(seed: int = 0) -> list[Case]:
+    rows = (_row_a, _row_b, _row_c, _row_d, _row_e, _row_f, _sweep)
+    return [*(case for row in rows for case in row()), *_random_shapes(seed)]

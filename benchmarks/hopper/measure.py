@@ -131,8 +131,10 @@ def host_time(bench: Bench) -> list[dict]:
     ffn = nybl.pack(ffn)
     logits = random_data.router_logits(4, 32, device)
     ids, weights = nybl.route(logits, 4)
+    config = nybl.Config(tile_m=16, tile_n=64, tile_k=64)
     calls = {
         "gemm, packed MXFP4": (lambda: nybl.gemm(x, packed), 15),
+        "gemm, packed MXFP4, with a Config": (lambda: nybl.gemm(x, packed, config=config), None),
         "gemm, BF16": (lambda: nybl.gemm(x, dense), 15),
         "torch's linear": (lambda: torch.nn.functional.linear(x, dense), None),
         "route": (lambda: nybl.route(logits, 4), None),

@@ -206,6 +206,13 @@ void run_unpack(const nb::args& values) {
   });
 }
 
+bool any_differentiable(const nb::args& operands) {
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    if (is_differentiable(PyTuple_GET_ITEM(operands.ptr(), i))) return true;
+  }
+  return false;
+}
+
 nb::list describe_backends() {
   nb::list all;
   for (const BackendInfo& backend : backends()) {
@@ -237,6 +244,7 @@ void define_module(nb::module_& module) {
   module.def("packed_size", size_when_packed);
   module.def("pack", run_pack);
   module.def("unpack", run_unpack);
+  module.def("any_differentiable", any_differentiable);
   module.def("backends", describe_backends);
   module.def("load_tuning", load_tuning);
   module.def("clear_tuning", clear_tuning);

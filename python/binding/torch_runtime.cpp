@@ -23,7 +23,8 @@ struct Torch {
   nb::handle empty_on_cpu, empty_on_gpu;
   Dlpack dlpack;
   // Interned attribute names.
-  nb::handle data_ptr, dtype, shape, stride, is_cuda, is_cpu, get_device;
+  nb::handle data_ptr, dtype, shape, stride, is_cuda, is_cpu, get_device, requires_grad,
+      from_differentiable;
 };
 
 Torch torch;
@@ -162,6 +163,8 @@ void import_torch() {
       .is_cuda = interned("is_cuda"),
       .is_cpu = interned("is_cpu"),
       .get_device = interned("get_device"),
+      .requires_grad = interned("requires_grad"),
+      .from_differentiable = interned("_from_differentiable"),
   };
 }
 
@@ -173,6 +176,11 @@ void ArgumentName::reject(std::string_view expected, nb::handle got) const {
 bool is_tensor(nb::handle object) {
   return PyObject_TypeCheck(object.ptr(),
                             reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())) != 0;
+}
+
+bool is_differentiable(nb::handle operand) {
+  if (is_tensor(operand)) return flag(operand, torch.requires_grad);
+  return !operand.is_none() && flag(operand, torch.from_differentiable);
 }
 
 Description describe(nb::handle tensor, const ArgumentName& name) {

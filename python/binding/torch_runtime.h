@@ -28,6 +28,9 @@ struct ArgumentName {
 
 bool is_tensor(nb::handle object);
 
+/// As `is_differentiable` in nybl/_gradient.py.
+bool is_differentiable(nb::handle operand);
+
 Description describe(nb::handle tensor, const ArgumentName& name);
 
 /// A dense tensor with the type and device of `model`. `description` is that of `model` with the

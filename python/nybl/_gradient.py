@@ -5,11 +5,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from nybl._C import Error
+from nybl._C import Error, any_differentiable
 from nybl._dispatch import LIBRARY
 
 # Stands in for the source of a quantised or packed operand, which must not be kept alive.
 _LOST_SOURCE = torch.zeros((), device="cpu", requires_grad=True)
+
+_is_compiling = torch.compiler.is_dynamo_compiling
 
 
 def _refuse(operation: str, gradient: Tensor) -> NoReturn:
@@ -61,15 +63,14 @@ def is_differentiable(operand: object) -> bool:
 def forbid_gradient(operation: str, result: Tensor, *inputs: object) -> Tensor:
     if not torch.is_grad_enabled():
         return result
-    sources = []
-    for operand in inputs:  # Written out, since every call pays for it.
-        if operand is None:
-            continue
-        if isinstance(operand, Tensor):
-            if operand.requires_grad:
-                sources.append(operand)
-        elif getattr(operand, "_from_differentiable", False):
-            sources.append(_LOST_SOURCE)
+    # Every call pays for this test, and the binding makes it in a third of the time.
+    if not _is_compiling() and not any_differentiable(result, *inputs):
+        return result
+    sources = [
+        operand if isinstance(operand, Tensor) else _LOST_SOURCE
+        for operand in inputs
+        if is_differentiable(operand)
+    ]
     if not sources and not result.requires_grad:
         return result
     if torch.compiler.is_compiling():

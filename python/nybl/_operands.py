@@ -164,10 +164,10 @@ FlatOperand = tuple[Tensor, Tensor | None, str, tuple[int, ...]]
 
 
 def flatten(operation: str, name: str, operand: Operand) -> FlatOperand:
-    if isinstance(operand, Tensor):
-        return operand, None, "strided", ()
     if isinstance(operand, Packed):
         return operand._storage, None, operand._layout, operand._shape
+    if isinstance(operand, Tensor):
+        return operand, None, "strided", ()
     if isinstance(operand, MXFP4):
         layout = "preshuffled" if operand.preshuffled else "strided"
         return operand.codes, operand.scales, layout, ()

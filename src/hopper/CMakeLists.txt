@@ -3,8 +3,8 @@ option(NYBL_TRAP_ON_HANG "Make Hopper kernels trap at a barrier that waits too l
 add_library(nybl_hopper OBJECT
   backend.cpp formats.cpp list.cu product.cpp runtime.cpp scratch.cpp
   convert/find_tier.cu convert/fold.cu convert/pack.cu convert/quantize.cu convert/round.cu
-  gemm/candidates.cpp gemm/estimate.cpp gemm/launch.cpp gemm/plan.cpp gemm/ring_size.cpp
-  gemm/tensor_maps.cpp
+  gemm/candidates.cpp gemm/correction.cpp gemm/estimate.cpp gemm/launch.cpp gemm/plan.cpp
+  gemm/ring_size.cpp gemm/tensor_maps.cpp
   moe/combine.cu moe/dispatch.cu moe/route.cu)
 
 # Each format and family is a translation unit of its own, so that they compile side by side.

@@ -44,6 +44,14 @@ TEST_P(Sanitize, Gemm) {
   }
 }
 
+TEST_P(Sanitize, KCutAmongAClustersBlocks) {
+  GemmCase test(device(), {.m = 59, .n = 168, .k = sized(160, 4128), .out = bf16});
+  EXPECT_TRUE(test.passes());
+  if (on_gpu()) {
+    EXPECT_TRUE(test.passes({.config = {.tile_m = 64, .tile_n = 128, .split_k = 8}}));
+  }
+}
+
 TEST_P(Sanitize, UnalignedGemm) {
   const Layout odd{.transposed = true, .padding = 1, .offset = 1};
   for (const DType w : {f16, mxfp4}) {

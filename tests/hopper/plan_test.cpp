@@ -3,10 +3,13 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <random>
 
 #include "hopper/gemm/candidates.h"
+#include "hopper/gemm/correction.h"
+#include "hopper/gemm/ring_size.h"
 
 namespace nybl::hopper {
 namespace {
@@ -22,7 +25,7 @@ Workload random_workload(std::mt19937& random, Format format, Family family) {
           .features = static_cast<std::int64_t>(spread(17)),
           .chunks = static_cast<int>(spread(11)) - 1,
           .groups = random() % 2 == 0 ? 1 : static_cast<int>(spread(12)),
-          .sm_count = random() % 2 == 0 ? 132 : 16};
+          .sm_count = std::array{132, 132, 114, 16, 2}[random() % 5]};
 }
 
 TEST(Plan, FollowsEveryConfig) {
@@ -123,6 +126,59 @@ TEST(Plan, HalvesASlabOnlyWhereTmaCanLoadTheHalves) {
     EXPECT_EQ(plan(work).tile.trade, Trade::between_warps);
     work.has_transposed_operand = true;
     EXPECT_EQ(plan(work).tile.trade, Trade::none);
+  }
+}
+
+TEST(Plan, EveryCandidateHasATimeAndABlockForEachPiece) {
+  std::mt19937 random(7);
+  int in_clusters = 0;
+  for (int trial = 0; trial < 3000; ++trial) {
+    const Family family = random() % 2 == 0 ? Family::linear : Family::gated;
+    Workload work = random_workload(random, kFormats[trial % std::size(kFormats)], family);
+    work.is_ragged = work.groups > 1 || random() % 4 == 0;
+    SCOPED_TRACE(trial);
+    for (const Plan& plan : candidates(work)) {
+      ASSERT_TRUE(std::isfinite(plan.cycles) && plan.cycles > 0);
+      ASSERT_GE(plan.blocks, plan.split.pieces);
+      if (!plan.split.in_cluster) continue;
+      ++in_clusters;
+      const TileGrid grid(work.tokens, work.features, plan.tile.tokens, plan.tile.features, {});
+      ASSERT_EQ(plan.blocks, grid.count() * plan.split.pieces);
+      ASSERT_EQ(plan.cluster, Cluster{});
+      ASSERT_TRUE(plan.tile.splits_in_clusters && ring_holds_sums(plan) && !work.is_ragged);
+    }
+  }
+  EXPECT_GT(in_clusters, 1000);
+}
+
+TEST(Plan, CutsALongKAmongAClustersBlocks) {
+  // The API's tests count on these shapes to reach that code.
+  for (const Format format : {Format::bf16, Format::mxfp4}) {
+    for (const std::int64_t tokens : {7, 59, 150}) {
+      Workload work{format, Family::linear, tokens, 168, 65};
+      work.sm_count = 132;
+      EXPECT_TRUE(std::ranges::any_of(configs(format, work.family), [&](const Config& config) {
+        work.wanted = config;
+        return plan(work).split.in_cluster;
+      })) << tokens;
+    }
+  }
+  Workload work{Format::bf16, Family::linear, 59, 168, 65};
+  work.sm_count = 132;
+  EXPECT_TRUE(plan(work).split.in_cluster);
+  work.wanted = {.tile_m = 64, .tile_n = 128, .split_k = 8};
+  EXPECT_TRUE(plan(work).split.in_cluster);
+}
+
+TEST(Correction, StaysInItsBoundsFarFromWhatWasTimed) {
+  std::mt19937 random(8);
+  std::cauchy_distribution<double> wild(0, 3);
+  for (int trial = 0; trial < 1000; ++trial) {
+    Traits traits;
+    std::ranges::generate(traits, [&] { return wild(random); });
+    traits[random() % traits.size()] = trial % 2 == 0 ? HUGE_VAL : -HUGE_VAL;
+    const double factor = correction(traits);
+    ASSERT_TRUE(factor > 0.6 && factor < 1.65) << factor;
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <utility>
 
 #include "core/backend.h"
 #include "hopper/gemm/estimate.h"
@@ -38,7 +39,8 @@ bool copies_needlessly(const Workload& work, const TileLayout& tile) {
 
 /// Calls `visit` with each cut of K that suits the workload.
 template <class Visit>
-void for_each_split(const Workload& work, const Estimate& estimate, Visit visit) {
+void for_each_split(const Workload& work, const Estimate& estimate, const TileLayout& tile,
+                    Visit visit) {
   constexpr int kMaxChunks = 1 << 22;  // Keeps the schedule's arithmetic within 32 bits.
   if (work.wanted.split_k || work.batch_invariant || work.family == Family::list ||
       work.chunks == 0 || work.chunks > kMaxChunks) {
@@ -47,33 +49,53 @@ void for_each_split(const Workload& work, const Estimate& estimate, Visit visit)
     if (pieces > 1 && estimate.fits_clusters(pieces)) visit({.pieces = pieces, .in_cluster = true});
   } else if (work.groups > 1) {
     visit(estimate.split_for_any_routing());
-  } else {
-    for (const int pieces : {1, 2, 3, 4, 6, 8, kMaxTailPieces}) {
-      visit({.tail_pieces = pieces, .tail_tiles = std::numeric_limits<int>::max()});
+    for (const int pieces : {1, 2, 4}) {
+      if (pieces <= estimate.workers()) visit({.pieces = pieces});
     }
-    const auto step = static_cast<std::int8_t>(estimate.tile().chunks);
+  } else {
+    double previous = 0;
+    for (const int pieces : {1, 2, 3, 4, 6, 8, kMaxTailPieces}) {
+      const SplitPolicy split{.tail_pieces = pieces, .tail_tiles = std::numeric_limits<int>::max()};
+      // Once the SMs are full, a higher limit changes nothing.
+      const double cycles = estimate.cycles(split);
+      if (cycles != previous) visit(split);
+      previous = cycles;
+    }
+    const auto step = static_cast<std::int8_t>(tile.chunks);
     for (int pieces = 2; pieces <= kMaxClusterPieces && estimate.fits_clusters(pieces); ++pieces) {
       visit({.pieces = pieces, .step = step, .in_cluster = true});
     }
   }
 }
 
-void add_plans(const Workload& work, int index, const TileLayout& tile, Cluster cluster,
-               std::vector<Plan>& plans) {
-  for (int blocks = 1; blocks <= (cluster == Cluster{} ? tile.blocks_per_sm : 1); ++blocks) {
-    const Estimate estimate(work, tile, cluster, blocks);
-    for_each_split(work, estimate, [&](const SplitPolicy& split) {
-      Plan plan{.tile_index = index,
-                .tile = tile,
-                .cluster = cluster,
-                .split = split,
-                .blocks_per_sm = blocks,
-                .blocks = estimate.busy_blocks(split),
-                .cycles = estimate.cycles(split)};
-      size_ring(work, plan);
-      if (!split.in_cluster || ring_holds_sums(plan)) plans.push_back(plan);
+/// `plan` has only its tile and its cluster.
+void add_plans(const Workload& work, Plan plan, std::vector<Plan>& plans) {
+  for (const auto& [blocks_per_sm, leaves_room] : {std::pair{1, true}, {2, false}, {1, false}}) {
+    const bool halves_sm = leaves_room || blocks_per_sm == 2;
+    if (halves_sm && plan.tile.blocks_per_sm == 1) continue;
+    if (blocks_per_sm == 2 && plan.cluster != Cluster{}) continue;
+    plan.blocks_per_sm = blocks_per_sm;
+    plan.leaves_room = leaves_room;
+    size_ring(work, plan);
+    const Estimate estimate(work, plan);
+    for_each_split(work, estimate, plan.tile, [&](const SplitPolicy& split) {
+      if (split.in_cluster && !ring_holds_sums(plan)) return;
+      Plan& added = plans.emplace_back(plan);
+      added.split = split;
+      added.blocks = estimate.busy_blocks(split);
+      added.cycles = estimate.cycles(split);
+      choose_caching(work, added);
     });
   }
+}
+
+/// The correction was fitted on plans that the estimate does not rule out, and not on 8-bit ones.
+void correct_the_likely(const Workload& work, std::vector<Plan>& plans) {
+  constexpr double kSlack = 1.4;
+  const double most = kSlack * std::ranges::min(plans, {}, &Plan::cycles).cycles;
+  std::erase_if(plans, [&](const Plan& plan) { return plan.cycles > most; });
+  if (is_8_bit(work.format)) return;
+  for (Plan& plan : plans) plan.cycles *= correction(Estimate(work, plan).traits(plan.split));
 }
 
 std::vector<Config> enumerate_configs(Format format, Family family) {
@@ -124,13 +146,15 @@ std::vector<Plan> candidates(const Workload& work) {
   for_each_shape(
       work.format, work.family, [&](int index, const TileLayout& tile, const Config& config) {
         const Cluster cluster = config.cluster.value_or(Cluster{});
-        // Clusters of four leave SMs idle, and stacked blocks have no patches to share.
-        const bool loses = cluster.m == 2 && (cluster.n == 2 || has_patches(work.format));
+        // Only the correction knows when clusters of four pay, or stacked blocks with patches.
+        const bool loses =
+            is_8_bit(work.format) && cluster.m == 2 && (cluster.n == 2 || has_patches(work.format));
         if (core::agrees(shape, config) && (shape.cluster || !loses) &&
             !copies_needlessly(work, tile)) {
-          add_plans(work, index, tile, cluster, plans);
+          add_plans(work, {.tile_index = index, .tile = tile, .cluster = cluster}, plans);
         }
       });
+  correct_the_likely(work, plans);
   return plans;
 }
 

@@ -12,7 +12,7 @@ const std::vector<Config>& configs(Format format, Family family);
 
 bool offers(Format format, Family family, const Config& wanted);
 
-/// The plans that agree with `work.wanted`, each with its predicted time.
+/// The likely plans among those that agree with `work.wanted`, each with its predicted time.
 std::vector<Plan> candidates(const Workload& work);
 
 }  // namespace nybl::hopper

@@ -1,49 +1,48 @@
 #include "hopper/gemm/estimate.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 namespace nybl::hopper {
 namespace {
 
-// Fitted to the times of all likely plans, for about 1,000 random shapes and the benchmark's models
-// on an H100. Rates are bytes a cycle.
-constexpr double kDramRate = 1910;
-constexpr double kSmDramRate = 58;
-constexpr double kL2Rate = 6080;
-constexpr double kStaggeredL2Rate = 3460;
-constexpr double kSharedRate = 137;
-constexpr double kHandoverRate = 21.4;  ///< For each consumer.
-constexpr double kTaggedRate = 11.1;
-constexpr double kStoreRate = 36.6;
-constexpr double kCachedBytes =
-    3.63e7;  ///< With this much to read, half of all repeated reads miss L2.
+// For an H100. They need not be exact, but the correction must be fitted again after a change.
+// Bytes a cycle.
+constexpr double kDramRate = 1900;
+constexpr double kL2Rate = 6300;
+constexpr double kStaggeredL2Rate = 3700;
+constexpr double kSharedRate = 147;
+constexpr double kHandoverRate = 27;  ///< For each consumer.
+constexpr double kTaggedRate = 26;
+constexpr double kClusterRate = 15;
+constexpr double kStoreRate = 42;
 // Cycles.
-constexpr double kLatency = 1670;       ///< From freeing a stage to its being full again,
+constexpr double kLatency = 1700;       ///< From freeing a stage to its being full again,
 constexpr double kPatchLatency = 3160;  ///< and the same for packed weights.
-constexpr double kSharedStage = 84.8;   ///< What a consumer's loop adds to each stage,
-constexpr double kDecodingStage = 150;  ///< and the same where it decodes.
-constexpr double kDecodingGap = 47;     ///< Of that, what the other consumer does not hide.
-constexpr double kDecodingPatch = 106;  ///< Of the SM's issue slots,
-constexpr double kConsumerPatch = 247;  ///< and of one consumer's time.
-constexpr double kFlaggedHandover = 2380;
-constexpr double kTaggedHandover = 563;
-constexpr double kHelperCycles = 235;
-constexpr double kNextTile = 2120;  ///< While a lone block schedules, DRAM idles.
-constexpr double kSecondPiece = 1050;
-constexpr double kClusterStart = 2150;
-constexpr double kLateStart = 2940;
-constexpr double kLateSecondBlock = 4370;
-constexpr double kLateExpertLayer = 5460;
+constexpr double kSharedStage = 35;     ///< What a consumer's loop adds to each stage,
+constexpr double kDecodingStage = 115;  ///< and the same where it decodes.
+constexpr double kDecodingGap = 56;     ///< Of that, what the other consumer does not hide.
+constexpr double kDecodingPatch = 100;  ///< Of the SM's issue slots,
+constexpr double kConsumerPatch = 240;  ///< and of one consumer's time.
+constexpr double kFlaggedHandover = 2100;
+constexpr double kTaggedHandover = 780;
+constexpr double kHelperCycles = 170;
+constexpr double kEachTile = 850;
+constexpr double kTrade = 1400;
+constexpr double kSecondPiece = 1070;
+constexpr double kLaunch = 1900;
+constexpr double kGroupLaunch = 4700;
+constexpr double kClusterStart = 1100;
+constexpr double kLateStart = 1900;
+constexpr double kLateSecondBlock = 2850;
+constexpr double kLateLayer = 3100;
 // Shares.
-constexpr double kDramLoss = 0.175;  ///< See `overlap`.
-constexpr double kDecodingLoss = 0.707;
-constexpr double kRereadShare = 0.192;       ///< Of the repeated reads of staggered pieces,
-constexpr double kGroupRereadShare = 0.271;  ///< and of those of a group's further tiles.
-constexpr double kUnevenGroups =
-    0.134;  ///< Of a wave, for which the widest tiles keep the others waiting.
-constexpr double kUnevenPairs = 0.0839;  ///< See `streaming_cycles`.
-constexpr double kHeldStages = 1.07;     ///< Those that are with the consumers.
+constexpr double kDramLoss = 0.28;  ///< See `overlap`.
+constexpr double kDecodingLoss = 0.7;
+constexpr double kGroupRereadShare = 0.14;  ///< Of the repeated reads of a group's further tiles.
+constexpr double kUnevenGroups = 0.1;  ///< Of a wave, while the widest tiles keep the rest waiting.
+constexpr double kHeldStages = 0.6;    ///< Those that are with the consumers.
 
 /// Two things at once take the longer time, and up to `loss` more where they are about even.
 double overlap(double a, double b, double loss) {
@@ -51,64 +50,84 @@ double overlap(double a, double b, double loss) {
   return longer + loss * shorter * shorter / std::max(longer, 1.0);
 }
 
-/// A cluster stays within a GPC, so clusters of four leave some SMs idle.
-int resident_clusters(int sm_count, Cluster cluster) {
-  const int size = cluster.m * cluster.n;
-  return size == 4 ? sm_count * 10 / 44 : sm_count / size;
+/// At one block to an SM. A cluster stays within a GPC, so large ones leave some SMs idle.
+int resident_clusters(int sm_count, int size) {
+  constexpr std::array<int, kMaxClusterPieces> kOn132Sms = {132, 66, 39, 30, 22, 17, 15, 15};
+  return sm_count * kOn132Sms.at(size - 1) / 132;
 }
 
 }  // namespace
 
-Estimate::Estimate(const Workload& work, const TileLayout& tile, Cluster cluster, int blocks_per_sm)
+Estimate::Estimate(const Workload& work, const Plan& plan)
     : work_(work),
-      tile_(tile),
-      cluster_(cluster),
-      blocks_per_sm_(blocks_per_sm),
-      slabs_(tile.consumers * tile.slabs),
-      workers_(std::max(resident_clusters(work.sm_count, cluster) * blocks_per_sm,
-                        work.wanted.split_k.value_or(1))) {
+      plan_(plan),
+      tile_(plan.tile),
+      cluster_(plan.cluster),
+      slabs_(tile_.consumers * tile_.slabs),
+      workers_(
+          std::max(resident_clusters(work.sm_count, cluster_.m * cluster_.n) * plan.blocks_per_sm,
+                   work.wanted.split_k.value_or(1))) {
   if (work.groups == 1) {
     add_groups(1, static_cast<double>(work.tokens));
     return;
   }
-  // Routers favour some experts: these are the quartiles of their loads over the mean.
+  // Routers favour some experts: these are the octiles of their loads over the mean.
+  constexpr std::array kLoads = {0.17, 0.34, 0.5, 0.68, 0.9, 1.2, 1.61, 2.6};
   const double mean = static_cast<double>(work.tokens) / work.groups;
-  for (const double share : {0.2, 0.55, 1.05, 2.2}) {
-    const double busy = 1 - std::exp(-mean * share);
-    add_groups(busy * work.groups / 4, mean * share / busy);
+  for (const double load : kLoads) {
+    const double busy = 1 - std::exp(-mean * load);
+    add_groups(busy * work.groups / kLoads.size(), mean * load / busy);
   }
 }
 
-double Estimate::cycles(const SplitPolicy& split) const {
-  const auto tiles = static_cast<std::int64_t>(std::ceil(tiles_ - 1e-6));
-  const int teams = workers_ / split.pieces;
-  const auto left = static_cast<std::uint32_t>(tiles % teams);
-  const double full_waves = std::floor(static_cast<double>(tiles) / teams);
-  const Wave full = wave(teams, split);
-  const Wave last = wave(left, split);
-  double busy = full_waves * (full.loops + full.after) + last.loops + last.after;
-  if (work_.groups > 1) busy += kUnevenGroups * (full_waves > 0 ? full : last).loops;
-  const double streaming =
-      full_waves * full.streaming + last.streaming + (left > 0 ? last : full).after;
-  return overlap(busy, streaming, kDramLoss) + start_cycles();
-}
-
-/// Blocks that find no room beside the kernel before cannot get ready while it ends.
-double Estimate::start_cycles() const {
-  const double cluster = cluster_ != Cluster{} ? kClusterStart : 0;
-  if (blocks_per_sm_ < tile_.blocks_per_sm) return cluster;
-  if (blocks_per_sm_ == 2) return kLateSecondBlock;
-  return cluster + (work_.groups > 1 ? kLateExpertLayer : kLateStart);
+Traits Estimate::traits(const SplitPolicy& split) const {
+  const Run all = run(split);
+  const Wave& last = all.last;
+  const double sms = work_.sm_count;
+  const double across =
+      static_cast<double>(core::ceil_div(work_.features, tile_.features * cluster_.n));
+  const auto flag = [](bool is) { return is ? 1.0 : 0.0; };
+  return {std::log(all.cycles),
+          std::log(all.busy / std::max(all.streaming, 1.0)),
+          std::log(l2_bytes_ * std::min<double>(workers_, tiles_ * last.pieces) / sm_cycles_),
+          last.after / all.cycles,
+          last.loops / all.cycles,
+          std::log1p(all.full_waves),
+          last.blocks / sms,
+          std::min(tiles_ * cluster_.m * cluster_.n / sms, 4.0),
+          flag(2 * last.blocks > sms),
+          std::log(last.pieces),
+          std::log1p(work_.chunks / last.pieces),
+          flag(last.is_staggered),
+          flag(split.in_cluster),
+          std::log(widths_ / tiles_),
+          std::log(static_cast<double>(work_.tokens) / busy_groups_),
+          std::log(tiles_ / across / busy_groups_),
+          std::log(busy_groups_),
+          flag(work_.groups > 1),
+          flag(work_.chunks % 2 == 1),
+          flag(has_patches(work_.format)),
+          flag(work_.family == Family::gated),
+          static_cast<double>(work_.gated_bytes) / kSmBytes,
+          std::log(tile_.tokens),
+          std::log(tile_.features),
+          std::log(tile_.chunks),
+          std::log(plan_.stages),
+          std::log(cluster_.m),
+          std::log(cluster_.n),
+          std::log(plan_.blocks_per_sm),
+          flag(plan_.leaves_room)};
 }
 
 bool Estimate::fits_clusters(int pieces) const {
   return tile_.splits_in_clusters && cluster_ == Cluster{} && work_.groups == 1 &&
-         !work_.is_ragged && std::lround(tiles_) * pieces <= work_.sm_count * blocks_per_sm_;
+         !work_.is_ragged &&
+         std::lround(tiles_) <= resident_clusters(work_.sm_count, pieces) * plan_.blocks_per_sm;
 }
 
 int Estimate::busy_blocks(const SplitPolicy& split) const {
   if (split.in_cluster) return static_cast<int>(std::lround(tiles_)) * split.pieces;
-  const int all = work_.sm_count * blocks_per_sm_;
+  const int all = work_.sm_count * plan_.blocks_per_sm;
   if (work_.groups > 1 || work_.family == Family::list || tiles_ >= workers_) return all;
   const auto tiles = static_cast<int>(std::lround(tiles_));
   Piece first{};
@@ -137,6 +156,7 @@ void Estimate::add_groups(double count, double rows) {
   const double w_bytes = slabs_ * tile_.slab_bytes;
   const double x_bytes = std::ceil(width / tile_.token_step) * tile_.token_step * kChunkBytes;
   tiles_ += tiles;
+  busy_groups_ += count;
   widths_ += tiles * width;
   sm_cycles_ += tiles * sm_cycles(width, w_bytes + x_bytes);
   l2_bytes_ += tiles * (w_bytes * cluster_.n * (has_patches(work_.format) ? cluster_.m : 1) +
@@ -165,12 +185,8 @@ double Estimate::sm_cycles(double width, double bytes) const {
     shared_units = std::max(tensor_cores, (operand_bytes + bytes) / kSharedRate);
     alone = shared_units / tile_.consumers + kSharedStage / tile_.chunks;
   }
-  const double stages = tile_.fits_stages && work_.groups == 1
-                            ? tile_.stages * tile_.stage_bytes / bytes
-                            : tile_.stages;
-  const double ring =
-      latency / ((std::min<double>(stages, kMaxStages) - kHeldStages) * tile_.chunks);
-  return std::max({blocks_per_sm_ * shared_units, alone, ring});
+  const double ring = latency / ((plan_.stages - kHeldStages) * tile_.chunks);
+  return std::max({plan_.blocks_per_sm * shared_units, alone, ring});
 }
 
 double Estimate::chunk_cycles(double busy_workers, double l2_rate) const {
@@ -186,37 +202,48 @@ double Estimate::handover_cycles(int helpers) const {
                                bytes / (kHandoverRate * tile_.consumers);
 }
 
-double Estimate::streaming_cycles(double bytes, double blocks) const {
-  const double sms = std::min<double>(blocks, work_.sm_count);
-  // Just past half of the SMs it measures slow, likely as a few then share their TPC and lag.
-  const double idle = 2 * (1 - sms / work_.sm_count);
-  const double lag = idle < 1 && cluster_ == Cluster{} ? kUnevenPairs * idle : 0;
-  return (1 + lag) * bytes / std::min(kDramRate, sms * kSmDramRate) +
-         (work_.groups > 1 && blocks_per_sm_ == 1 ? kNextTile : 0);
+/// Blocks that find no room beside the kernel before cannot get ready while it ends.
+double Estimate::start_cycles(const SplitPolicy& split) const {
+  const double launch =
+      (work_.groups > 1 ? kGroupLaunch : kLaunch) + (cluster_ != Cluster{} ? kClusterStart : 0);
+  const bool is_layer = work_.family == Family::gated || work_.gated_bytes > 0;
+  if (plan_.leaves_room || (!is_layer && 2 * busy_blocks(split) <= work_.sm_count)) return launch;
+  return launch + (plan_.blocks_per_sm == 2 ? kLateSecondBlock
+                   : is_layer               ? kLateLayer
+                                            : kLateStart);
 }
 
 Estimate::Wave Estimate::wave(std::uint32_t tiles, const SplitPolicy& split) const {
   Piece first{};
   if (!PieceSchedule(tiles, work_.chunks, tile_.chunks, split, 0, workers_).next(first)) return {};
-  const double pieces = first.chunks > 0 ? static_cast<double>(work_.chunks) / first.chunks : 1;
+  Wave wave;
+  wave.pieces = first.chunks > 0 ? static_cast<double>(work_.chunks) / first.chunks : 1;
+  wave.blocks = tiles * wave.pieces * cluster_.m * cluster_.n;
   // Where pieces straddle tiles, neighbours are at different k, and no longer share their reads.
-  const bool staggered =
+  wave.is_staggered =
       first.helpers > 0 && (first.helpers + 1) * tiles > static_cast<unsigned>(workers_);
-  const double chunk = chunk_cycles(tiles * pieces, staggered ? kStaggeredL2Rate : kL2Rate);
-  Wave result{first.chunks * chunk + sum_bytes() / kStoreRate};
-  if (first.helpers > 0) result.after = handover_cycles(first.helpers);
-  if (split.in_cluster) result.after = 3000 + sum_bytes() / 20;
-  double dram_bytes = weight_bytes_ * tiles / tiles_;
-  if (staggered) {
-    result.loops += kSecondPiece;
-    const double all_x = static_cast<double>(work_.tokens) * work_.chunks * kChunkBytes;
-    const double distinct = (weight_bytes_ + all_x) * tiles / tiles_;
-    const double read = l2_bytes_ * work_.chunks * tiles / tiles_;
-    const double misses = distinct * distinct / (distinct * distinct + kCachedBytes * kCachedBytes);
-    dram_bytes += std::max(read - distinct, 0.0) * misses * kRereadShare;
-  }
-  result.streaming = streaming_cycles(dram_bytes, tiles * pieces * cluster_.m * cluster_.n);
-  return result;
+  const double l2_rate = wave.is_staggered ? kStaggeredL2Rate : kL2Rate;
+  wave.loops = first.chunks * chunk_cycles(tiles * wave.pieces, l2_rate) + kEachTile +
+               sum_bytes() / kStoreRate + (tile_.trade != Trade::none ? kTrade : 0) +
+               (wave.is_staggered ? kSecondPiece : 0);
+  if (first.helpers > 0) wave.after = handover_cycles(first.helpers);
+  if (split.in_cluster) wave.after = split.pieces * kHelperCycles + sum_bytes() / kClusterRate;
+  wave.streaming = weight_bytes_ * tiles / tiles_ / kDramRate;
+  return wave;
+}
+
+Estimate::Run Estimate::run(const SplitPolicy& split) const {
+  const auto tiles = static_cast<std::int64_t>(std::max(std::ceil(tiles_ - 1e-6), 1.0));
+  const int teams = workers_ / split.pieces;
+  const std::int64_t earlier = (tiles - 1) / teams;
+  const Wave full = earlier > 0 ? wave(teams, split) : Wave{};
+  const Wave last = wave(static_cast<std::uint32_t>(tiles - earlier * teams), split);
+  const auto full_waves = static_cast<double>(earlier);
+  double busy = full_waves * (full.loops + full.after) + last.loops + last.after;
+  if (work_.groups > 1) busy += kUnevenGroups * std::max(full.loops, last.loops);
+  const double streaming = full_waves * full.streaming + last.streaming + last.after;
+  return {overlap(busy, streaming, kDramLoss) + start_cycles(split), busy, streaming, full_waves,
+          last};
 }
 
 }  // namespace nybl::hopper

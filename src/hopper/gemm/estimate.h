@@ -1,6 +1,7 @@
-// The cost model: how long a tile and a cluster take on a workload.
+// The cost model's first half: how long a plan takes, from what limits the card.
 #pragma once
 
+#include "hopper/gemm/correction.h"
 #include "hopper/gemm/plan.h"
 
 namespace nybl::hopper {
@@ -10,11 +11,14 @@ inline constexpr int kMaxClusterPieces = 8;
 
 class Estimate {
  public:
-  Estimate(const Workload& work, const TileLayout& tile, Cluster cluster, int blocks_per_sm);
+  /// `plan` has its tile, its cluster and its ring. Both must outlive this.
+  Estimate(const Workload& work, const Plan& plan);
 
-  const TileLayout& tile() const { return tile_; }
+  double cycles(const SplitPolicy& split) const { return run(split).cycles; }
+  Traits traits(const SplitPolicy& split) const;
 
-  double cycles(const SplitPolicy& split) const;
+  /// How many blocks, or clusters of them, run at once.
+  int workers() const { return workers_; }
 
   /// Whether every tile can have a cluster of this many blocks, all at once.
   bool fits_clusters(int pieces) const;
@@ -30,24 +34,36 @@ class Estimate {
     double loops = 0;
     double after = 0;      ///< Handing over.
     double streaming = 0;  ///< From DRAM, beside the loops.
+    double blocks = 0;
+    double pieces = 1;  ///< Of a tile.
+    bool is_staggered = false;
+  };
+
+  struct Run {
+    double cycles;
+    double busy;
+    double streaming;
+    double full_waves;
+    Wave last;
   };
 
   void add_groups(double count, double rows);
-  double start_cycles() const;
   double sm_cycles(double width, double bytes) const;
   double chunk_cycles(double busy_workers, double l2_rate) const;
   double sum_bytes() const;
   double handover_cycles(int helpers) const;
-  double streaming_cycles(double bytes, double blocks) const;
+  double start_cycles(const SplitPolicy& split) const;
   Wave wave(std::uint32_t tiles, const SplitPolicy& split) const;
+  Run run(const SplitPolicy& split) const;
 
   const Workload& work_;
+  const Plan& plan_;
   const TileLayout& tile_;
   Cluster cluster_;
-  int blocks_per_sm_;
   int slabs_;
   int workers_;
   double tiles_ = 0;
+  double busy_groups_ = 0;
   double weight_bytes_ = 0;
   // Sums over the tiles, for one chunk.
   double widths_ = 0;

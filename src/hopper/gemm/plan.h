@@ -33,6 +33,7 @@ struct Plan {
   Cluster cluster{};
   SplitPolicy split{};
   int blocks_per_sm = 1;
+  bool leaves_room = false;  ///< For a block of the kernel before or after, on the same SM.
   int stages = 0;
   int stage_tokens = 0;
   int prefetch_chunks = 0;

@@ -60,7 +60,7 @@ class Producer {
   using Weights = typename Operands::Weights;
 
   /// The next kernel needs about this long to launch and to find its first tile. It must not come
-  /// right at the start, where it would hold up this one's first loads.
+  /// right at the start, where it would hold up this one's first loads of weights.
   static constexpr int kLeadChunks = 16;
 
   __device__ bool uses_map(int which) const {
@@ -73,8 +73,9 @@ class Producer {
     const Activations activations(job);
     const Work& work = job.work;
     const int left = work.chunks + chunks_to_come;
+    const bool fills_ring = is_first && !params_.weights_are_settled;
     const int next_starts_at =
-        work.first_chunk + max(left - kLeadChunks, is_first ? left * 3 / 8 : 0);
+        work.first_chunk + max(left - kLeadChunks, fills_ring ? left * 3 / 8 : 0);
     if (is_first) ptx::wait_for_previous_kernel();
     if (Operands::kAnyXRoute && job.work.x_route == Route::by_hand) [[unlikely]] {
       return fill_by_hand(job.work, [&](int chunk) { Activations::copy(ring_.x(), job, chunk); });

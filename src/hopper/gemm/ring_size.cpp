@@ -7,22 +7,21 @@ namespace {
 
 constexpr int kHalfSm = kSmBytes / 2 - kReservedPerBlock;
 
-/// A block's share of its SM's shared memory. A layer's two kernels share each SM, and one takes a
-/// little over half, so that its blocks cannot crowd two to an SM: the second where the first
-/// leaves SMs empty, and else the first.
+/// A block's share of its SM's shared memory. A layer's two kernels share each SM, and a dense
+/// layer's first takes a little over half, so that its blocks cannot crowd two to an SM.
 int room_for(const Workload& work, const Plan& plan) {
   constexpr int kLarger = kHalfSm + (8 << 10);
   const TileLayout& tile = plan.tile;
-  const int even = kSmBytes / tile.blocks_per_sm - kReservedPerBlock;
-  const bool leaves_room = plan.blocks_per_sm < tile.blocks_per_sm;
-  if (leaves_room && work.family == Family::gated) {
-    return work.groups == 1 && plan.blocks >= 0.95 * work.sm_count ? kLarger : kHalfSm - 1;
-  }
+  const int even = plan.leaves_room ? kHalfSm : kSmBytes / plan.blocks_per_sm - kReservedPerBlock;
+  if (plan.leaves_room && work.family == Family::gated)
+    return work.groups == 1 ? kLarger : kHalfSm - 1;
   if (work.gated_bytes == 0) return even;
   const int rest =
       (kSmBytes - kReservedPerBlock - work.gated_bytes) / plan.blocks_per_sm - kReservedPerBlock;
-  if (leaves_room) return work.gated_bytes > kLarger ? kLarger : std::min(rest, kLarger);
-  return rest >= tile.fixed_bytes + 4 * tile.stage_bytes ? std::min(even, rest) : even;
+  if (plan.leaves_room) return work.gated_bytes > kLarger ? kLarger : std::min(rest, kLarger);
+  const bool could_share = plan.blocks_per_sm == tile.blocks_per_sm;
+  return could_share && rest >= tile.fixed_bytes + 4 * tile.stage_bytes ? std::min(even, rest)
+                                                                        : even;
 }
 
 /// About what DRAM delivers between two kernels. More, or the same weights asked for by several
@@ -47,9 +46,10 @@ void size_ring(const Workload& work, Plan& plan) {
   const int room = room_for(work, plan);
   plan.stages = std::min((room - tile.fixed_bytes) / stage_bytes, kMaxStages);
   plan.shared_bytes = tile.fixed_bytes + plan.stages * stage_bytes;
-  if (work.gated_bytes > 0 && room > kHalfSm) {
-    plan.shared_bytes = std::max(plan.shared_bytes, std::min(room, kSmBytes / 2));
-  }
+  if (room > kHalfSm) plan.shared_bytes = std::max(plan.shared_bytes, std::min(room, kSmBytes / 2));
+}
+
+void choose_caching(const Workload& work, Plan& plan) {
   plan.prefetch_chunks = prefetch_chunks(work, plan);
   // Weights that are read once should not push the activations and the code out of L2.
   const int few_rows = has_patches(work.format) ? 32 : 8;

@@ -155,7 +155,7 @@ constexpr TileLayout tile_layout(Format format, Family family, int index) {
                     kMaxStages);
   };
   const int sums = tile.slabs * shape.tokens / 2;
-  tile.splits_in_clusters = tile.has_clusters && family != Family::list && sums < kMaxSums;
+  tile.splits_in_clusters = family != Family::list && sums < kMaxSums;
   const int most_sums_to_share = tile.consumers == 1 && format != Format::mxfp4 ? 64 : 32;
   const int fewest_stages = shape.chunks == 1 || format == Format::mxfp4 ? 4 : 3;
   tile.blocks_per_sm = sums <= most_sums_to_share && stages_with(2) >= fewest_stages ? 2 : 1;
