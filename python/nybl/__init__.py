@@ -2,7 +2,6 @@
 
 import torch as _torch  # noqa: F401  (first, so that the library shares torch's OpenMP runtime)
 
-from nybl._accelerate import Report, accelerate
 from nybl._C import Error
 from nybl._C import version as _version
 from nybl._checkpoint import Checkpoint
@@ -10,10 +9,10 @@ from nybl._config import Config, clear_tuning, load_tuning
 from nybl._feed_forward import moe, route, swiglu
 from nybl._formats import dequantize, pack, quantize, unpack
 from nybl._gemm import gemm, gemm_list, grouped_gemm
-from nybl._gpt_oss import load_gpt_oss
 from nybl._info import Backend, backends, configs
 from nybl._operands import MXFP4, FeedForward, Packed
-from nybl._registration import register_with_transformers as _register_with_transformers
+from nybl.integrations.transformers import Report, accelerate, load_gpt_oss
+from nybl.integrations.transformers import register_with_transformers as _register_with_transformers
 
 __version__ = _version()
 _register_with_transformers()

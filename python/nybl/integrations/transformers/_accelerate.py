@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from nybl import _formats, _recognize
+from nybl import _formats
 from nybl._C import Error
 from nybl._config import Precision
 from nybl._errors import bad_argument
@@ -14,6 +14,7 @@ from nybl._feed_forward import moe
 from nybl._layers import Experts, Layer, SwiGLU, check_precision
 from nybl._operands import FeedForward, map_matrices
 from nybl._outputs import FLOATS
+from nybl.integrations.transformers import _recognize
 
 # What models call their feed-forward layers, so that those of other kinds can be reported.
 _LAYER_NAMES = ("mlp", "experts", "ffn", "feed_forward")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nybl._feed_forward import moe
-from nybl._recognize import expert_weights, up_offset_of
+from nybl.integrations.transformers._recognize import expert_weights, up_offset_of
 
 _REGISTRY_MODULE = "transformers.integrations.moe"
 

@@ -1,0 +1,1 @@
+"""nybl inside other libraries. Each package imports its host only when it is used."""
