@@ -1,13 +1,15 @@
 #!/usr/bin/env bash
 # Prints the path of a Python with the packages for "test", or for "all" checks. That is PYTHON if
-# it has them, or else the one in VENV, which is made or completed first.
+# it has them, or else the one in VENV, which is made or completed first. "newest" is always in
+# VENV-newest, and has all of them with the versions of requirements-newest.txt.
 set -euo pipefail
 
 scripts=$(dirname "$0")
-python=${PYTHON:-python3}
 venv=${VENV:-.venv}
-modules=(torch numpy tqdm nanobind pytest hypothesis safetensors transformers matplotlib)
-[[ $1 == test ]] || modules+=(gguf ruff mypy pip scikit_build_core)
+requirements=(-r "$scripts/requirements.txt")
+modules=(torch numpy tqdm nanobind pytest hypothesis safetensors transformers peft accelerate)
+modules+=(matplotlib)
+[[ $1 == test ]] || modules+=(gguf compressed_tensors xdist ruff mypy pip scikit_build_core)
 
 print_if_complete() {
   "$1" - "${modules[@]}" 2>/dev/null <<'PYTHON'
@@ -18,15 +20,13 @@ print(sys.executable)
 PYTHON
 }
 
-# A copy of the requirements marks a finished install of those versions.
-if print_if_complete "$python"; then
+if [[ $1 == newest ]]; then
+  venv+=-newest
+  requirements+=(--overrides "$scripts/requirements-newest.txt")
+elif print_if_complete "${PYTHON:-python3}"; then
   exit 0
-elif ! cmp -s "$scripts/requirements.txt" "$venv/requirements.txt"; then
-  "$scripts/install-packages.sh" venv >&2
-  "$python" -m venv "$venv" >&2
-  "$venv/bin/python" -m pip install --progress-bar off -r "$scripts/requirements.txt" >&2
-  cp "$scripts/requirements.txt" "$venv"
 fi
+"$scripts/make-venv.sh" "$venv" "${requirements[@]}" >&2
 print_if_complete "$venv/bin/python" || {
   echo "$0: $venv is damaged; delete it and try again" >&2
   exit 1

@@ -27,6 +27,7 @@ for group in "$@"; do
       need ninja-build command -v ninja
       need libcli11-dev has_header CLI/CLI.hpp
       need libfmt-dev has_header fmt/format.h
+      need nlohmann-json3-dev has_header nlohmann/json.hpp
       ;;
     test)
       need libgtest-dev has_header gtest/gtest.h
