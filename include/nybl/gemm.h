@@ -26,6 +26,7 @@ NYBL_API std::size_t workspace_size(const GemmArgs& args, const Options& options
 NYBL_API std::vector<Config> configs(const GemmArgs& args);
 
 /// Rows ends[e−1] up to ends[e] are multiplied by w[e]. Rows past the last end become zero.
+/// Ends that fall or pass T are an `Error` on the CPU, and make all of `out` NaN on a GPU.
 struct GroupedGemmArgs {
   Operand x;                     ///< [T, K]
   Operand w;                     ///< [E, N, K]

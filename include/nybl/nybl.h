@@ -1,6 +1,7 @@
 #pragma once
 
 #include "nybl/error.h"
+#include "nybl/explain.h"
 #include "nybl/feed_forward.h"
 #include "nybl/gemm.h"
 #include "nybl/info.h"

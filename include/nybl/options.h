@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -49,6 +51,9 @@ struct Options {
 struct Context {
   Stream stream = nullptr;
   Buffer workspace{};
+  /// If set, a call that needs a workspace gets it from here, once, and `workspace` is not used.
+  /// That spares the caller `workspace_size`, which checks the arguments a second time.
+  std::function<Buffer(std::size_t bytes)> allocate{};
 };
 
 }  // namespace nybl

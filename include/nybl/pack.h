@@ -7,7 +7,8 @@
 
 namespace nybl {
 
-/// The bytes that `pack` needs for `w`, a float tensor or MXFP4 of [N, K] or [E, N, K].
+/// The bytes that `pack` needs for `w`, of [N, K] or [E, N, K], or that packed weights take. They
+/// are E runs of equal length, one for each expert, which may be moved one at a time.
 NYBL_API std::size_t packed_size(const Operand& w);
 
 /// Writes `w` to `storage` in its device's fastest layout. The result is a view of `storage`.

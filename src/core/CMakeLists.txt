@@ -1,5 +1,5 @@
 target_sources(nybl PRIVATE
-  arguments.cpp backend.cpp csv.cpp describe.cpp files.cpp overlap.cpp registry.cpp text.cpp
-  tuning_file.cpp)
-set_source_files_properties(registry.cpp TARGET_DIRECTORY nybl
-  PROPERTIES COMPILE_DEFINITIONS NYBL_VERSION="${PROJECT_VERSION}")
+  arguments.cpp backend.cpp csv.cpp describe.cpp files.cpp layers.cpp overlap.cpp registry.cpp
+  text.cpp tuning_file.cpp)
+set_property(SOURCE registry.cpp TARGET_DIRECTORY nybl
+  APPEND PROPERTY COMPILE_DEFINITIONS NYBL_VERSION="${PROJECT_VERSION}")

@@ -2,7 +2,6 @@
 
 #include <variant>
 
-#include "core/mxfp4.h"
 #include "core/registry.h"
 #include "core/text.h"
 
@@ -18,7 +17,7 @@ std::string spell(Name name) {
 
 std::string spell(Types types) {
   std::vector<std::string> names;
-  for (int index = 0; index <= static_cast<int>(DType::mxfp4); ++index) {
+  for (unsigned index = 0; index < Types::kCapacity; ++index) {
     const auto dtype = static_cast<DType>(index);
     if (types.contains(dtype)) names.push_back(text(dtype));
   }
@@ -48,11 +47,12 @@ BasicArray<Void> array_of(const BasicTensor<Void>& tensor) {
   return {tensor.data, tensor.dtype, stride(3), stride(2), stride(1)};
 }
 
-Matrix matrix_of(DType dtype, const Dims& dims, int rank) {
-  return {.dtype = dtype,
+Matrix matrix_of(Format format, const Dims& dims, int rank) {
+  return {.format = format,
           .groups = rank == 3 ? dims[0] : 1,
           .rows = dims[rank - 2],
-          .cols = dims[rank - 1]};
+          .cols = dims[rank - 1],
+          .values = {.dtype = row_of(format).stored_as}};
 }
 
 }  // namespace
@@ -134,7 +134,9 @@ void Arguments::record(Name name, const Tensor& tensor, std::size_t alignment, b
 
 void Arguments::view(Name name, const Tensor& tensor, Types types, const Shape& shape,
                      bool written) {
-  if (tensor.dtype == DType::mxfp4) fail(name, "a tensor of a plain type", "mxfp4");
+  if (constexpr Types kQuantized = Types{}.with_quantized(); kQuantized.contains(tensor.dtype)) {
+    fail(name, "a tensor of a plain type", text(tensor.dtype));
+  }
   expect_type(name, tensor.dtype, types);
   expect_shape(name, tensor.shape, tensor.rank, shape);
   expect_device(name, tensor.device);
@@ -159,7 +161,7 @@ MutableArray Arguments::float_output(Name name, const MutableTensor& tensor, con
 
 Matrix Arguments::matrix(Name name, const Tensor& tensor, Types types, const Shape& shape) {
   const Array values = input(name, tensor, types, shape);
-  Matrix result = matrix_of(tensor.dtype, tensor.shape, tensor.rank);
+  Matrix result = matrix_of(format_of(tensor.dtype), tensor.shape, tensor.rank);
   result.values = values;
   return result;
 }
@@ -167,7 +169,7 @@ Matrix Arguments::matrix(Name name, const Tensor& tensor, Types types, const Sha
 void Arguments::expect_shuffled(Name name, const Tensor& tensor, std::int64_t rows,
                                 std::int64_t cols, std::int64_t row_multiple,
                                 std::int64_t col_multiple) const {
-  const Matrix got = matrix_of(tensor.dtype, tensor.shape, tensor.rank);
+  const Matrix got = matrix_of(Format::mxfp4, tensor.shape, tensor.rank);
   if (got.rows < rows || got.cols < cols || got.rows % row_multiple != 0 ||
       got.cols % col_multiple != 0) {
     fail(name,
@@ -196,7 +198,7 @@ Matrix Arguments::mxfp4(Name name, const MXFP4& q, const Shape& shape, bool writ
   Dims elements = q.codes.shape;
   elements[col] *= 2;
   expect_shape(name, elements, shape.rank, shape);
-  Matrix result = matrix_of(DType::mxfp4, elements, shape.rank);
+  Matrix result = matrix_of(Format::mxfp4, elements, shape.rank);
 
   const std::int64_t blocks = ceil_div(result.cols, kBlockElements);
   bytes.dims[0].size = elements[0];
@@ -231,11 +233,10 @@ Matrix Arguments::matrix(Name name, const Packed& packed, Types types, const Sha
   expect_type(name, packed.dtype, types);
   expect_shape(name, packed.shape, packed.rank, shape);
   expect_device(name, packed.device);
-  Matrix result = matrix_of(packed.dtype, packed.shape, packed.rank);
-  if (packed.dtype == DType::mxfp4 && result.cols % 2 != 0) {
+  Matrix result = matrix_of(format_of(packed.dtype), packed.shape, packed.rank);
+  if (result.cols * row_of(result.format).element_bits % 8 != 0) {
     fail(name, "an even K", text(result.cols));
   }
-  result.values.dtype = packed.dtype == DType::mxfp4 ? DType::u8 : packed.dtype;
   // Empty weights pack to no bytes, so a back end must not look for its layout there.
   if (is_empty(packed.shape, packed.rank)) return result;
   memory(name, packed.data, backend().packed_size(result), kBufferAlignment, false);
@@ -259,6 +260,10 @@ Buffer Arguments::buffer(Name name, Buffer given, std::size_t needed) {
   return {given.data, needed};
 }
 
+void Arguments::allow_overwriting(std::string_view name) {
+  std::erase_if(regions_, [&](const Region& region) { return region.name.head == name; });
+}
+
 void Arguments::expect_no_overlap() {
   if (const std::optional<Overlap> overlap = find_overlap(regions_)) {
     fail(overlap->written, "memory of its own",
@@ -273,9 +278,17 @@ Call Arguments::finish(const Context& context, std::size_t workspace_bytes) {
   } catch (const Error& error) {
     fail(first_.value_or("device"), "a usable device", concat(device_, " (", error.what(), ")"));
   }
-  const Buffer workspace = buffer("workspace", context.workspace, workspace_bytes);
+  const bool allocates = context.allocate && workspace_bytes > 0;
+  const Buffer workspace =
+      buffer("workspace", allocates ? context.allocate(workspace_bytes) : context.workspace,
+             workspace_bytes);
   expect_no_overlap();
   return {device_, context.stream, workspace};
+}
+
+Call Arguments::dry_run(Stream stream, std::vector<Step>& steps) const {
+  static std::byte anywhere;  // The parts of a workspace must not be null, which means "absent".
+  return {device_, stream, {&anywhere, 0}, &steps};
 }
 
 }  // namespace nybl::core

@@ -8,6 +8,7 @@
 #include <memory_resource>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/backend.h"
@@ -30,11 +31,22 @@ class Types {
   }
 
   constexpr bool contains(DType dtype) const {
-    return dtype <= DType::mxfp4 && (bits_ >> static_cast<unsigned>(dtype) & 1U) != 0;
+    const auto index = static_cast<unsigned>(dtype);
+    return index < kCapacity && (bits_ >> index & 1U) != 0;
   }
 
+  constexpr Types with_quantized() const {
+    Types result = *this;
+    for (const FormatRow& row : kFormats) {
+      if (row.is_quantized()) result = result.with(row.dtype);
+    }
+    return result;
+  }
+
+  static constexpr unsigned kCapacity = 32;
+
  private:
-  unsigned bits_ = 0;
+  std::uint32_t bits_ = 0;
 };
 
 inline constexpr Types kFloats{DType::bf16, DType::f16, DType::f32};
@@ -102,9 +114,13 @@ class Arguments {
   void memory(Name name, const void* data, std::size_t needed, std::size_t alignment, bool written);
   Buffer buffer(Name name, Buffer given, std::size_t needed);
 
+  /// For an input that the output takes the place of.
+  void allow_overwriting(std::string_view name);
   void expect_no_overlap();
   /// The last check before a launch.
   Call finish(const Context& context, std::size_t workspace_bytes = 0);
+  /// In its place, for `explain`.
+  Call dry_run(Stream stream, std::vector<Step>& steps) const;
 
  private:
   void view(Name name, const Tensor& tensor, Types types, const Shape& shape, bool written);
@@ -119,7 +135,7 @@ class Arguments {
   Device device_;
 
   // Only a list of problems outgrows the room on the stack.
-  static constexpr std::size_t kUsualRegions = 16;
+  static constexpr std::size_t kUsualRegions = 20;
   alignas(Region) std::array<std::byte, kUsualRegions * sizeof(Region)> room_;
   std::pmr::monotonic_buffer_resource resource_{room_.data(), room_.size()};
   std::pmr::vector<Region> regions_{&resource_};

@@ -25,6 +25,9 @@ NYBL_HOST_DEVICE constexpr auto round_up(T value, U multiple) {
 /// Of one stored element; for MXFP4 that is a byte of two codes.
 NYBL_HOST_DEVICE constexpr int byte_size(DType dtype) {
   switch (dtype) {
+    case DType::u8:
+    case DType::mxfp4:
+      return 1;
     case DType::bf16:
     case DType::f16:
       return 2;
@@ -34,9 +37,8 @@ NYBL_HOST_DEVICE constexpr int byte_size(DType dtype) {
     case DType::f64:
     case DType::i64:
       return 8;
-    default:
-      return 1;
   }
+  return 0;
 }
 
 }  // namespace nybl::core

@@ -1,5 +1,6 @@
 #include "core/backend.h"
 
+#include "core/layers.h"
 #include "core/text.h"
 
 namespace nybl::core {
@@ -49,7 +50,26 @@ void Backend::gemm_list(const ListProblems&, const Call&) const { lacks(*this, "
 
 void Backend::route(const RouteProblem&, const Call&) const { lacks(*this, "route"); }
 
-std::size_t Backend::workspace_size(const DispatchProblem&) const { lacks(*this, "moe"); }
+std::size_t Backend::workspace_size(const BlockProblem& problem) const {
+  return BlockSteps(*this, problem, {}).bytes;
+}
+
+void Backend::feed_forward(const BlockProblem& problem, const Call& call) const {
+  const BlockSteps steps(*this, problem, call.workspace);
+  if (steps.up.has_output()) gemm(steps.up, call.with(steps.scratch));
+  gemm(steps.down, call.with(steps.scratch));
+}
+
+std::size_t Backend::workspace_size(const MoeProblem& problem) const {
+  return MoeSteps(*this, problem, {}).bytes;
+}
+
+void Backend::moe(const MoeProblem& problem, const Call& call) const {
+  const MoeSteps steps(*this, problem, call.workspace);
+  dispatch(steps.dispatch, call);
+  feed_forward(steps.experts, call.with(steps.scratch));
+  combine(steps.combine, call);
+}
 
 void Backend::dispatch(const DispatchProblem&, const Call&) const { lacks(*this, "moe"); }
 

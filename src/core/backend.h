@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/problem.h"
+#include "nybl/explain.h"
 #include "nybl/info.h"
 #include "nybl/quantize.h"
 
@@ -16,6 +17,11 @@ struct Call {
   Device device{};
   Stream stream = nullptr;
   Buffer workspace{};
+  /// Set by `explain`: the back end then adds the steps that it would run, and touches no memory.
+  /// There may be no device. `gemm`, `gemm_list`, `dispatch` and `combine` must honour this.
+  std::vector<Step>* dry_run = nullptr;
+
+  Call with(Buffer scratch) const { return {device, stream, scratch, dry_run}; }
 };
 
 /// What a kind of device can do. `ops` has checked the arguments and has dealt with empty outputs.
@@ -35,6 +41,7 @@ class Backend {
                         const Call& call) const;
   virtual void dequantize(const Matrix& q, const MutableArray& out, const Call& call) const;
 
+  /// Each group takes an equal run of the bytes, a multiple of 16.
   virtual std::size_t packed_size(const Matrix& w) const;
   virtual void pack(const Matrix& w, void* storage, const Call& call) const;
   virtual void unpack(const Matrix& packed, const Destination& out, const Call& call) const;
@@ -50,10 +57,17 @@ class Backend {
   virtual std::size_t workspace_size(const ListProblems& list) const;
   virtual void gemm_list(const ListProblems& list, const Call& call) const;
 
-  virtual void route(const RouteProblem& problem, const Call& call) const;
-  virtual std::size_t workspace_size(const DispatchProblem& problem) const;
+  /// By default two calls of `gemm`; see layers.h.
+  virtual std::size_t workspace_size(const BlockProblem& problem) const;
+  virtual void feed_forward(const BlockProblem& problem, const Call& call) const;
+
+  /// By default `dispatch`, `feed_forward` and `combine`.
+  virtual std::size_t workspace_size(const MoeProblem& problem) const;
+  virtual void moe(const MoeProblem& problem, const Call& call) const;
   virtual void dispatch(const DispatchProblem& problem, const Call& call) const;
   virtual void combine(const CombineProblem& problem, const Call& call) const;
+
+  virtual void route(const RouteProblem& problem, const Call& call) const;
 };
 
 // Each is defined by its back end, where the build has it (NYBL_HAS_HOPPER, NYBL_HAS_GFX950).

@@ -1,6 +1,7 @@
 #include "core/describe.h"
 
 #include <cmath>
+#include <utility>
 #include <variant>
 
 #include "core/text.h"
@@ -8,7 +9,15 @@
 namespace nybl::core {
 namespace {
 
-constexpr Types kAnyOperand = kFloats.with(DType::mxfp4);
+constexpr Types kAnyOperand = kFloats.with_quantized();
+
+DType type_of(const Matrix& matrix) { return row_of(matrix.format).dtype; }
+
+/// Float activations meet their own type or a quantised one, and quantised ones only their own.
+Types weights_for(const Matrix& x) {
+  const Types own{type_of(x)};
+  return row_of(x.format).is_quantized() ? own : own.with_quantized();
+}
 
 void expect_multipliable(const Arguments& check, Name name, DType dtype) {
   if (dtype == DType::f32 && check.device().type != DeviceType::cpu) {
@@ -30,7 +39,7 @@ const Options& checked(const Arguments& check, const Options& options) {
 Matrix activations(Arguments& check, const Operand& x, Types types, const Shape& shape) {
   expect_unpacked(check, "x", x);
   const Matrix result = check.matrix("x", x, types, shape);
-  expect_multipliable(check, "x", result.dtype);
+  expect_multipliable(check, "x", type_of(result));
   return result;
 }
 
@@ -52,52 +61,74 @@ GemmProblem product(Arguments& check, const Args& args, const Options& options, 
   GemmProblem p{.grouped = grouped, .options = checked(check, options)};
   p.x = activations(check, args.x, kAnyOperand, {{rows}, {"K"}});
   p.w =
-      check.matrix("w", args.w, {p.x.dtype, DType::mxfp4},
+      check.matrix("w", args.w, weights_for(p.x),
                    {grouped ? std::optional(kAnyExperts) : std::nullopt, {{"N"}, {"K", p.x.cols}}});
   p.bias = bias(check, "bias", args.bias, experts_of(p.w, grouped), {"N", p.n()});
   p.out = check.float_output("out", args.out, {{rows, p.m()}, {"N", p.n()}});
   return p;
 }
 
-Activation checked(const Arguments& check, const Activation& activation) {
-  const auto [alpha, limit, up_offset] = activation;
+Activation checked(const Arguments& check, const Activation& activation, bool gated) {
+  const auto [alpha, limit, up_offset, kind, gate_cap, up_cap] = activation;
+  check.expect_known("activation", kind, ActivationKind::swiglustep);
   if (!std::isfinite(alpha)) check.fail("alpha", "a finite number", text(alpha));
-  if (std::isnan(limit) || limit < 0) check.fail("limit", "at least 0", text(limit));
+  if (alpha != 1 && kind != ActivationKind::silu && kind != ActivationKind::swiglustep) {
+    check.fail("alpha", "1, as only silu and swiglustep have one", text(alpha));
+  }
+  if (!(limit > 0)) {
+    check.fail("limit", "more than 0 (for no clamp, None or infinity)", text(limit));
+  }
   if (!std::isfinite(up_offset)) check.fail("up_offset", "a finite number", text(up_offset));
+  if (up_offset != 0 && !gated) check.fail("up_offset", "0 without a gate", text(up_offset));
+  for (const auto& [name, cap] : {std::pair{"gate_cap", gate_cap}, {"up_cap", up_cap}}) {
+    if (!std::isnormal(cap) || cap < 0) check.fail(name, "a finite number above 0", text(cap));
+  }
   return activation;
 }
 
 /// `x` is what the first product reads: for `moe`, one row for each token and choice.
-FeedForwardProblem feed_forward(Arguments& check, const Matrix& x, const FeedForward& ffn,
-                                const Options& options, bool grouped) {
+BlockProblem block(Arguments& check, const Matrix& x, const FeedForward& ffn,
+                   const Options& options, bool grouped) {
   const GemmProblem both{.x = x,
-                         .out = {.dtype = x.dtype},
+                         .out = {.dtype = x.values.dtype},
                          .grouped = grouped,
                          .zero_tail = !grouped,
                          .options = checked(check, options)};
-  GemmProblem gated = both;
+  BlockProblem p{both, both};
+  auto& [up, down] = p;
   const Dim model{"D", x.cols};
-  gated.w = check.matrix("gate", ffn.gate, {x.dtype, DType::mxfp4},
-                         {grouped ? std::optional(kAnyExperts) : std::nullopt, {{"H"}, model}});
-  const std::optional<Dim> experts = experts_of(gated.w, grouped);
-  const Dim hidden{"H", gated.n()};
-  gated.gated = true;
-  gated.up = check.matrix("up", ffn.up, {gated.w.dtype}, {experts, {hidden, model}});
-  gated.bias = bias(check, "gate_bias", ffn.gate_bias, experts, hidden);
-  gated.up_bias = bias(check, "up_bias", ffn.up_bias, experts, hidden);
-  gated.activation = checked(check, ffn.activation);
-  check.expect_shape("the hidden activations", {x.rows, gated.n()}, 2, {{"M"}, hidden});
+  up.gated = ffn.gate.has_value();
+  up.w = check.matrix(up.gated ? "gate" : "up", ffn.gate ? *ffn.gate : ffn.up, weights_for(x),
+                      {grouped ? std::optional(kAnyExperts) : std::nullopt, {{"H"}, model}});
+  const std::optional<Dim> experts = experts_of(up.w, grouped);
+  const Dim hidden{"H", up.n()};
+  if (up.gated) {
+    up.up = check.matrix("up", ffn.up, {type_of(up.w)}, {experts, {hidden, model}});
+    up.bias = bias(check, "gate_bias", ffn.gate_bias, experts, hidden);
+  } else if (ffn.gate_bias) {
+    check.fail("gate_bias", "none without a gate", "a tensor");
+  }
+  (up.gated ? up.up_bias : up.bias) = bias(check, "up_bias", ffn.up_bias, experts, hidden);
+  up.activation = checked(check, ffn.activation, up.gated);
+  check.expect_shape("the hidden activations", {x.rows, up.n()}, 2, {{"M"}, hidden});
 
-  GemmProblem down = both;
-  down.follows_gated = gated.n() > 0;
-  down.x.cols = gated.n();
-  down.w = check.matrix("down", ffn.down, {gated.w.dtype}, {experts, {model, hidden}});
+  down.x.cols = up.n();
+  down.w = check.matrix("down", ffn.down, {type_of(up.w)}, {experts, {model, hidden}});
   down.bias = bias(check, "down_bias", ffn.down_bias, experts, model);
-  return {gated, down};
+  return p;
+}
+
+/// Whether both are the same elements. The stride of a dimension of one says nothing.
+bool is_same_matrix(const Tensor& a, const Tensor& b) {
+  const auto same_step = [&](int dim) {
+    return a.shape[dim] == 1 || a.strides[dim] == b.strides[dim];
+  };
+  return a.data == b.data && a.dtype == b.dtype && same_step(0) && same_step(1);
 }
 
 Routing checked(const Arguments& check, Routing routing, int experts, int top_k) {
   check.expect_known("scoring", routing.scoring, Scoring::sqrt_softplus);
+  check.expect_known("group_score", routing.group_score, GroupScore::max);
   if (!std::isfinite(routing.scale)) check.fail("scale", "a finite number", text(routing.scale));
   if (routing.groups < 1 || experts % routing.groups != 0) {
     check.fail("groups", concat("a positive divisor of E=", experts), text(routing.groups));
@@ -107,7 +138,7 @@ Routing checked(const Arguments& check, Routing routing, int experts, int top_k)
   }
   if (routing.top_groups == routing.groups) routing.groups = routing.top_groups = 1;
   const int group_size = experts / routing.groups;
-  if (routing.groups > 1 && group_size < 2) {
+  if (routing.groups > 1 && group_size < 2 && routing.group_score == GroupScore::top2) {
     check.fail("groups", "at least 2 experts in a group", text(group_size));
   }
   const int eligible = group_size * routing.top_groups;
@@ -173,9 +204,9 @@ ListProblems describe(Arguments& check, const GemmListArgs& args, const Options&
   for (int index = 0; const ListProblem& p : args.problems) {
     const auto name = [&](const char* member) { return Name{"problems", member, index}; };
     const Matrix x = check.matrix(name("x"), p.x, kFloats, {{"M"}, {"K"}});
-    check.expect_type(name("x"), x.dtype, {list.in_dtype});
-    expect_multipliable(check, name("x"), x.dtype);
-    const Matrix w = check.matrix(name("w"), p.w, {x.dtype}, {{"N"}, {"K", x.cols}});
+    check.expect_type(name("x"), p.x.dtype, {list.in_dtype});
+    expect_multipliable(check, name("x"), p.x.dtype);
+    const Matrix w = check.matrix(name("w"), p.w, {p.x.dtype}, {{"N"}, {"K", x.cols}});
     const MutableArray out = check.float_output(name("out"), p.out, {{"M", x.rows}, {"N", w.rows}});
     check.expect_type(name("out"), out.dtype, {list.out_dtype});
     ++index;
@@ -212,9 +243,9 @@ ListProblems describe(Arguments& check, const DeviceGemmListArgs& args, const Op
           .options = checked(check, options)};
 }
 
-FeedForwardProblem describe(Arguments& check, const SwigluArgs& args, const Options& options) {
+BlockProblem describe(Arguments& check, const SwigluArgs& args, const Options& options) {
   const Matrix x = activations(check, args.x, kFloats, {{"M"}, {"D"}});
-  FeedForwardProblem problem = feed_forward(check, x, args.ffn, options, false);
+  BlockProblem problem = block(check, x, args.ffn, options, false);
   problem.down.out = check.float_output("out", args.out, {{"M", x.rows}, {"D", x.cols}});
   return problem;
 }
@@ -222,18 +253,27 @@ FeedForwardProblem describe(Arguments& check, const SwigluArgs& args, const Opti
 MoeProblem describe(Arguments& check, const MoeArgs& args, const Options& options) {
   const Matrix x = activations(check, args.x, kFloats, {{"T"}, {"D"}});
   const Dim tokens{"T", x.rows};
-  const Array ids = check.input("ids", args.ids, {DType::i32, DType::i64},
-                                {tokens, {"top_k", std::nullopt, kMaxTopK}});
-  const auto top_k = static_cast<int>(args.ids.shape[1]);
-  const Array weights = check.input("weights", args.weights, kFloats, {tokens, {"top_k", top_k}});
-  const Matrix sorted_x{
-      .dtype = x.dtype, .rows = x.rows * top_k, .cols = x.cols, .values = {.dtype = x.dtype}};
+  Choices choices;
+  choices.ids = check.input("ids", args.ids, {DType::i32, DType::i64},
+                            {tokens, {"top_k", std::nullopt, kMaxTopK}});
+  choices.top_k = static_cast<int>(args.ids.shape[1]);
+  choices.weights =
+      check.input("weights", args.weights, kFloats, {tokens, {"top_k", choices.top_k}});
+  const Matrix sorted_x{.format = x.format,
+                        .rows = x.rows * choices.top_k,
+                        .cols = x.cols,
+                        .values = {.dtype = x.values.dtype}};
   check.expect_shape("the rows that ids selects", {sorted_x.rows, x.cols}, 2, {{"T*top_k"}, {"D"}});
-  const FeedForwardProblem experts = feed_forward(check, sorted_x, args.ffn, options, true);
+  const BlockProblem experts = block(check, sorted_x, args.ffn, options, true);
+  choices.id_count = choices.experts = static_cast<int>(experts.up.w.groups);
+  if (args.expert_map) {
+    choices.expert_map =
+        check.input("expert_map", *args.expert_map, {DType::i32}, {Dim{"all experts"}});
+    choices.id_count = static_cast<int>(args.expert_map->shape[0]);
+  }
   const MutableArray out = check.float_output("out", args.out, {tokens, {"D", x.cols}});
-  return {{.x = x, .ids = ids, .top_k = top_k, .experts = static_cast<int>(experts.gated.w.groups)},
-          experts,
-          {.weights = weights, .tokens = x.rows, .features = x.cols, .top_k = top_k, .out = out}};
+  if (is_same_matrix(args.x, args.out)) check.allow_overwriting("x");
+  return {x, choices, args.weigh_input, experts, out};
 }
 
 RouteProblem describe(Arguments& check, const RouteArgs& args) {
@@ -268,19 +308,29 @@ Conversion<MutableArray> describe_dequantize(Arguments& check, const MXFP4& q,
 }
 
 Matrix describe_pack(Arguments& check, const Operand& w) {
-  expect_unpacked(check, "w", w);
-  const auto* const q = std::get_if<MXFP4>(&w);
-  const int rank = q != nullptr ? q->codes.rank : std::get<Tensor>(w).rank;
-  const Matrix result = check.matrix("w", w, kAnyOperand, any_matrices(rank, kAnyExperts));
-  expect_multipliable(check, "w", result.dtype);
+  if (check.purpose() == Purpose::call) expect_unpacked(check, "w", w);
+  const Matrix result = check.matrix("w", w, kAnyOperand, any_matrices(rank_of(w), kAnyExperts));
+  expect_multipliable(check, "w", type_of(result));
   return result;
+}
+
+int rank_of(const Operand& operand) {
+  return std::visit(
+      [](const auto& held) {
+        if constexpr (requires { held.codes; }) {
+          return held.codes.rank;
+        } else {
+          return held.rank;
+        }
+      },
+      operand);
 }
 
 Conversion<Destination> describe_unpack(Arguments& check, const Packed& packed,
                                         const MutableTensor& out) {
   const Matrix in = packed_weights(check, packed, kFloats);
-  expect_multipliable(check, "packed", in.dtype);
-  return {in, {.values = check.output("out", out, {in.dtype}, shape_like(in, packed.rank))}};
+  expect_multipliable(check, "packed", packed.dtype);
+  return {in, {.values = check.output("out", out, {packed.dtype}, shape_like(in, packed.rank))}};
 }
 
 Conversion<Destination> describe_unpack(Arguments& check, const Packed& packed,

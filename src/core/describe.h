@@ -25,20 +25,7 @@ ListProblems describe(Arguments& check, const GemmListArgs& args, const Options&
                       std::vector<DeviceListProblem>& entries);
 ListProblems describe(Arguments& check, const DeviceGemmListArgs& args, const Options& options);
 
-/// The two products of a SwiGLU block, before `gated.out` and `down.x` have their memory.
-struct FeedForwardProblem {
-  GemmProblem gated;
-  GemmProblem down;
-};
-
-/// The same for the intermediates that join these steps.
-struct MoeProblem {
-  DispatchProblem dispatch;
-  FeedForwardProblem experts;
-  CombineProblem combine;
-};
-
-FeedForwardProblem describe(Arguments& check, const SwigluArgs& args, const Options& options);
+BlockProblem describe(Arguments& check, const SwigluArgs& args, const Options& options);
 MoeProblem describe(Arguments& check, const MoeArgs& args, const Options& options);
 RouteProblem describe(Arguments& check, const RouteArgs& args);
 
@@ -53,13 +40,10 @@ Conversion<Destination> describe_quantize(Arguments& check, const Tensor& x,
 Conversion<MutableArray> describe_dequantize(Arguments& check, const MXFP4& q,
                                              const MutableTensor& out);
 Matrix describe_pack(Arguments& check, const Operand& w);
+int rank_of(const Operand& operand);
 Conversion<Destination> describe_unpack(Arguments& check, const Packed& packed,
                                         const MutableTensor& out);
 Conversion<Destination> describe_unpack(Arguments& check, const Packed& packed,
                                         const MutableMXFP4& out);
-
-inline bool is_empty(const Matrix& matrix) {
-  return matrix.groups == 0 || matrix.rows == 0 || matrix.cols == 0;
-}
 
 }  // namespace nybl::core

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "core/arithmetic.h"
+#include "formats/table.h"
 #include "nybl/feed_forward.h"
 #include "nybl/gemm.h"
 #include "nybl/options.h"
@@ -29,31 +31,40 @@ struct BasicArray {
 using Array = BasicArray<const void>;
 using MutableArray = BasicArray<void>;
 
+inline Array read_only(const MutableArray& array) {
+  return {array.data, array.dtype, array.group_stride, array.row_stride, array.col_stride};
+}
+
 enum class Storage : std::uint8_t {
   strided,
   preshuffled,  ///< MXFP4 in aiter's order; each `row_stride` is the length of a padded row.
   packed,       ///< The back end's own layout, at `values.data`.
 };
 
-/// `groups` matrices of `rows` × `cols` elements, of a float type or MXFP4.
+/// `groups` matrices of `rows` × `cols` elements.
 struct Matrix {
-  DType dtype = DType::bf16;
+  Format format = Format::bf16;
   Storage storage = Storage::strided;
   std::int64_t groups = 1;
   std::int64_t rows = 0;
   std::int64_t cols = 0;
-  Array values{};  ///< For MXFP4, the code bytes.
+  Array values{};  ///< Of the format's `stored_as` type, which is set even where `data` is not.
   Array scales{};
+
+  bool is_empty() const { return groups == 0 || rows == 0 || cols == 0; }
 };
 
-/// Where a whole `Matrix` is written, strided. `scales` is used for MXFP4 only.
+/// Where a whole `Matrix` is written, strided. `scales` is for quantised formats.
 struct Destination {
   MutableArray values{};
   MutableArray scales{};
 };
 
-/// One product for each group of rows: out = x·wᵀ + bias, or, if `gated`,
-/// out = activation(x·wᵀ + bias, x·upᵀ + up_bias). M and N are positive; K may be 0.
+/// One product for each group of rows. With s = x_weights·(x·wᵀ) + bias, and u the same from `up`,
+///
+///   out = out_weights·s, or activation(s), or if `gated` activation(s, u),
+///
+/// all in FP32 and rounded once. M and N are positive; K may be 0.
 struct GemmProblem {
   Matrix x{};
   Matrix w{};
@@ -61,15 +72,17 @@ struct GemmProblem {
   MutableArray out{};
 
   bool grouped = false;
-  Array ends{};  ///< i32, addressed (0, 0, group). On a GPU they are unchecked, and get clamped.
+  Array ends{};           ///< i32, addressed (0, 0, group). Only the CPU's have been checked.
   bool zero_tail = true;  ///< Whether rows past the last end must be written.
 
-  bool gated = false;
-  Matrix up{};  ///< The type and shape of `w`, but its own storage and strides.
+  std::optional<Activation> activation{};
+  bool gated = false;  ///< Only with an activation.
+  Matrix up{};         ///< The format and shape of `w`, but its own storage and strides.
   Array up_bias{};
-  Activation activation{};
-  /// Whether the call before on this stream is the gated product that writes `x`.
-  bool follows_gated = false;
+
+  // A factor for each row, or null for 1. Only a grouped product of float x has them.
+  const float* x_weights = nullptr;    ///< Only with an activation.
+  const float* out_weights = nullptr;  ///< Only without one.
 
   /// The config may be partial, and then agrees with at least one of the back end's.
   Options options{};
@@ -77,6 +90,42 @@ struct GemmProblem {
   std::int64_t m() const { return x.rows; }
   std::int64_t n() const { return w.rows; }
   std::int64_t k() const { return w.cols; }
+  bool has_output() const { return m() > 0 && n() > 0; }
+};
+
+/// A feed-forward block, dense or grouped. The hidden activations, `up.out` and `down.x`, have
+/// their types and sizes but no memory. Its output is not empty, but H may be 0.
+struct BlockProblem {
+  GemmProblem up;
+  GemmProblem down;
+};
+
+/// Which experts each token chose. A (token, choice) pair is skipped unless it names an expert.
+struct Choices {
+  Array ids{};  ///< i32 or i64, addressed (0, token, choice), like `weights`.
+  Array weights{};
+  int top_k = 0;
+  int experts = 0;
+  Array expert_map{};  ///< i32, addressed (0, 0, id); null where ids are the experts' indices.
+  int id_count = 0;    ///< The length of `expert_map`, or `experts`.
+
+  /// The index of the expert that `id` names, or −1.
+  NYBL_HOST_DEVICE int expert_of(std::int64_t id) const {
+    if (id < 0 || id >= id_count) return -1;
+    if (expert_map.data == nullptr) return static_cast<int>(id);
+    const int expert =
+        static_cast<const std::int32_t*>(expert_map.data)[id * expert_map.col_stride];
+    return expert >= 0 && expert < experts ? expert : -1;
+  }
+};
+
+/// A whole expert layer, which is not empty. `out` may be the same memory as `x`.
+struct MoeProblem {
+  Matrix x{};  ///< Float, [tokens, D].
+  Choices choices{};
+  bool weigh_input = false;
+  BlockProblem experts{};  ///< Over tokens·top_k rows. Only the weights and biases have memory.
+  MutableArray out{};
 };
 
 struct ListProblems {
@@ -89,20 +138,18 @@ struct ListProblems {
 
 /// Sorts the (token, choice) pairs by expert, stably, and copies each pair's row of `x` there.
 struct DispatchProblem {
-  Matrix x{};   ///< Float, [tokens, features].
-  Array ids{};  ///< Addressed (0, token, choice).
-  int top_k = 0;
-  int experts = 0;
+  Matrix x{};  ///< Float, [tokens, features].
+  Choices choices{};
   MutableArray sorted_x{};       ///< [tokens·top_k, features]; rows are dense and 16-byte aligned.
   std::int32_t* ends = nullptr;  ///< [experts]
   std::int32_t* sorted_row = nullptr;  ///< [tokens·top_k]: each pair's row, or −1 if skipped.
+  float* sorted_weights = nullptr;     ///< [tokens·top_k]: each row's routing weight.
 };
 
-/// out[t] = Σ weights[t, j] · sorted_y[sorted_row[t, j]], in FP32 and in the order of j.
+/// out[t] = Σ sorted_y[sorted_row[t, j]], in FP32 and in the order of j.
 struct CombineProblem {
   Array sorted_y{};  ///< Rows are dense and 16-byte aligned.
   const std::int32_t* sorted_row = nullptr;
-  Array weights{};  ///< Addressed (0, token, choice).
   std::int64_t tokens = 0;
   std::int64_t features = 0;
   int top_k = 0;

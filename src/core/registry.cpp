@@ -16,6 +16,12 @@ const Backend* find_backend(DeviceType type) {
 }
 
 const char* why_missing(DeviceType type) {
+#ifdef NYBL_OLD_NVCC
+  if (type == DeviceType::cuda) {
+    return "built without CUDA: the hopper back end needs nvcc 12.8 or later, and the build "
+           "found " NYBL_OLD_NVCC;
+  }
+#endif
   if (type == DeviceType::cuda) return "built without CUDA: the hopper back end needs nvcc";
   if (type == DeviceType::rocm) return "built without the gfx950 back end, which needs clang-22";
   return "there is no such type of device";

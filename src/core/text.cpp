@@ -50,6 +50,8 @@ std::string text(DType dtype) {
   return name_of(dtype, {"bf16", "f16", "f32", "f64", "u8", "i32", "i64", "mxfp4"});
 }
 
+std::string text(Format format) { return text(row_of(format).dtype); }
+
 std::string text(Device device) {
   const std::string type = name_of(device.type, {"cpu", "cuda", "rocm"});
   return device == Device{} ? type : concat(type, ":", device.index);

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "formats/table.h"
 #include "nybl/options.h"
 #include "nybl/tensor.h"
 #include "nybl/tuning.h"
@@ -13,6 +14,7 @@
 namespace nybl::core {
 
 std::string text(DType dtype);
+std::string text(Format format);
 std::string text(Device device);
 std::string text(Cluster cluster);
 std::string text(Operation operation);

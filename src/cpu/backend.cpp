@@ -77,7 +77,6 @@ class CpuBackend final : public Backend {
   void route(const RouteProblem& problem, const Call& /*call*/) const override {
     cpu::route(problem);
   }
-  std::size_t workspace_size(const DispatchProblem& /*problem*/) const override { return 0; }
   void dispatch(const DispatchProblem& problem, const Call& /*call*/) const override {
     cpu::dispatch(problem);
   }

@@ -12,25 +12,26 @@ namespace {
 
 /// The expert of a (token, choice) pair, or −1 if the pair is skipped.
 std::int64_t expert_of(const core::DispatchProblem& problem, std::int64_t pair) {
-  const core::Array& ids = problem.ids;
-  const std::int64_t offset = ids.offset(0, pair / problem.top_k, pair % problem.top_k);
+  const core::Array& ids = problem.choices.ids;
+  const int top_k = problem.choices.top_k;
+  const std::int64_t offset = ids.offset(0, pair / top_k, pair % top_k);
   const std::int64_t id = ids.dtype == DType::i64
                               ? static_cast<const std::int64_t*>(ids.data)[offset]
                               : static_cast<const std::int32_t*>(ids.data)[offset];
-  return id >= 0 && id < problem.experts ? id : -1;
+  return problem.choices.expert_of(id);
 }
 
 }  // namespace
 
 void dispatch(const core::DispatchProblem& problem) {
-  const std::int64_t pairs = problem.x.rows * problem.top_k;
+  const std::int64_t pairs = problem.x.rows * problem.choices.top_k;
   // A counting sort: `ends` holds each expert's count, then its next free row.
   std::int32_t* ends = problem.ends;
-  std::fill_n(ends, problem.experts, 0);
+  std::fill_n(ends, problem.choices.experts, 0);
   for (std::int64_t pair = 0; pair < pairs; ++pair) {
     if (const std::int64_t expert = expert_of(problem, pair); expert >= 0) ++ends[expert];
   }
-  std::exclusive_scan(ends, ends + problem.experts, ends, 0);
+  std::exclusive_scan(ends, ends + problem.choices.experts, ends, 0);
   for (std::int64_t pair = 0; pair < pairs; ++pair) {
     const std::int64_t expert = expert_of(problem, pair);
     problem.sorted_row[pair] = expert >= 0 ? ends[expert]++ : -1;
@@ -40,7 +41,10 @@ void dispatch(const core::DispatchProblem& problem) {
   parallel_for(pairs, x.cols, [&](std::int64_t pair) {
     const std::int64_t row = problem.sorted_row[pair];
     if (row < 0) return;
-    read_raw(x, {0, pair / problem.top_k, 0, x.cols},
+    const int top_k = problem.choices.top_k;
+    read_floats(problem.choices.weights, {0, pair / top_k, pair % top_k, 1},
+                problem.sorted_weights + row);
+    read_raw(x, {0, pair / top_k, 0, x.cols},
              static_cast<std::byte*>(problem.sorted_x.data) +
                  problem.sorted_x.offset(0, row, 0) * x.element_bytes);
   });
@@ -53,11 +57,9 @@ void combine(const core::CombineProblem& problem) {
       for (int choice = 0; choice < problem.top_k; ++choice) {
         const std::int64_t row = problem.sorted_row[token * problem.top_k + choice];
         if (row < 0) continue;
-        float weight = 0;
-        read_floats(problem.weights, {0, token, choice, 1}, &weight);
         Piece<float> y;
         read_floats(problem.sorted_y, {0, row, piece.col, piece.count}, y.data());
-        for (std::int64_t i = 0; i < piece.count; ++i) sums[i] += weight * y[i];
+        for (std::int64_t i = 0; i < piece.count; ++i) sums[i] += y[i];
       }
       write_floats(sums.data(), problem.out, piece);
     });

@@ -109,8 +109,9 @@ void write_zeros(const core::GemmProblem& problem, std::int64_t first_row) {
 }
 
 Plan plan_for(const core::ListProblems& list) {
-  core::GemmProblem largest{
-      .x = {.dtype = list.in_dtype}, .w = {.dtype = list.in_dtype}, .options = list.options};
+  core::GemmProblem largest{.x = {.format = core::format_of(list.in_dtype)},
+                            .w = {.format = core::format_of(list.in_dtype)},
+                            .options = list.options};
   for (const DeviceListProblem& entry : list.entries) {
     largest.x.rows = std::max<std::int64_t>(largest.x.rows, entry.m);
     largest.w.rows = std::max<std::int64_t>(largest.w.rows, entry.n);

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/mxfp4.h"
+#include "formats/mxfp4.h"
 #include "nybl/feed_forward.h"
 #include "nybl/quantize.h"
 

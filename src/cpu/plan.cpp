@@ -51,12 +51,13 @@ std::vector<Config> all_configs() {
 
 Plan::Plan(const core::GemmProblem& problem) {
   const Config& config = problem.options.config;
-  const DType dtype = problem.w.dtype;
+  const DType dtype = core::row_of(problem.w.format).dtype;
   const std::int64_t blocks = block_count(problem.k());
   const std::int64_t padded_n = core::round_up(problem.n(), kSlabFeatures);
 
   integer = dtype == DType::mxfp4 && problem.k() >= kShortestIntegerK &&
-            (problem.x.dtype == DType::mxfp4 || problem.options.precision == Precision::fast);
+            (core::row_of(problem.x.format).dtype == DType::mxfp4 ||
+             problem.options.precision == Precision::fast);
   integer_blocks_ = integer ? problem.m() * blocks : 0;
   matrices = problem.gated ? 2 : 1;
   tile_m = at_most(problem.m(), config.tile_m.value_or(kDefaultTile));

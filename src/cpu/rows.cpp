@@ -92,14 +92,14 @@ void prefetch(const Plane& plane, const Run& run) {
 }
 
 void read_blocks(const core::Matrix& matrix, const Run& run, float* out) {
-  if (matrix.dtype == DType::mxfp4) {
+  if (core::row_of(matrix.format).dtype == DType::mxfp4) {
     for_each_piece(run, [&](const Run& piece) {
       const CodePiece q = read_codes(matrix, piece);
       kernels().dequantize(q.codes.data(), q.scales.data(),
                            static_cast<int>(block_count(piece.count)), out + (piece.col - run.col));
     });
   } else {
-    read_floats(values_of(matrix, run.group), matrix.dtype, run, out);
+    read_floats(values_of(matrix, run.group), core::row_of(matrix.format).dtype, run, out);
   }
   std::fill(out + run.count, out + block_count(run.count) * kBlockElements, 0.F);
 }
@@ -108,7 +108,7 @@ void read_blocks(const core::Matrix& matrix, const Run& run, IntegerBlock* out) 
   for_each_piece(run, [&](const Run& piece) {
     const int blocks = static_cast<int>(block_count(piece.count));
     IntegerBlock* target = out + (piece.col - run.col) / kBlockElements;
-    if (matrix.dtype == DType::mxfp4) {
+    if (core::row_of(matrix.format).dtype == DType::mxfp4) {
       const CodePiece q = read_codes(matrix, piece);
       kernels().decode_to_integers(q.codes.data(), q.scales.data(), blocks, target);
     } else {

@@ -45,7 +45,7 @@ struct ListProducts {
   Product product(std::int64_t i) const {
     const DeviceListProblem& entry = list.entries[i];
     const auto matrix = [&](const void* data, std::int64_t rows, const std::int64_t* strides) {
-      return core::Matrix{.dtype = list.in_dtype,
+      return core::Matrix{.format = core::format_of(list.in_dtype),
                           .rows = rows,
                           .cols = entry.k,
                           .values = {data, list.in_dtype, 0, strides[0], strides[1]}};

@@ -51,7 +51,8 @@ struct Summation {
       const std::int64_t stride = count * kBlockElements;
       const std::int64_t cols = std::min(stride, x.cols - col);
       for (int row = 0; row < tile.rows; ++row) {
-        if (x.dtype != DType::mxfp4) prefetch(values, {0, tile.row + row + kRowsAhead, col, cols});
+        if (core::row_of(x.format).dtype != DType::mxfp4)
+          prefetch(values, {0, tile.row + row + kRowsAhead, col, cols});
         read_blocks(x, {0, tile.row + row, col, cols}, scratch.x + row * stride);
       }
       return Rows<float>{scratch.x, stride, tile.rows};
@@ -127,13 +128,16 @@ void finish_tile(const Tile& tile, float* sums) {
     if (!problem.gated) continue;
     float* up = gate + tile.slabs * tile.slab_sums();
     add_bias(problem.up_bias, run_of(product.group, 0, slab), tile.rows, up);
-    kernels().activate(problem.activation, up, tile.rows, gate);
+    kernels().activate(*problem.activation, up, tile.rows, gate);
   }
   for (std::int64_t row = 0; row < tile.rows; ++row) {
     for (int slab = 0; slab < tile.slabs; ++slab) {
       const Run run = run_of(0, tile.row + row, slab);
       float* values = sums + slab * tile.slab_sums() + row * kSlabFeatures;
       blend(product, run, values);
+      for (int i = 0; problem.out_weights != nullptr && i < run.count; ++i) {
+        values[i] *= problem.out_weights[run.row];
+      }
       write_floats(values, problem.out, run);
     }
   }

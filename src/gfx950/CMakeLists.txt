@@ -25,5 +25,6 @@ target_sources(nybl PRIVATE backend.cpp gemm.cpp launch.cpp layout.cpp plan.cpp)
 set_source_files_properties(launch.cpp TARGET_DIRECTORY nybl PROPERTIES
   COMPILE_DEFINITIONS NYBL_HSACO_DIR="${CMAKE_CURRENT_BINARY_DIR}"
   OBJECT_DEPENDS "${code_objects}")
-target_compile_definitions(nybl PRIVATE NYBL_HAS_GFX950)
+set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/core/registry.cpp TARGET_DIRECTORY nybl
+  APPEND PROPERTY COMPILE_DEFINITIONS NYBL_HAS_GFX950)
 target_link_libraries(nybl PRIVATE ${CMAKE_DL_LIBS})

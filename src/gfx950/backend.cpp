@@ -12,9 +12,9 @@ namespace {
 using core::concat;
 
 void expect_mxfp4(const char* operation, const char* name, const core::Matrix& matrix) {
-  if (matrix.dtype == DType::mxfp4) return;
+  if (core::row_of(matrix.format).dtype == DType::mxfp4) return;
   throw Error(concat(operation, ": ", name, ": expected MXFP4, the one type that the gfx950 back ",
-                     "end multiplies, got ", matrix.dtype));
+                     "end multiplies, got ", core::row_of(matrix.format).dtype));
 }
 
 void expect_supported(const core::GemmProblem& problem) {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/arena.h"
-#include "core/mxfp4.h"
 #include "core/text.h"
+#include "formats/mxfp4.h"
 #include "gfx950/launch.h"
 #include "gfx950/layout.h"
 #include "gfx950/plan.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/mxfp4.h"
+#include "formats/mxfp4.h"
 #include "gfx950/launch.h"
 
 namespace nybl::gfx950 {

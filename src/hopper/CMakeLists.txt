@@ -35,5 +35,6 @@ target_compile_definitions(nybl_hopper PRIVATE
   $<$<OR:$<CONFIG:Debug>,$<BOOL:${NYBL_TRAP_ON_HANG}>>:NYBL_TRAP_ON_HANG>)
 
 target_sources(nybl PRIVATE $<TARGET_OBJECTS:nybl_hopper>)
-target_compile_definitions(nybl PRIVATE NYBL_HAS_HOPPER)
+set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/core/registry.cpp TARGET_DIRECTORY nybl
+  APPEND PROPERTY COMPILE_DEFINITIONS NYBL_HAS_HOPPER)
 target_link_libraries(nybl PRIVATE CUDA::cudart_static)

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/mxfp4.h"
+#include "formats/mxfp4.h"
 #include "hopper/packed_layout.h"
 
 namespace nybl::hopper {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <random>
 
-#include "core/mxfp4.h"
+#include "formats/mxfp4.h"
 #include "hopper/convert/convert.h"
 #include "hopper/formats.h"
 #include "hopper/gemm/candidates.h"

@@ -1,2 +1,2 @@
 target_sources(nybl PRIVATE
-  feed_forward.cpp formats.cpp gemm.cpp gemm_list.cpp product.cpp tuning.cpp)
+  configs.cpp formats.cpp gemm_list.cpp products.cpp route.cpp tuning.cpp)

@@ -11,7 +11,7 @@ using core::Purpose;
 
 std::size_t storage_size(const Arguments& check, const core::Matrix& w) {
   const core::Backend& backend = check.backend();
-  return core::is_empty(w) ? 0 : backend.packed_size(w);
+  return w.is_empty() ? 0 : backend.packed_size(w);
 }
 
 template <class Output>
@@ -19,7 +19,7 @@ void unpack_into(const Packed& packed, const Output& out, Stream stream) {
   Arguments check("unpack", Purpose::call);
   const auto [in, destination] = core::describe_unpack(check, packed, out);
   const core::Call call = check.finish({stream});
-  if (!core::is_empty(in)) check.backend().unpack(in, destination, call);
+  if (!in.is_empty()) check.backend().unpack(in, destination, call);
 }
 
 }  // namespace
@@ -28,14 +28,14 @@ void quantize(const Tensor& x, const MutableMXFP4& out, Rounding rounding, Strea
   Arguments check("quantize", Purpose::call);
   const auto [in, destination] = core::describe_quantize(check, x, out, rounding);
   const core::Call call = check.finish({stream});
-  if (!core::is_empty(in)) check.backend().quantize(in, destination, rounding, call);
+  if (!in.is_empty()) check.backend().quantize(in, destination, rounding, call);
 }
 
 void dequantize(const MXFP4& q, const MutableTensor& out, Stream stream) {
   Arguments check("dequantize", Purpose::call);
   const auto [in, destination] = core::describe_dequantize(check, q, out);
   const core::Call call = check.finish({stream});
-  if (!core::is_empty(in)) check.backend().dequantize(in, destination, call);
+  if (!in.is_empty()) check.backend().dequantize(in, destination, call);
 }
 
 std::size_t packed_size(const Operand& w) {
@@ -48,12 +48,11 @@ Packed pack(const Operand& w, Buffer storage, Stream stream) {
   const core::Matrix in = core::describe_pack(check, w);
   check.buffer("storage", storage, storage_size(check, in));
   const core::Call call = check.finish({stream});
-  if (!core::is_empty(in)) check.backend().pack(in, storage.data, call);
+  if (!in.is_empty()) check.backend().pack(in, storage.data, call);
 
-  const Tensor& values = in.dtype == DType::mxfp4 ? std::get<MXFP4>(w).codes : std::get<Tensor>(w);
-  Packed result{storage.data, in.dtype, values.device, values.rank, values.shape};
-  result.shape[values.rank - 1] = in.cols;
-  return result;
+  const int rank = core::rank_of(w);
+  return {storage.data, core::row_of(in.format).dtype, check.device(), rank,
+          rank == 3 ? Dims{in.groups, in.rows, in.cols} : Dims{in.rows, in.cols}};
 }
 
 void unpack(const Packed& packed, const MutableTensor& out, Stream stream) {

@@ -2,8 +2,8 @@
 #include <iterator>
 
 #include "core/describe.h"
-#include "nybl/gemm.h"
-#include "ops/product.h"
+#include "nybl/explain.h"
+#include "ops/configs.h"
 
 namespace nybl {
 namespace {
@@ -70,6 +70,17 @@ std::vector<Config> configs(const GemmListArgs& args) {
   Arguments check(kOperation, Purpose::query);
   std::vector<DeviceListProblem> entries;
   return offered(check, core::describe(check, args, {}, entries));
+}
+
+std::vector<Step> explain(const GemmListArgs& args, const Options& options, Stream stream) {
+  Arguments check(kOperation, Purpose::query);
+  std::vector<DeviceListProblem> entries;
+  const ListProblems list = core::describe(check, args, options, entries);
+  std::vector<Step> steps;
+  if (entries.empty()) return steps;
+  check_config(check, list);
+  check.backend().gemm_list(list, check.dry_run(stream, steps));
+  return steps;
 }
 
 void gemm_list(const DeviceGemmListArgs& args, const Context& context, const Options& options) {

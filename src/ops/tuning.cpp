@@ -12,28 +12,12 @@
 #include "core/describe.h"
 #include "core/text.h"
 #include "core/tuning_file.h"
-#include "ops/product.h"
 
 namespace nybl {
 namespace {
 
 using core::Arguments;
 using core::GemmProblem;
-
-/// From the first product of a call, whose kind tells the operation.
-TuningKey key_of(const Arguments& check, const GemmProblem& p) {
-  const Operation dense = p.gated ? Operation::swiglu : Operation::gemm;
-  const Operation grouped = p.gated ? Operation::moe : Operation::grouped_gemm;
-  return {check.device().type,
-          p.grouped ? grouped : dense,
-          p.x.dtype,
-          p.w.dtype,
-          p.options.precision,
-          p.w.groups,
-          p.n(),
-          p.k(),
-          static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(p.m())))};
-}
 
 /// What `configs` lists for a call with this key.
 std::vector<Config> configs_for(const TuningKey& key) {
@@ -48,8 +32,15 @@ std::vector<Config> configs_for(const TuningKey& key) {
     const auto shaped = [&](DType type, std::int64_t length) -> Tensor {
       return experts ? tensor(type, {key.experts, rows, length}) : tensor(type, {rows, length});
     };
-    if (dtype != DType::mxfp4) return shaped(dtype, cols);
-    return MXFP4{shaped(DType::u8, cols / 2), shaped(DType::u8, core::ceil_div(cols, 32))};
+    switch (core::format_of(dtype)) {
+      case core::Format::bf16:
+      case core::Format::f16:
+      case core::Format::f32:
+        return shaped(dtype, cols);
+      case core::Format::mxfp4:
+        return MXFP4{shaped(DType::u8, cols / 2), shaped(DType::u8, core::ceil_div(cols, 32))};
+    }
+    core::unknown_case();
   };
 
   const Operand w = operand(key.w, grouped, key.n, key.k);
@@ -122,38 +113,30 @@ class Table {
 
 }  // namespace
 
-void ops::apply_tuning(const Arguments& check, std::initializer_list<GemmProblem*> products) {
-  const GemmProblem& first = **products.begin();
+TuningKey ops::key_of(const Arguments& check, const GemmProblem& first) {
+  const Operation dense = first.activation ? Operation::swiglu : Operation::gemm;
+  const Operation grouped = first.activation ? Operation::moe : Operation::grouped_gemm;
+  return {check.device().type,
+          first.grouped ? grouped : dense,
+          core::row_of(first.x.format).dtype,
+          core::row_of(first.w.format).dtype,
+          first.options.precision,
+          first.w.groups,
+          first.n(),
+          first.k(),
+          static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(first.m())))};
+}
+
+std::optional<Config> ops::tuned_config(const Arguments& check, Products products) {
+  const GemmProblem& first = *products.front();
   Table& table = Table::instance();
-  if (first.options.config != Config{} || first.options.batch_invariant || !table.has_rows())
-    return;
-  const std::optional<Config> config = table.find(key_of(check, first));
-  if (!config || *config == Config{}) return;
-  // What a back end offers may differ within a bucket, and between packed and plain weights.
-  for (const GemmProblem* product : products) {
-    if (!offers(check.backend(), *product, *config)) return;
+  if (first.options.config != Config{} || first.options.batch_invariant || !table.has_rows()) {
+    return std::nullopt;
   }
-  for (GemmProblem* product : products) product->options.config = *config;
-}
-
-TuningKey tuning_key(const GemmArgs& args, const Options& options) {
-  Arguments check("gemm", core::Purpose::query);
-  return key_of(check, core::describe(check, args, options));
-}
-
-TuningKey tuning_key(const GroupedGemmArgs& args, const Options& options) {
-  Arguments check("grouped_gemm", core::Purpose::query);
-  return key_of(check, core::describe(check, args, options));
-}
-
-TuningKey tuning_key(const SwigluArgs& args, const Options& options) {
-  Arguments check("swiglu", core::Purpose::query);
-  return key_of(check, core::describe(check, args, options).gated);
-}
-
-TuningKey tuning_key(const MoeArgs& args, const Options& options) {
-  Arguments check("moe", core::Purpose::query);
-  return key_of(check, core::describe(check, args, options).experts.gated);
+  const std::optional<Config> config = table.find(key_of(check, first));
+  // What a back end offers may differ within a bucket, and between packed and plain weights.
+  const bool applies = config && *config != Config{} && offers(check.backend(), products, *config);
+  return applies ? config : std::nullopt;
 }
 
 std::vector<std::string> load_tuning(const std::string& path) {

@@ -1,14 +1,16 @@
 #pragma once
 
-#include <initializer_list>
+#include <optional>
 
-#include "core/arguments.h"
-#include "core/problem.h"
+#include "nybl/tuning.h"
+#include "ops/configs.h"
 
 namespace nybl::ops {
 
-/// Gives the products of one call the table's Config, if the caller left the choice open and the
-/// back end has that Config for all of them.
-void apply_tuning(const core::Arguments& check, std::initializer_list<core::GemmProblem*> products);
+/// From the first product of a call, whose kind tells the operation.
+TuningKey key_of(const core::Arguments& check, const core::GemmProblem& first);
+
+/// The table's Config, if the caller left the choice open and the back end has it for all products.
+std::optional<Config> tuned_config(const core::Arguments& check, Products products);
 
 }  // namespace nybl::ops

@@ -69,7 +69,7 @@ double activate(double gate, double up, const Activation& activation) {
 }
 
 Rows feed_forward(const Rows& x, const FeedForward& ffn, std::int64_t expert = 0) {
-  Rows h = linear(x, ffn.gate, ffn.gate_bias, expert);
+  Rows h = linear(x, *ffn.gate, ffn.gate_bias, expert);
   const Rows up = linear(x, ffn.up, ffn.up_bias, expert);
   for (std::int64_t row = 0; row < h.count(); ++row) {
     std::ranges::transform(h[row], up[row], h[row].begin(),
@@ -117,7 +117,7 @@ void swiglu(const SwigluArgs& args) {
 
 void moe(const MoeArgs& args) {
   check("reference::moe", args, Options{});
-  std::vector<std::vector<Dims>> choices(extents(args.ffn.gate)[0]);
+  std::vector<std::vector<Dims>> choices(extents(args.ffn.up)[0]);
   for (std::int64_t token = 0; token < args.ids.shape[0]; ++token) {
     for (std::int64_t j = 0; j < args.ids.shape[1]; ++j) {
       const double id = load(args.ids, {0, token, j});

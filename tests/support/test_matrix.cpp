@@ -3,7 +3,7 @@
 #include <cmath>
 #include <span>
 
-#include "core/mxfp4.h"
+#include "formats/mxfp4.h"
 #include "nybl/pack.h"
 #include "nybl/reference.h"
 #include "support/floats.h"

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <cstring>
 
-#include "core/mxfp4.h"
 #include "cpu/micro/formats.h"
+#include "formats/mxfp4.h"
 
 namespace nybl::cpu::micro {
 

@@ -1,7 +1,7 @@
 // Reading MXFP4 blocks out of any storage, and walking a matrix block by block.
 #pragma once
 
-#include "core/mxfp4.h"
+#include "formats/mxfp4.h"
 #include "hopper/decode.cuh"
 #include "hopper/element.cuh"
 #include "hopper/ptx/sync.cuh"

@@ -1,0 +1,48 @@
+// What a call would launch. Nothing runs, and no pointer is followed.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "nybl/export.h"
+#include "nybl/feed_forward.h"
+#include "nybl/gemm.h"
+#include "nybl/options.h"
+
+namespace nybl {
+
+/// One kernel of a call. Names other than "gemm" and those of the tiers may change between
+/// releases.
+struct Step {
+  /// "gemm" for every product. An expert layer adds "sort", "gather" or "sort_and_gather", and
+  /// "combine". Hopper may prepare operands with "find_tier", "fold", "round", "pack", "dequantize"
+  /// and "split_f16", and a list with "upload".
+  std::string kernel{};
+  /// The type that a "gemm" multiplies in: "f32", "bf16", "f16", "fp8" or "int8".
+  std::string tier{};
+  /// Where a "gemm" adds the splits of K, or "" if it has none. Hopper has "cluster" (in shared
+  /// memory), and "tagged" and "flagged" (in the workspace); other back ends have "workspace".
+  std::string reduction{};
+  /// Of a "gemm". `split_k` is the most splits that a tile may get.
+  Config config{};
+  std::int64_t blocks = 0;  ///< Thread blocks, or the CPU's threads.
+  /// Whether the data decide on the device if this step does anything: one tier of a product runs.
+  bool is_conditional = false;
+
+  bool operator==(const Step&) const = default;
+};
+
+/// Plans follow the SMs that `stream` has. Where there is no such device, an H100 is assumed.
+NYBL_API std::vector<Step> explain(const GemmArgs& args, const Options& options = {},
+                                   Stream stream = nullptr);
+NYBL_API std::vector<Step> explain(const GroupedGemmArgs& args, const Options& options = {},
+                                   Stream stream = nullptr);
+NYBL_API std::vector<Step> explain(const GemmListArgs& args, const Options& options = {},
+                                   Stream stream = nullptr);
+NYBL_API std::vector<Step> explain(const SwigluArgs& args, const Options& options = {},
+                                   Stream stream = nullptr);
+NYBL_API std::vector<Step> explain(const MoeArgs& args, const Options& options = {},
+                                   Stream stream = nullptr);
+
+}  // namespace nybl
