@@ -9,7 +9,7 @@ venv=${VENV:-.venv}
 requirements=(-r "$scripts/requirements.txt")
 modules=(torch numpy tqdm nanobind pytest hypothesis safetensors transformers peft accelerate)
 modules+=(matplotlib)
-[[ $1 == test ]] || modules+=(gguf compressed_tensors xdist ruff mypy pip scikit_build_core)
+[[ $1 == test ]] || modules+=(gguf compressed_tensors ruff mypy pip scikit_build_core)
 
 print_if_complete() {
   "$1" - "${modules[@]}" 2>/dev/null <<'PYTHON'
