@@ -4,13 +4,13 @@ import torch as _torch  # noqa: F401  (first, so that the library shares torch's
 
 from nybl._C import Error
 from nybl._C import version as _version
-from nybl._checkpoint import Checkpoint
 from nybl._config import Config, clear_tuning, load_tuning
 from nybl._feed_forward import moe, route, swiglu
 from nybl._formats import dequantize, pack, quantize, unpack
 from nybl._gemm import gemm, gemm_list, grouped_gemm
 from nybl._info import Backend, backends, configs
 from nybl._operands import MXFP4, FeedForward, Packed
+from nybl.checkpoints import Checkpoint
 from nybl.integrations.transformers import Report, accelerate, load_gpt_oss
 from nybl.integrations.transformers import register_with_transformers as _register_with_transformers
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from nybl._C import Error
-from nybl._checkpoint import Checkpoint
 from nybl._config import Precision
 from nybl._layers import Experts, check_precision
 from nybl._operands import Device
+from nybl.checkpoints import Checkpoint
 
 
 def _local_folder(name: str | os.PathLike[str]) -> Path:
