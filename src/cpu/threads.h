@@ -1,9 +1,13 @@
 // All threads are OpenMP's, so that the process's one pool and its thread count are respected.
 #pragma once
 
+#include <omp.h>
+
 #include <algorithm>
 #include <cfenv>
 #include <cstdint>
+
+#include "cpu/fork.h"
 
 namespace nybl::cpu {
 
@@ -29,10 +33,17 @@ inline constexpr std::int64_t kElementsWorthThreads = 1 << 15;
 /// is used, because libgomp ends the threads that a smaller team leaves out.
 template <class Body>
 void run_team(bool threaded, const Body& body) {
+  const auto run = [&] {
 #pragma omp parallel if (threaded)
-  {
-    const DefaultFloatEnvironment environment;
-    body();
+    {
+      const DefaultFloatEnvironment environment;
+      body();
+    }
+  };
+  if (threaded && survived_fork() && omp_get_max_threads() > 1 && omp_in_parallel() == 0) {
+    run_on_deputy(run);
+  } else {
+    run();
   }
 }
 

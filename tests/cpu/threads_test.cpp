@@ -1,7 +1,10 @@
 #include <gtest/gtest.h>
 #include <omp.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <cfenv>
+#include <filesystem>
 #include <string>
 
 #include "fixture.h"
@@ -72,6 +75,35 @@ TEST_F(CpuThreads, CallsWorkInsideTheCallersParallelRegion) {
     Buffers own;
     EXPECT_EQ(multiply(own, x, w, options), expected);
   }
+}
+
+/// Whether `check` holds in a forked child. One that hangs is ended by its alarm.
+bool holds_after_fork(const std::function<bool()>& check) {
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    _exit(check() ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  return status == 0;
+}
+
+TEST_F(CpuThreads, ForkedChildrenRunOnThreadsOfTheirOwn) {
+#ifdef __aarch64__
+  GTEST_SKIP() << "qemu-user cannot start threads after a fork";
+#endif
+  const Operand x = random_operand(memory, random, DType::bf16, 3, 64);
+  const Operand w = random_operand(memory, random, DType::mxfp4, 300, 64);
+  omp_set_num_threads(3);
+  const std::vector<double> expected = multiply(memory, x, w);
+  const auto is_right_on_threads = [&] {
+    return multiply(memory, x, w) == expected &&
+           std::distance(std::filesystem::directory_iterator("/proc/self/task"), {}) >= 3;
+  };
+  EXPECT_TRUE(holds_after_fork(
+      [&] { return is_right_on_threads() && holds_after_fork(is_right_on_threads); }));
+  EXPECT_TRUE(is_right_on_threads());
 }
 
 TEST_F(CpuThreads, InfoShowsOpenMpsThreadCount) {
