@@ -15,6 +15,12 @@
 namespace nybl::core {
 namespace {
 
+bool only_explains(const Call& call, const char* kernel) {
+  if (call.dry_run == nullptr) return false;
+  call.dry_run->push_back({.kernel = kernel, .blocks = omp_get_max_threads()});
+  return true;
+}
+
 class CpuBackend final : public Backend {
  public:
   BackendInfo info() const override {
@@ -61,7 +67,7 @@ class CpuBackend final : public Backend {
     return cpu::workspace_size(problem);
   }
   void gemm(const GemmProblem& problem, const Call& call) const override {
-    cpu::gemm(problem, call.workspace);
+    cpu::gemm(problem, call);
   }
 
   std::vector<Config> configs(const ListProblems& /*list*/) const override {
@@ -71,17 +77,17 @@ class CpuBackend final : public Backend {
     return cpu::workspace_size(list);
   }
   void gemm_list(const ListProblems& list, const Call& call) const override {
-    cpu::gemm_list(list, call.workspace);
+    cpu::gemm_list(list, call);
   }
 
   void route(const RouteProblem& problem, const Call& /*call*/) const override {
     cpu::route(problem);
   }
-  void dispatch(const DispatchProblem& problem, const Call& /*call*/) const override {
-    cpu::dispatch(problem);
+  void dispatch(const DispatchProblem& problem, const Call& call) const override {
+    if (!only_explains(call, "sort_and_gather")) cpu::dispatch(problem);
   }
-  void combine(const CombineProblem& problem, const Call& /*call*/) const override {
-    cpu::combine(problem);
+  void combine(const CombineProblem& problem, const Call& call) const override {
+    if (!only_explains(call, "combine")) cpu::combine(problem);
   }
 };
 

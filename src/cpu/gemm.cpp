@@ -126,9 +126,10 @@ std::size_t workspace_size(const core::GemmProblem& problem) {
   return Plan(problem).workspace().bytes;
 }
 
-void gemm(const core::GemmProblem& problem, Buffer memory) {
+void gemm(const core::GemmProblem& problem, const core::Call& call) {
   const Plan plan(problem);
-  const Workspace workspace = plan.workspace(memory);
+  if (call.dry_run != nullptr) return call.dry_run->push_back(plan.step(problem.options.config));
+  const Workspace workspace = plan.workspace(call.workspace);
   const GroupProducts products{problem};
   const std::int64_t rows = products.end(products.count() - 1);
   if (plan.integer) {
@@ -145,9 +146,10 @@ std::size_t workspace_size(const core::ListProblems& list) {
   return plan_for(list).workspace().bytes;
 }
 
-void gemm_list(const core::ListProblems& list, Buffer memory) {
+void gemm_list(const core::ListProblems& list, const core::Call& call) {
   const Plan plan = plan_for(list);
-  const Workspace workspace = plan.workspace(memory);
+  if (call.dry_run != nullptr) return call.dry_run->push_back(plan.step(list.options.config));
+  const Workspace workspace = plan.workspace(call.workspace);
   const ListProducts products{list};
   Driver(products, plan, workspace).run();
 }

@@ -4,12 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "formats/mxfp4.h"
+#include "formats/table.h"
 #include "nybl/feed_forward.h"
 #include "nybl/quantize.h"
 
 namespace nybl::cpu {
 
+using core::Format;
 using core::kBlockBytes;
 using core::kBlockElements;
 
@@ -33,7 +34,7 @@ struct Panels {
 
 /// `blocks` blocks of 32 weights, for each of `kSlabFeatures` features.
 struct Slab {
-  DType dtype = DType::f32;
+  Format format = Format::f32;
   int blocks = 0;
   Panels values{};
   Panels scales{};      ///< For MXFP4: four scale bytes to a word.
@@ -82,6 +83,8 @@ struct Kernels {
   // These take `rows` rows of `kSlabFeatures` values.
   bool (*all_finite)(const float* sums, int rows);
   void (*add_bias)(const float* bias, int rows, float* sums);
+  void (*scale_rows)(const float* factors, int rows, float* sums);
+  /// `up` is null where the block has no gate.
   void (*activate)(const Activation& activation, const float* up, int rows, float* gate);
 };
 

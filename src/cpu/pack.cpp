@@ -113,10 +113,9 @@ void pack(const core::Matrix& w, void* storage) {
     const std::int64_t group = index / layout.panels;
     const std::int64_t panel = index % layout.panels;
     std::byte* out = static_cast<std::byte*>(storage) + group * layout.group_bytes();
-    write_panel(values_of(w, group),
-                {panel * kPanelRows, 0, blocks * block_cols(core::row_of(w.format).dtype)},
+    write_panel(values_of(w, group), {panel * kPanelRows, 0, blocks * block_cols(w.format)},
                 out + panel * layout.value_stride);
-    if (core::row_of(w.format).dtype != DType::mxfp4) return;
+    if (!has_scales(w.format)) return;
     write_panel(scales_of(w, group), {panel * kPanelRows, 0, blocks},
                 out + layout.scales_offset() + panel * layout.scale_stride);
   });
@@ -127,17 +126,16 @@ void unpack(const core::Matrix& packed, const core::Destination& out) {
     const std::int64_t group = index / packed.rows;
     const std::int64_t row = index % packed.rows;
     copy_row(values_of(packed, group), out.values, group, row);
-    if (core::row_of(packed.format).dtype == DType::mxfp4)
-      copy_row(scales_of(packed, group), out.scales, group, row);
+    if (has_scales(packed.format)) copy_row(scales_of(packed, group), out.scales, group, row);
   });
 }
 
 Slab slab_of(const core::Matrix& w, const SlabPlace& place, std::byte* scratch) {
-  const std::int64_t cols = block_cols(core::row_of(w.format).dtype);
-  Slab slab{.dtype = core::row_of(w.format).dtype, .blocks = place.blocks};
+  const std::int64_t cols = block_cols(w.format);
+  Slab slab{.format = w.format, .blocks = place.blocks};
   slab.values = panels_of(values_of(w, place.group),
                           {place.feature, place.block * cols, place.blocks * cols}, scratch);
-  if (core::row_of(w.format).dtype == DType::mxfp4) {
+  if (has_scales(w.format)) {
     slab.scales =
         panels_of(scales_of(w, place.group), {place.feature, place.block, place.blocks}, scratch);
     if (w.storage == core::Storage::packed) {
@@ -147,10 +145,8 @@ Slab slab_of(const core::Matrix& w, const SlabPlace& place, std::byte* scratch) 
   return slab;
 }
 
-std::int64_t slab_bytes(DType dtype, std::int64_t blocks) {
-  return PackedLayout({.format = core::format_of(dtype),
-                       .rows = kSlabFeatures,
-                       .cols = blocks * kBlockElements})
+std::int64_t slab_bytes(Format format, std::int64_t blocks) {
+  return PackedLayout({.format = format, .rows = kSlabFeatures, .cols = blocks * kBlockElements})
       .group_bytes();
 }
 

@@ -1,5 +1,7 @@
 #include "cpu/plan.h"
 
+#include <omp.h>
+
 #include <algorithm>
 #include <array>
 #include <thread>
@@ -51,13 +53,12 @@ std::vector<Config> all_configs() {
 
 Plan::Plan(const core::GemmProblem& problem) {
   const Config& config = problem.options.config;
-  const DType dtype = core::row_of(problem.w.format).dtype;
+  const Format format = problem.w.format;
   const std::int64_t blocks = block_count(problem.k());
   const std::int64_t padded_n = core::round_up(problem.n(), kSlabFeatures);
 
-  integer = dtype == DType::mxfp4 && problem.k() >= kShortestIntegerK &&
-            (core::row_of(problem.x.format).dtype == DType::mxfp4 ||
-             problem.options.precision == Precision::fast);
+  integer = format == Format::mxfp4 && problem.k() >= kShortestIntegerK &&
+            (problem.x.format == Format::mxfp4 || problem.options.precision == Precision::fast);
   integer_blocks_ = integer ? problem.m() * blocks : 0;
   matrices = problem.gated ? 2 : 1;
   tile_m = at_most(problem.m(), config.tile_m.value_or(kDefaultTile));
@@ -65,13 +66,13 @@ Plan::Plan(const core::GemmProblem& problem) {
   tile_n_is_free = !config.tile_n;
   split_k = config.split_k.value_or(1);
 
-  const int block_bytes = block_cols(dtype) * core::byte_size(dtype);
   cache_blocks_ = at_most(blocks, config.tile_k.value_or(kDefaultTile) / kBlockElements);
-  stream_blocks_ = config.tile_k ? cache_blocks_ : at_most(blocks, kStreamRowBytes / block_bytes);
+  stream_blocks_ =
+      config.tile_k ? cache_blocks_ : at_most(blocks, kStreamRowBytes / block_bytes(format));
 
   const auto is_packed = [](const core::Matrix& w) { return w.storage == core::Storage::packed; };
   if (!is_packed(problem.w) || (problem.gated && !is_packed(problem.up))) {
-    panel_bytes_ = slab_bytes(dtype, std::max(cache_blocks_, stream_blocks_));
+    panel_bytes_ = slab_bytes(format, std::max(cache_blocks_, stream_blocks_));
   }
 
   cut_scratch(nullptr, scratch_bytes_);
@@ -83,12 +84,23 @@ Plan::Plan(const core::GemmProblem& problem) {
   }
 }
 
+Step Plan::step(const Config& wanted) const {
+  return {.kernel = "gemm",
+          .tier = integer ? "int8" : "f32",
+          .reduction = split_k > 1 ? "workspace" : "",
+          .config = {.tile_m = wanted.tile_m.value_or(kDefaultTile),
+                     .tile_n = wanted.tile_n.value_or(kDefaultTile / matrices),
+                     .tile_k = wanted.tile_k.value_or(kDefaultTile),
+                     .split_k = split_k},
+          .blocks = std::min(omp_get_max_threads(), max_threads)};
+}
+
 Scratch Plan::cut_scratch(std::byte* memory, std::size_t& bytes) const {
   core::Arena arena({memory, 0});
   const std::size_t rows = tile_m;
   const std::size_t x_blocks =
       std::max(rows * cache_blocks_, std::min<std::size_t>(rows, kStreamRows) * stream_blocks_);
-  const std::size_t widened = rows > kStreamRows ? slab_bytes(DType::f32, cache_blocks_) : 0;
+  const std::size_t widened = rows > kStreamRows ? slab_bytes(Format::f32, cache_blocks_) : 0;
   const Scratch scratch{.sums = arena.take<float>(tile_sums()),
                         .spare_sums = arena.take<float>(integer ? rows * kSlabFeatures : 0),
                         .x = arena.take<float>(x_blocks * kBlockElements),

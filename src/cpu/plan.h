@@ -8,6 +8,7 @@
 
 #include "core/problem.h"
 #include "cpu/kernels.h"
+#include "nybl/explain.h"
 
 namespace nybl::cpu {
 
@@ -45,6 +46,9 @@ struct Plan {
   /// The blocks of K that a tile of this height takes at a time.
   int chunk_blocks(int rows) const { return rows <= kStreamRows ? stream_blocks_ : cache_blocks_; }
   std::int64_t tile_sums() const { return std::int64_t{matrices} * tile_m * tile_n; }
+
+  /// For `explain`: the largest tile, and the most threads.
+  Step step(const Config& wanted) const;
 
   /// Without memory, this only measures.
   Workspace workspace(Buffer memory = {}) const;

@@ -8,7 +8,7 @@ Plane packed_plane(const core::Matrix& matrix, std::int64_t group, bool scales) 
   return {.data = static_cast<const std::byte*>(matrix.values.data) + group * layout.group_bytes() +
                   (scales ? layout.scales_offset() : 0),
           .order = Plane::Order::panels,
-          .element_bytes = core::byte_size(core::row_of(matrix.format).dtype),
+          .element_bytes = core::byte_size(core::row_of(matrix.format).stored_as),
           .row_stride = scales ? layout.scale_stride : layout.value_stride};
 }
 
@@ -16,12 +16,8 @@ Plane packed_plane(const core::Matrix& matrix, std::int64_t group, bool scales) 
 
 PackedLayout::PackedLayout(const core::Matrix& matrix)
     : panels(core::ceil_div(matrix.rows, kSlabFeatures) * kSlabPanels),
-      value_stride(
-          panel_bytes(block_count(matrix.cols) * block_cols(core::row_of(matrix.format).dtype) *
-                      core::byte_size(core::row_of(matrix.format).dtype))),
-      scale_stride(core::row_of(matrix.format).dtype == DType::mxfp4
-                       ? panel_bytes(block_count(matrix.cols))
-                       : 0) {}
+      value_stride(panel_bytes(block_count(matrix.cols) * block_bytes(matrix.format))),
+      scale_stride(has_scales(matrix.format) ? panel_bytes(block_count(matrix.cols)) : 0) {}
 
 Plane plane_of(const core::Array& array, std::int64_t group) {
   const int bytes = core::byte_size(array.dtype);
@@ -36,7 +32,7 @@ Plane values_of(const core::Matrix& matrix, std::int64_t group) {
                                                         : plane_of(matrix.values, group);
   if (matrix.storage == core::Storage::preshuffled) plane.order = Plane::Order::shuffled_codes;
   plane.rows = matrix.rows;
-  plane.cols = core::row_of(matrix.format).dtype == DType::mxfp4 ? matrix.cols / 2 : matrix.cols;
+  plane.cols = core::row_of(matrix.format).stored_cols(matrix.cols);
   return plane;
 }
 

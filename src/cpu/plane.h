@@ -31,10 +31,11 @@ struct Plane {
         return core::shuffled_code_offset(row, col, row_stride);
       case Order::shuffled_scales:
         return core::shuffled_scale_offset(row, col, row_stride);
-      default:
-        return row / kPanelRows * row_stride + row % kPanelRows * kWordBytes +
-               offset_in_panel(col * element_bytes);
+      case Order::panels:
+        break;
     }
+    return row / kPanelRows * row_stride + row % kPanelRows * kWordBytes +
+           offset_in_panel(col * element_bytes);
   }
 
   /// Where a byte of a panel's first row lies.
@@ -51,8 +52,27 @@ inline std::int64_t block_count(std::int64_t elements) {
   return core::ceil_div(elements, kBlockElements);
 }
 
+/// Whether the format has a plane of scales, with a byte for each block.
+inline bool has_scales(Format format) {
+  switch (format) {
+    case Format::bf16:
+    case Format::f16:
+    case Format::f32:
+      return false;
+    case Format::mxfp4:
+      return true;
+  }
+  core::unknown_case();
+}
+
 /// The stored elements of one block: floats, or bytes of two codes.
-inline int block_cols(DType dtype) { return dtype == DType::mxfp4 ? kBlockBytes : kBlockElements; }
+inline std::int64_t block_cols(Format format) {
+  return core::row_of(format).stored_cols(kBlockElements);
+}
+
+inline int block_bytes(Format format) {
+  return kBlockElements * core::row_of(format).element_bits / 8;
+}
 
 /// A packed group is its panels of values, then those of scales. Rows are padded with zeros to
 /// whole slabs, and columns to whole blocks.

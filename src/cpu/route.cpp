@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <limits>
 #include <numeric>
 #include <span>
 
@@ -57,12 +58,13 @@ std::span<Index> candidates(const Routing& routing, const double* merits,
   if (routing.top_groups == routing.groups) return experts;
 
   const std::size_t size = experts.size() / routing.groups;
-  std::array<double, core::kMaxExperts / 2> group_merits;
-  std::array<Index, core::kMaxExperts / 2> groups;
+  const int counted = routing.group_score == GroupScore::top2 ? 2 : 1;
+  PerExpert<double> group_merits;
+  PerExpert<Index> groups;
   for (int group = 0; group < routing.groups; ++group) {
     const std::span<Index> members = experts.subspan(group * size, size);
-    rank(members, 2, merits);
-    group_merits[group] = merits[members[0]] + merits[members[1]];
+    rank(members, counted, merits);
+    group_merits[group] = merits[members[0]] + (counted == 2 ? merits[members[1]] : 0);
     groups[group] = static_cast<Index>(group);
   }
   rank(std::span(groups).first(routing.groups), routing.top_groups, group_merits.data());
@@ -88,7 +90,9 @@ Choices choose(const core::RouteProblem& problem, const float* bias, std::int64_
   for (int expert = 0; expert < problem.experts; ++expert) {
     merits[expert] = score(expert) + bias[expert];
     if (std::isnan(merits[expert])) {
-      choices.ids.fill(-1);
+      // Ids in range, so that `moe` does not skip them and the fault shows in its output.
+      std::iota(choices.ids.begin(), choices.ids.end(), 0);
+      choices.weights.fill(std::numeric_limits<float>::quiet_NaN());
       return choices;
     }
   }
@@ -99,7 +103,7 @@ Choices choose(const core::RouteProblem& problem, const float* bias, std::int64_
   rank(experts, problem.top_k, merits.data());
   double total = 0;
   for (int j = 0; j < problem.top_k; ++j) total += score(experts[j]);
-  if (!problem.routing.normalize || total == 0) total = 1;
+  total = problem.routing.normalize ? total + 1e-20 : 1;
   for (int j = 0; j < problem.top_k; ++j) {
     choices.ids[j] = experts[j];
     choices.weights[j] = static_cast<float>(score(experts[j]) / total * problem.routing.scale);

@@ -92,14 +92,20 @@ void prefetch(const Plane& plane, const Run& run) {
 }
 
 void read_blocks(const core::Matrix& matrix, const Run& run, float* out) {
-  if (core::row_of(matrix.format).dtype == DType::mxfp4) {
-    for_each_piece(run, [&](const Run& piece) {
-      const CodePiece q = read_codes(matrix, piece);
-      kernels().dequantize(q.codes.data(), q.scales.data(),
-                           static_cast<int>(block_count(piece.count)), out + (piece.col - run.col));
-    });
-  } else {
-    read_floats(values_of(matrix, run.group), core::row_of(matrix.format).dtype, run, out);
+  switch (matrix.format) {
+    case Format::bf16:
+    case Format::f16:
+    case Format::f32:
+      read_floats(values_of(matrix, run.group), matrix.values.dtype, run, out);
+      break;
+    case Format::mxfp4:
+      for_each_piece(run, [&](const Run& piece) {
+        const CodePiece q = read_codes(matrix, piece);
+        kernels().dequantize(q.codes.data(), q.scales.data(),
+                             static_cast<int>(block_count(piece.count)),
+                             out + (piece.col - run.col));
+      });
+      break;
   }
   std::fill(out + run.count, out + block_count(run.count) * kBlockElements, 0.F);
 }
@@ -108,7 +114,7 @@ void read_blocks(const core::Matrix& matrix, const Run& run, IntegerBlock* out) 
   for_each_piece(run, [&](const Run& piece) {
     const int blocks = static_cast<int>(block_count(piece.count));
     IntegerBlock* target = out + (piece.col - run.col) / kBlockElements;
-    if (core::row_of(matrix.format).dtype == DType::mxfp4) {
+    if (matrix.format == Format::mxfp4) {
       const CodePiece q = read_codes(matrix, piece);
       kernels().decode_to_integers(q.codes.data(), q.scales.data(), blocks, target);
     } else {

@@ -51,8 +51,7 @@ struct Summation {
       const std::int64_t stride = count * kBlockElements;
       const std::int64_t cols = std::min(stride, x.cols - col);
       for (int row = 0; row < tile.rows; ++row) {
-        if (core::row_of(x.format).dtype != DType::mxfp4)
-          prefetch(values, {0, tile.row + row + kRowsAhead, col, cols});
+        if (!has_scales(x.format)) prefetch(values, {0, tile.row + row + kRowsAhead, col, cols});
         read_blocks(x, {0, tile.row + row, col, cols}, scratch.x + row * stride);
       }
       return Rows<float>{scratch.x, stride, tile.rows};
@@ -122,22 +121,26 @@ void finish_tile(const Tile& tile, float* sums) {
     const std::int64_t feature = tile.feature + slab * kSlabFeatures;
     return Run{group, row, feature, std::min<std::int64_t>(kSlabFeatures, problem.n() - feature)};
   };
+  const auto weigh = [&](const float* weights, float* slab) {
+    if (weights != nullptr) kernels().scale_rows(weights + tile.row, tile.rows, slab);
+  };
   for (int slab = 0; slab < tile.slabs; ++slab) {
-    float* gate = sums + slab * tile.slab_sums();
-    add_bias(problem.bias, run_of(product.group, 0, slab), tile.rows, gate);
-    if (!problem.gated) continue;
-    float* up = gate + tile.slabs * tile.slab_sums();
-    add_bias(problem.up_bias, run_of(product.group, 0, slab), tile.rows, up);
-    kernels().activate(*problem.activation, up, tile.rows, gate);
+    float* values = sums + slab * tile.slab_sums();
+    float* up = problem.gated ? values + tile.slabs * tile.slab_sums() : nullptr;
+    weigh(problem.x_weights, values);
+    add_bias(problem.bias, run_of(product.group, 0, slab), tile.rows, values);
+    if (problem.gated) {
+      weigh(problem.x_weights, up);
+      add_bias(problem.up_bias, run_of(product.group, 0, slab), tile.rows, up);
+    }
+    if (problem.activation) kernels().activate(*problem.activation, up, tile.rows, values);
+    weigh(problem.out_weights, values);
   }
   for (std::int64_t row = 0; row < tile.rows; ++row) {
     for (int slab = 0; slab < tile.slabs; ++slab) {
       const Run run = run_of(0, tile.row + row, slab);
       float* values = sums + slab * tile.slab_sums() + row * kSlabFeatures;
       blend(product, run, values);
-      for (int i = 0; problem.out_weights != nullptr && i < run.count; ++i) {
-        values[i] *= problem.out_weights[run.row];
-      }
       write_floats(values, problem.out, run);
     }
   }

@@ -158,5 +158,49 @@ TEST(CpuKernels, TheActivationIsAccurateOverItsWholeRange) {
   }
 }
 
+TEST(CpuKernels, EveryKindOfActivationIsAccurateWithoutAGate) {
+  const auto sigmoid = [](double z) { return 1 / (1 + std::exp(-z)); };
+  const std::pair<ActivationKind, std::function<double(double)>> kinds[] = {
+      {ActivationKind::silu, [&](double g) { return g * sigmoid(g); }},
+      {ActivationKind::gelu, [](double g) { return g * std::erfc(-g / std::sqrt(2)) / 2; }},
+      {ActivationKind::gelu_tanh,
+       [&](double g) { return g * sigmoid(std::sqrt(8 / M_PI) * (g + 0.044715 * g * g * g)); }},
+      {ActivationKind::relu2, [](double g) { return g > 0 ? g * g : 0; }},
+      {ActivationKind::situ, [&](double g) { return 4 * std::tanh(g / 4) * sigmoid(g); }},
+      {ActivationKind::swiglustep, [&](double g) { return g * sigmoid(g); }}};
+  constexpr std::int64_t kRows = 2000;
+  Buffers memory;
+  const MutableTensor x = memory.matrix(DType::f32, kRows, 1);
+  fill(x, [](auto row, auto) { return (row % 2 * 2 - 1) * std::exp2(row / 64.0 - 20); });
+  const float one = 1;
+  const Tensor w(&one, DType::f32, {}, {1, 1});
+  for (const auto& [kind, f] : kinds) {
+    const SwigluArgs args{x,
+                          {.gate = std::nullopt, .up = w, .down = w, .activation = {.kind = kind}},
+                          memory.matrix(DType::f32, kRows, 1)};
+    swiglu(args, {nullptr, memory.buffer(workspace_size(args))});
+    for (std::int64_t row = 0; row < kRows; ++row) {
+      const double g = support::get(x, {row, 0});
+      // In a far tail, rounding the exponential's argument costs as much as that is large.
+      const double tail = f(g) == 0 ? 0 : std::max(0.0, std::log(std::abs(g / f(g))));
+      ASSERT_NEAR(support::get(args.out, {row, 0}), f(g),
+                  std::abs(f(g)) * (5e-7 + 3e-7 * tail) + 1e-34)
+          << "kind " << static_cast<int>(kind) << " at " << g;
+    }
+  }
+}
+
+TEST(CpuKernels, ExplainNamesTheProductAndItsSplits) {
+  Buffers memory;
+  const GemmArgs args{Tensor(nullptr, DType::f32, {}, {3, 64}), uniform_mxfp4(memory, 5, 64, 0, 0),
+                      memory.matrix(DType::f32, 3, 5)};
+  const Config config{.tile_m = 16, .tile_n = 64, .tile_k = 64, .split_k = 2};
+  const std::vector<Step> steps = explain(args, {.precision = Precision::fast, .config = config});
+  ASSERT_EQ(steps.size(), 1);
+  EXPECT_EQ(steps[0].tier, "int8");
+  EXPECT_EQ(steps[0].reduction, "workspace");
+  EXPECT_EQ(steps[0].config, config);
+}
+
 }  // namespace
 }  // namespace nybl::cpu_test

@@ -94,14 +94,14 @@ struct FloatProduct {
   }
 
   static void run(const Rows<float>& x, const Slab& w, std::byte* scratch, float* sums) {
-    switch (w.dtype) {
-      case DType::mxfp4:
+    switch (w.format) {
+      case core::Format::mxfp4:
         return multiply_slab<Isa, FloatProduct, Mxfp4>(x, w, scratch, sums);
-      case DType::bf16:
+      case core::Format::bf16:
         return multiply_slab<Isa, FloatProduct, Bf16>(x, w, scratch, sums);
-      case DType::f16:
+      case core::Format::f16:
         return multiply_slab<Isa, FloatProduct, F16>(x, w, scratch, sums);
-      default:
+      case core::Format::f32:
         return multiply_slab<Isa, FloatProduct, F32>(x, w, scratch, sums);
     }
   }

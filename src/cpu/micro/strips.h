@@ -100,7 +100,7 @@ static void multiply_widened(const Rows<Element>& x, const Slab& strip, std::byt
   const int lines = strip.blocks * Format::kLines;
   const int lines_per_tile = lines * kRows / x.count + 1;
   int line = lines;
-  if (strip.dtype == DType::mxfp4) {
+  if (strip.scales.data != nullptr) {
     const int scale_lines = strip.blocks / kWordBytes;
     for (int i = scale_lines; i < 2 * scale_lines; ++i) {
       prefetch_strip<Isa, kSecondLevel>(strip.scales, i * kLineBytes);

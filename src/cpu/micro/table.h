@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/micro/activations.h"
 #include "cpu/micro/convert.h"
 #include "cpu/micro/epilogue.h"
 #include "cpu/micro/float_product.h"
@@ -32,7 +33,8 @@ static constexpr Kernels make_kernels() {
           .decode_to_integers = decode_to_integers<Isa>,
           .all_finite = all_finite,
           .add_bias = add_bias,
-          .activate = activate<Isa>};
+          .scale_rows = scale_rows,
+          .activate = Activations<Isa>::run};
 }
 
 }  // namespace nybl::cpu::micro
