@@ -37,6 +37,9 @@ for group in "$@"; do
     venv)
       need python3-venv "$python" -c 'import ensurepip'
       ;;
+    cache)
+      need ccache command -v ccache
+      ;;
     gfx950)
       need clang-22 command -v clang-22
       need lld-22 command -v ld.lld-22
@@ -52,7 +55,6 @@ for group in "$@"; do
       ;;
     slow)
       need git command -v git
-      need ccache command -v ccache
       need libsimde-dev has_header simde/x86/avx512.h
       need g++-aarch64-linux-gnu command -v aarch64-linux-gnu-g++
       need qemu-user command -v qemu-aarch64

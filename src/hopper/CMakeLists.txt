@@ -37,4 +37,5 @@ target_compile_definitions(nybl_hopper PRIVATE
 target_sources(nybl PRIVATE $<TARGET_OBJECTS:nybl_hopper>)
 set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/core/registry.cpp TARGET_DIRECTORY nybl
   APPEND PROPERTY COMPILE_DEFINITIONS NYBL_HAS_HOPPER)
-target_link_libraries(nybl PRIVATE CUDA::cudart_static)
+# Its include path would change the command of every other object.
+target_link_libraries(nybl PRIVATE $<LINK_ONLY:CUDA::cudart_static>)
