@@ -1,7 +1,5 @@
 #include "cli/tune.h"
 
-#include <filesystem>
-
 #include "cli/measure.h"
 #include "cli/progress.h"
 #include "cli/report.h"
@@ -11,22 +9,6 @@ namespace {
 
 /// A Config must take less than this share of the default's time, or its lead may be noise.
 constexpr double kClearWin = 0.98;
-
-std::vector<TuningRow> read_rows(const std::string& path) {
-  if (!std::filesystem::exists(path)) return {};
-  TuningFile file = read_tuning(path);
-  if (file.skipped.empty()) return std::move(file.rows);
-  std::string message = "--file: rewriting it would lose these rows, so mend or delete them first";
-  for (const std::string& line : file.skipped) message += "\n  " + line;
-  throw Error(message);
-}
-
-void save(const std::string& path, const TuningRow& row) {
-  std::vector<TuningRow> rows = read_rows(path);
-  std::erase_if(rows, [&](const TuningRow& old) { return old.key == row.key; });
-  rows.push_back(row);
-  write_tuning(path, rows);
-}
 
 TunedShape sweep(Workload& workload, Settings settings, const ProgressBar& bar, std::size_t step) {
   const std::vector<Config> configs = workload.configs();
@@ -65,13 +47,13 @@ TunedShape sweep(Workload& workload, Settings settings, const ProgressBar& bar, 
 }  // namespace
 
 std::vector<TunedShape> tune(const Tune& request, const Settings& settings) {
-  read_rows(request.file);  // A damaged file is reported before any time is spent.
-  clear_tuning();           // The default must be the back end's own choice.
+  update_tuning(request.file, {});  // A damaged file is reported before any time is spent.
+  clear_tuning();                   // The default must be the back end's own choice.
   const ProgressBar bar(request.shapes.size());
   std::vector<TunedShape> results;
   for (const Request& shape : request.shapes) {
     results.push_back(sweep(*make_workload(shape, settings), settings, bar, results.size()));
-    save(request.file, results.back().row);
+    update_tuning(request.file, {&results.back().row, 1});
   }
   return results;
 }

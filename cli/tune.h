@@ -23,7 +23,7 @@ class WrongResult : public Error {
 };
 
 /// Checks and times every Config of each shape. The file gets each result as soon as it is known,
-/// and keeps its other rows.
+/// and keeps all else that it holds.
 std::vector<TunedShape> tune(const Tune& request, const Settings& settings);
 
 }  // namespace nybl::cli

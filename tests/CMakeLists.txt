@@ -5,3 +5,6 @@ foreach(part IN ITEMS support api cpu hopper gfx950 cli)
     add_subdirectory(${part})
   endif()
 endforeach()
+
+set_property(SOURCE api/tuning_test.cpp TARGET_DIRECTORY nybl_api_tests APPEND
+  PROPERTY COMPILE_DEFINITIONS NYBL_STORED_DIR="${CMAKE_CURRENT_SOURCE_DIR}/stored")

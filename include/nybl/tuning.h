@@ -50,11 +50,18 @@ struct TuningFile {
   std::vector<std::string> skipped;  ///< "path:line: reason" for each row that could not be read.
 };
 
-/// Reads a CSV file, for all back ends. A file that cannot be read or has no header is an `Error`.
+/// Reads a CSV file, for all back ends. A file that cannot be read, is not UTF-8 or has no header
+/// is an `Error`. Here and below, a path may start with "~/".
 NYBL_API TuningFile read_tuning(const std::string& path);
 
 /// Replaces the file at once, so that a reader or a crash sees either the old one or the new one.
 NYBL_API void write_tuning(const std::string& path, std::span<const TuningRow> rows);
+
+/// Puts each row in place of the one with its key, or after the last. All else in the file stays as
+/// it is, and processes that update it at once lose nothing. A file with a row that cannot be read
+/// is an `Error`, and is left unchanged. With no rows, this only checks that the file can be
+/// updated.
+NYBL_API void update_tuning(const std::string& path, std::span<const TuningRow> rows);
 
 /// Makes a file the table of this process, in place of the one that `NYBL_TUNING` names. Returns
 /// the rows that it skipped, among them those whose Config this build lacks. Workspace sizes may

@@ -7,50 +7,33 @@
 namespace nybl::core {
 namespace {
 
-/// Only ASCII means anything in these files, so other characters need not survive.
-std::string to_ascii(std::string_view bytes) {
-  std::string text;
-  const bool big_endian = bytes.starts_with("\xFE\xFF");
-  if (big_endian || bytes.starts_with("\xFF\xFE")) {
-    for (std::size_t at = 2; at + 1 < bytes.size(); at += 2) {
-      const char high = bytes[at + (big_endian ? 0 : 1)];
-      const char low = bytes[at + (big_endian ? 1 : 0)];
-      text += high == 0 ? low : high == ' ' && low == '/' ? ' ' : '?';  // U+202F is a space.
-    }
-  } else {
-    text = bytes;
-  }
-  // A byte order mark; spaces that do not break, in UTF-8 and Latin-1; the end-of-file mark of DOS.
-  for (const std::string_view blank :
-       {"\xEF\xBB\xBF", "\xE2\x80\xAF", "\xC2\xA0", "\xA0", "\x1A"}) {
-    for (std::size_t at = text.find(blank); at != std::string::npos; at = text.find(blank, at)) {
-      text.replace(at, blank.size(), 1, ' ');
+std::string plain(std::string cell) {
+  // A byte order mark, the spaces that group digits, and the end-of-file mark of DOS.
+  for (const std::string_view blank : {"\uFEFF", "\u202F", "\u00A0", "\x1A"}) {
+    for (std::size_t at = cell.find(blank); at != std::string::npos; at = cell.find(blank, at)) {
+      cell.replace(at, blank.size(), 1, ' ');
     }
   }
-  for (char& c : text) {
+  for (char& c : cell) {
     if (c >= 'A' && c <= 'Z') c += 'a' - 'A';
-    if (c == '\0' || static_cast<unsigned char>(c) > 0x7F) c = '?';
+    if (static_cast<unsigned char>(c) > 0x7F) c = '?';
   }
-  return text;
-}
-
-std::string trimmed(std::string_view cell) {
-  const std::size_t first = cell.find_first_not_of(" \t\r\n");
-  if (first == std::string_view::npos) return {};
-  return std::string(cell.substr(first, cell.find_last_not_of(" \t\r\n") - first + 1));
+  cell.erase(cell.find_last_not_of(" \t\r\n") + 1);
+  return cell.erase(0, cell.find_first_not_of(" \t\r\n"));
 }
 
 std::vector<CsvRecord> split(std::string_view text, char delimiter) {
   std::vector<CsvRecord> records;
-  CsvRecord record{1, {}};
+  CsvRecord record{1, {}, {}};
   std::string cell;
+  std::size_t start = 0;
   bool quoted = false;
   int line = 1;
   for (std::size_t at = 0; at <= text.size(); ++at) {
     const bool at_end = at == text.size();
     const char c = at_end ? '\n' : text[at];
-    if (c == '\r' && text.substr(at).starts_with("\r\n")) continue;
     const bool ends_line = c == '\n' || c == '\r';
+    const std::size_t length = text.substr(at).starts_with("\r\n") ? 2 : 1;
     line += ends_line ? 1 : 0;
     if (quoted && !at_end) {
       if (text.substr(at).starts_with("\"\"")) {
@@ -60,35 +43,49 @@ std::vector<CsvRecord> split(std::string_view text, char delimiter) {
       } else {
         cell += c;
       }
-    } else if (c == '"' && trimmed(cell).empty() && text.find('"', at + 1) != std::string::npos) {
+    } else if (c == '"' && plain(cell).empty() && text.find('"', at + 1) != std::string::npos) {
       quoted = true;
     } else if (c == delimiter || ends_line) {
-      record.cells.push_back(trimmed(std::exchange(cell, {})));
-      if (ends_line) records.push_back(std::exchange(record, {line, {}}));
+      record.cells.push_back(
+          {plain(std::exchange(cell, {})), std::string(text.substr(start, at - start))});
+      start = at + length;
+      if (ends_line) {
+        record.line_break = std::string(text.substr(at, length));
+        records.push_back(std::exchange(record, {line, {}, {}}));
+      }
     } else {
       cell += c;
     }
+    at += length - 1;
   }
-  std::erase_if(records, [](const CsvRecord& r) {
-    return std::ranges::all_of(r.cells, &std::string::empty);
-  });
   return records;
 }
 
 }  // namespace
 
-std::vector<CsvRecord> parse_csv(std::string_view bytes, std::string_view marker) {
-  const std::string text = to_ascii(bytes);
+std::optional<Csv> parse_csv(std::string_view text, std::string_view marker) {
   for (const char delimiter : {',', ';', '\t', '|'}) {
     std::vector<CsvRecord> records = split(text, delimiter);
-    const auto header = std::ranges::find_if(records, [&](const CsvRecord& record) {
-      return record.cells.size() > 1 && std::ranges::count(record.cells, marker) > 0;
-    });
-    if (header == records.end()) continue;
-    records.erase(records.begin(), header);
-    return records;
+    for (std::size_t index = 0; index < records.size(); ++index) {
+      const std::vector<CsvCell>& cells = records[index].cells;
+      if (cells.size() > 1 && std::ranges::count(cells, marker, &CsvCell::value) > 0) {
+        return Csv{delimiter, std::move(records), index};
+      }
+    }
   }
-  return {};
+  return std::nullopt;
+}
+
+std::string format_csv(const Csv& csv) {
+  std::string text;
+  for (const CsvRecord& record : csv.records) {
+    for (const CsvCell& cell : record.cells) {
+      if (&cell != record.cells.data()) text += csv.delimiter;
+      text += cell.spelling;
+    }
+    text += record.line_break;
+  }
+  return text;
 }
 
 std::optional<std::int64_t> parse_whole_number(std::string_view cell) {

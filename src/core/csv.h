@@ -1,6 +1,7 @@
-// Reads CSV as spreadsheets save it, whatever their locale.
+// CSV as spreadsheets save it, whatever their locale. What is read can be written back unchanged.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -9,14 +10,26 @@
 
 namespace nybl::core {
 
-struct CsvRecord {
-  int line = 0;
-  std::vector<std::string> cells;  ///< Unquoted, trimmed and in lower case.
+struct CsvCell {
+  std::string value;     ///< Unquoted, trimmed and in lower case, with '?' for what is not ASCII.
+  std::string spelling;  ///< As the file has it.
 };
 
-/// The header, which is the first record with a cell `marker`, and the records after it that are
-/// not blank. Empty if there is no header. The delimiter and the encoding are found from `bytes`.
-std::vector<CsvRecord> parse_csv(std::string_view bytes, std::string_view marker);
+struct CsvRecord {
+  int line = 0;
+  std::vector<CsvCell> cells;
+  std::string line_break;  ///< Empty at the end of the text.
+};
+
+struct Csv {
+  char delimiter = ',';
+  std::vector<CsvRecord> records;  ///< All of the text, with any title and blank lines.
+  std::size_t header = 0;          ///< The first record that has the marker.
+};
+
+/// Splits UTF-8 text by the delimiter that makes `marker` a cell of its own, if there is one.
+std::optional<Csv> parse_csv(std::string_view text, std::string_view marker);
+std::string format_csv(const Csv& csv);
 
 /// Takes 8192 also as "8,192", "8.192", "8 192" and "8192.0", but not "8.000", which may be 8 or
 /// 8000, nor "8.19E+03", which has lost digits.

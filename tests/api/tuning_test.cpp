@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <thread>
@@ -22,6 +23,12 @@ const TuningRow kRow{
     {DeviceType::cuda, Operation::moe, bf16, mxfp4, Precision::fast, 32, 2880, 8192, 16},
     {16, 64, std::nullopt, 4, Cluster{1, 2}, TensormapUpdate::gmem}};
 
+TuningRow changed(TuningRow row, std::int64_t m, int split_k) {
+  row.key.m = m;
+  row.config.split_k = split_k;
+  return row;
+}
+
 std::string replaced(std::string text, const std::string& from, const std::string& to) {
   for (std::size_t at = text.find(from); at != std::string::npos;
        at = text.find(from, at + to.size())) {
@@ -43,6 +50,10 @@ class Folder {
     std::ofstream(file(), std::ios::binary) << content;
     return file();
   }
+  std::string content() const {
+    std::ifstream stream(file(), std::ios::binary);
+    return {std::istreambuf_iterator<char>(stream), {}};
+  }
   std::ptrdiff_t count() const { return std::distance(fs::directory_iterator(path_), {}); }
 
  private:
@@ -52,8 +63,7 @@ class Folder {
 TEST(TuningFiles, AreWrittenAsPlainCsv) {
   const Folder folder;
   write_tuning(folder.holding("old"), {&kRow, 1});
-  std::ifstream file(folder.file());
-  EXPECT_EQ(std::string(std::istreambuf_iterator<char>(file), {}), kHeader + kLine);
+  EXPECT_EQ(folder.content(), kHeader + kLine);
   EXPECT_EQ(folder.count(), 1);
 }
 
@@ -63,6 +73,7 @@ TEST(TuningFiles, AreKeptWhenWritingFails) {
   TuningRow bad = kRow;
   bad.key.m = 3;
   EXPECT_TRUE(fails_with([&] { write_tuning(path, {&bad, 1}); }, {"rows[0]: m: ", "power of two"}));
+  EXPECT_TRUE(fails_with([&] { update_tuning(path, {&bad, 1}); }, {"rows[0]: m: "}));
   EXPECT_TRUE(fails_with([&] { write_tuning(path + "/below", {}); }, {"write_tuning: ", "/below"}));
   EXPECT_EQ(read_tuning(path).rows, std::vector{kRow});
   EXPECT_EQ(folder.count(), 1);
@@ -71,12 +82,11 @@ TEST(TuningFiles, AreKeptWhenWritingFails) {
 TEST(TuningFiles, SurviveSpreadsheets) {
   const std::string plain = kHeader + kLine;
   const std::string semicolons = replaced(plain, ",", ";");
-  std::string utf16 = "\xFF\xFE";
-  for (const char c : replaced(plain, ",", "\t")) utf16 += {c, '\0'};
   const Folder folder;
   const std::vector<std::string> variants{
       plain,
-      utf16,
+      replaced(plain, ",", "\t"),
+      "Größe ≤ 8192\n" + plain,
       "\xEF\xBB\xBF" + replaced(plain, "\n", "\r\n"),
       replaced(plain, "\n", "\r"),
       "sep=;\n" + replaced(semicolons, "8192", "8.192"),
@@ -95,7 +105,91 @@ TEST(TuningFiles, SurviveSpreadsheets) {
     const TuningFile file = read_tuning(folder.holding(variant));
     EXPECT_EQ(file.rows, std::vector{kRow}) << variant;
     EXPECT_EQ(file.skipped, std::vector<std::string>{}) << variant;
+
+    update_tuning(folder.file(), {&kRow, 1});
+    EXPECT_EQ(folder.content(), variant);
+    const std::vector rows{changed(kRow, 16, 8), changed(kRow, 32, 2)};
+    update_tuning(folder.file(), rows);
+    EXPECT_EQ(read_tuning(folder.file()).rows, rows) << folder.content();
   }
+}
+
+TEST(TuningFiles, KeepWhatAUserAdded) {
+  const Folder folder;
+  const auto page = [&](const std::string& rows) {
+    const std::string text = "\uFEFFRésultats, H100\n\n" + replaced(kHeader, "k,m,", "k,Note,m,") +
+                             "# " + kLine + rows + "\n# The end";
+    return replaced(replaced(text, ",", ";"), "\n", "\r\n");
+  };
+  const std::string typed = "Hopper, moe,bf16,mxfp4,fast,32,2.880,8192,\"Été,\nok\",16,16,64,,";
+  update_tuning(folder.holding(page(typed + "4,1,2,gmem,1,more\n")),
+                std::vector{changed(kRow, 32, 2), changed(kRow, 16, 8)});
+  EXPECT_EQ(folder.content(),
+            page(typed + "8,1,2,gmem,1,more\n" +
+                 "hopper,moe,bf16,mxfp4,fast,32,2880,8192,,32,16,64,,2,1,2,gmem,1\n"));
+}
+
+TEST(TuningFiles, KeepTheirLinkAndMode) {
+  const Folder folder;
+  const std::string link = folder.file() + ".link";
+  const fs::perms mode = fs::perms::owner_read | fs::perms::owner_write | fs::perms::group_read;
+  fs::permissions(folder.holding(""), mode);
+  fs::create_symlink(folder.file(), link);
+  update_tuning(link, {&kRow, 1});
+  EXPECT_EQ(folder.content(), kHeader + kLine);
+  EXPECT_EQ(fs::status(folder.file()).permissions(), mode);
+}
+
+TEST(TuningFiles, LoseNothingToOtherWriters) {
+  constexpr int kWriters = 6;
+  constexpr int kRowsEach = 4;
+  const Folder folder;
+  std::vector<std::jthread> writers;
+  writers.reserve(kWriters);
+  for (int writer = 0; writer < kWriters; ++writer) {
+    writers.emplace_back([&, writer] {
+      update_tuning(folder.file(), {});
+      for (int i = 0; i < kRowsEach; ++i) {
+        update_tuning(folder.file(), std::vector{changed(kRow, 1 << (writer * kRowsEach + i), 1)});
+      }
+    });
+  }
+  writers.clear();
+  EXPECT_EQ(read_tuning(folder.file()).rows.size(), kWriters * kRowsEach);
+  EXPECT_EQ(folder.count(), 1);
+}
+
+TEST(TuningFiles, InAnotherEncodingAreNamedAndKept) {
+  std::string utf16;
+  for (const char c : kHeader + kLine) utf16 += {c, '\0'};
+  const Folder folder;
+  const std::string latin1 = "# \xE9t\xE9\n" + kHeader + kLine;
+  for (const std::string& content : {"\xFF\xFE" + utf16, utf16, latin1}) {
+    const std::string path = folder.holding(content);
+    EXPECT_TRUE(fails_with([&] { read_tuning(path); }, {path, "save it as \"CSV UTF-8\""}));
+    EXPECT_TRUE(fails_with([&] { update_tuning(path, {&kRow, 1}); }, {path, "UTF-8"}));
+    EXPECT_EQ(folder.content(), content);
+  }
+}
+
+TEST(TuningFiles, OfVersion1Open) {
+  const fs::path path = fs::path(NYBL_STORED_DIR) / "c414ea8" / "tuning.csv";
+  const auto key = [](DeviceType type, Operation operation, int experts, int n, int k, int m) {
+    return TuningKey{type, operation, bf16, mxfp4, Precision::full, experts, n, k, m};
+  };
+  const std::vector<TuningRow> rows{
+      {key(DeviceType::cpu, Operation::gemm, 1, 128, 256, 1), {256, 256, 256, 1}},
+      {key(DeviceType::cpu, Operation::gemm, 1, 128, 256, 16), {}},
+      {key(DeviceType::cpu, Operation::moe, 4, 64, 64, 16), {16, 64, 64, 1}},
+      {key(DeviceType::cuda, Operation::gemm, 1, 5760, 2880, 16), {16, 64, 64, 2, Cluster{1, 1}}}};
+  const TuningFile file = read_tuning(path);
+  EXPECT_EQ(file.rows, rows);
+  EXPECT_EQ(file.skipped, std::vector<std::string>{});
+  const auto hopper_is_missing = [](const BackendInfo& b) {
+    return b.name == "hopper" && !b.built;
+  };
+  EXPECT_EQ(std::ssize(load_tuning(path)), std::ranges::count_if(backends(), hopper_is_missing));
+  clear_tuning();
 }
 
 TEST(TuningFiles, NameABadRowByItsLine) {

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 QUICK = "--iterations 1 --warmup 0 --warm"
@@ -52,6 +54,38 @@ def test_tuning_again_replaces_its_own_rows_only(tune, file):
     assert len(rows(file)) == 3
     assert untouched in rows(file)
     assert list(file.parent.iterdir()) == [file]
+
+
+def test_what_a_user_added_stays(tune, file):
+    tune("--shape 32 64 --tokens 1,2")
+    header, first, second = file.read_text().splitlines()
+    start = f"Größen\r\n{header},notes\r\n#{first}\r\n".encode()
+    file.write_bytes(start + f'{second},"fast, I think"\r\n'.encode())
+    tune("--shape 32 64 --tokens 1,2")
+    assert file.read_bytes().startswith(start)
+    kept, added = file.read_bytes().removeprefix(start).splitlines(keepends=True)
+    assert kept.endswith(b',1,"fast, I think"\r\n')
+    assert added.startswith(b"cpu,gemm,bf16,mxfp4,full,1,32,64,1,")
+    assert added.endswith(b",1,\r\n")
+
+
+def test_six_at_once_lose_no_row(command, file):
+    def tune(n):
+        flags = f"--device cpu --file {file} {QUICK} --shape {n} 64 --tokens 1,2,4,8"
+        command.json(f"tune {flags}", OMP_NUM_THREADS="1")
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(tune, range(16, 112, 16)))
+    assert len(set(rows(file))) == 24
+    assert list(file.parent.iterdir()) == [file]
+
+
+def test_a_tilde_is_the_home_folder(command, file):
+    path, home = f"~/{file.name}", str(file.parent)
+    command.json(f"tune --device cpu --file={path} {QUICK} --shape 32 64 --tokens 1", HOME=home)
+    assert len(rows(file)) == 1
+    result = command.run("gemm --device cpu --shape 1 32 64", NYBL_TUNING=path, HOME=home)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_a_bad_row_is_named_and_never_lost(command, tune, file):
