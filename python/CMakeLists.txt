@@ -8,9 +8,10 @@ find_package(nanobind CONFIG REQUIRED)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/nybl)
 set(library_name $<TARGET_SONAME_FILE_NAME:nybl>)
 
-nanobind_add_module(nybl_binding NB_SUPPRESS_WARNINGS NB_DOMAIN nybl
-  binding/arguments.cpp binding/dlpack.cpp binding/module.cpp binding/torch_runtime.cpp)
-target_link_libraries(nybl_binding PRIVATE nybl)
+nanobind_add_module(nybl_binding NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN nybl
+  binding/call.cpp binding/conversions.cpp binding/module.cpp binding/products.cpp
+  binding/records.cpp binding/torch_runtime.cpp binding/torch_tensor.cpp binding/tuning.cpp)
+target_link_libraries(nybl_binding PRIVATE nybl ${CMAKE_DL_LIBS})
 set_target_properties(nybl_binding PROPERTIES
   OUTPUT_NAME _C
   LIBRARY_OUTPUT_DIRECTORY ${package}

@@ -3,68 +3,34 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <string>
 #include <utility>
-#include <vector>
-
-#include "nybl/error.h"
 
 namespace nybl::python {
 namespace {
 
 // Plain handles that are never released: destructors would run after the interpreter has gone.
 struct Torch {
-  nb::handle tensor_type, parameter_type, empty, uint8, get_num_threads;
-  std::array<std::pair<nb::handle, DType>, 7> dtypes;
-  DeviceType gpu_type = DeviceType::cuda;
+  nb::handle tensor_type, parameter_type, uint8, bfloat16, float16, float32;
+  nb::handle get_num_threads, is_grad_enabled, increment_version, forward_ad, in_functorch;
+  std::array<nb::handle, 4> mode_tests;
   // The functions under torch.cuda's, which cost a tenth as much. None in a CPU-only torch.
   nb::handle raw_stream, raw_alloc, raw_delete, exchange_device, restore_device;
   // What compiled graphs allocate with, in half the time of `new_empty`. They may be None too.
   nb::handle empty_on_cpu, empty_on_gpu;
-  Dlpack dlpack;
-  // Interned attribute names.
-  nb::handle data_ptr, dtype, shape, stride, is_cuda, is_cpu, get_device, requires_grad,
-      from_differentiable;
 };
 
 Torch torch;
 
-nb::object checked(PyObject* result) {
-  if (result == nullptr) {
-    throw nb::python_error();
-  }
-  return nb::steal(result);
-}
+constexpr Attribute kForwardLevel("_current_level");
 
-nb::object call_method(nb::handle self, nb::handle method) {
-  return checked(PyObject_CallMethodNoArgs(self.ptr(), method.ptr()));
+bool holds(nb::handle test) {
+  return PyObject_IsTrue(checked(PyObject_CallNoArgs(test.ptr())).ptr()) != 0;
 }
 
 void call_without_throwing(nb::handle function, nb::handle argument) {
   if (!nb::steal(PyObject_CallOneArg(function.ptr(), argument.ptr())).is_valid()) {
     PyErr_WriteUnraisable(function.ptr());
   }
-}
-
-std::vector<std::int64_t> integers_of(nb::handle tuple) {
-  std::vector<std::int64_t> integers;
-  for (const nb::handle item : nb::borrow<nb::tuple>(tuple)) {
-    integers.push_back(nb::cast<std::int64_t>(item));
-  }
-  return integers;
-}
-
-nb::object tuple_of(const std::vector<std::int64_t>& integers) {
-  nb::object tuple = checked(PyTuple_New(std::ssize(integers)));
-  for (std::size_t i = 0; i < integers.size(); ++i) {
-    PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(integers[i]).release().ptr());
-  }
-  return tuple;
-}
-
-/// Other subclasses may override any method, so they get no shortcut.
-bool is_plain(nb::handle object) {
-  return object.type().is(torch.tensor_type) || object.type().is(torch.parameter_type);
 }
 
 /// torch's quick allocators serve the current device.
@@ -85,92 +51,64 @@ class CurrentDevice {
   nb::object previous_;
 };
 
-bool flag(nb::handle self, nb::handle name) { return nb::getattr(self, name).ptr() == Py_True; }
-
-DType dtype_of(nb::handle tensor, const ArgumentName& name) {
-  const nb::object dtype = nb::getattr(tensor, torch.dtype);
-  for (const auto& [known, type] : torch.dtypes) {
-    if (dtype.is(known)) {
-      return type;
-    }
+std::pair<nb::object, nb::object> sizes_and_strides(Sizes shape) {
+  nb::object sizes = checked(PyTuple_New(std::ssize(shape)));
+  nb::object strides = checked(PyTuple_New(std::ssize(shape)));
+  std::uint64_t step = 1;  // Unsigned: torch reports absurd sizes, so they must not trap.
+  for (std::size_t dim = shape.size(); dim-- > 0; step *= std::max<std::int64_t>(shape[dim], 1)) {
+    PyTuple_SET_ITEM(sizes.ptr(), dim, nb::int_(shape[dim]).release().ptr());
+    PyTuple_SET_ITEM(strides.ptr(), dim, nb::int_(step).release().ptr());
   }
-  name.reject("a type that nybl has (bfloat16, float16, float32, uint8, int32, int64)", dtype);
+  return {std::move(sizes), std::move(strides)};
 }
 
-Device device_of(nb::handle tensor, const ArgumentName& name) {
-  if (flag(tensor, torch.is_cuda)) {
-    return {torch.gpu_type, nb::cast<int>(call_method(tensor, torch.get_device))};
-  }
-  if (!flag(tensor, torch.is_cpu)) {
-    name.reject("a cpu or cuda device", nb::getattr(tensor, "device"));
-  }
-  return {};
-}
-
-void* address_of(nb::handle tensor, const ArgumentName& name) {
-  try {
-    return PyLong_AsVoidPtr(call_method(tensor, torch.data_ptr).ptr());
-  } catch (const nb::python_error&) {
-    name.reject("a strided tensor with its own memory", nb::getattr(tensor, "layout"));
-  }
+nb::object empty(Device device, Sizes shape, nb::handle dtype) {
+  const auto [sizes, strides] = sizes_and_strides(shape);
+  const bool on_cpu = device.type == DeviceType::cpu;
+  const nb::handle allocate = on_cpu ? torch.empty_on_cpu : torch.empty_on_gpu;
+  const CurrentDevice current(device);
+  if (!allocate.is_none()) return allocate(sizes, strides, dtype);
+  return nb::module_::import_("torch").attr("empty")(sizes, nb::arg("dtype") = dtype,
+                                                     nb::arg("device") = on_cpu ? "cpu" : "cuda");
 }
 
 }  // namespace
 
 void import_torch() {
   const nb::module_ module = nb::module_::import_("torch");
+  import_tensor_interface(module);
   const nb::object internals = module.attr("_C");
-  const auto member = [&](const char* name) { return nb::getattr(module, name).release(); };
-  const auto internal = [&](const char* name) {
-    return nb::getattr(internals, name, nb::none()).release();
+  const nb::object guards = internals.attr("_dynamo").attr("guards");
+  const auto needed = [](nb::handle owner, const char* name) {
+    return nb::getattr(owner, name).release();
   };
-  const auto allocator = [&](const char* name) {
-    const nb::object guards = nb::getattr(internal("_dynamo"), "guards", nb::none());
-    return nb::getattr(guards, name, nb::none()).release();
-  };
-  const auto interned = [](const char* name) {
-    return checked(PyUnicode_InternFromString(name)).release();
+  const auto optional = [](nb::handle owner, const char* name) {
+    return nb::getattr(owner, name, nb::none()).release();
   };
   torch = {
-      .tensor_type = member("Tensor"),
-      .parameter_type = nb::getattr(module.attr("nn"), "Parameter").release(),
-      .empty = member("empty"),
-      .uint8 = member("uint8"),
-      .get_num_threads = member("get_num_threads"),
-      .dtypes = {{{member("bfloat16"), DType::bf16},
-                  {member("uint8"), DType::u8},
-                  {member("float16"), DType::f16},
-                  {member("float32"), DType::f32},
-                  {member("int32"), DType::i32},
-                  {member("int64"), DType::i64},
-                  {member("float64"), DType::f64}}},
-      // ROCm builds of torch call their devices "cuda" too.
-      .gpu_type = nb::getattr(module.attr("version"), "hip", nb::none()).is_none()
-                      ? DeviceType::cuda
-                      : DeviceType::rocm,
-      .raw_stream = internal("_cuda_getCurrentRawStream"),
-      .raw_alloc = internal("_cuda_cudaCachingAllocator_raw_alloc"),
-      .raw_delete = internal("_cuda_cudaCachingAllocator_raw_delete"),
-      .exchange_device = internal("_cuda_exchangeDevice"),
-      .restore_device = internal("_cuda_maybeExchangeDevice"),
-      .empty_on_cpu = allocator("_empty_strided_cpu"),
-      .empty_on_gpu = allocator("_empty_strided_cuda"),
-      .dlpack = Dlpack(module.attr("Tensor")),
-      .data_ptr = interned("data_ptr"),
-      .dtype = interned("dtype"),
-      .shape = interned("shape"),
-      .stride = interned("stride"),
-      .is_cuda = interned("is_cuda"),
-      .is_cpu = interned("is_cpu"),
-      .get_device = interned("get_device"),
-      .requires_grad = interned("requires_grad"),
-      .from_differentiable = interned("_from_differentiable"),
+      .tensor_type = needed(module, "Tensor"),
+      .parameter_type = needed(module.attr("nn"), "Parameter"),
+      .uint8 = needed(module, "uint8"),
+      .bfloat16 = needed(module, "bfloat16"),
+      .float16 = needed(module, "float16"),
+      .float32 = needed(module, "float32"),
+      .get_num_threads = needed(module, "get_num_threads"),
+      .is_grad_enabled = needed(module, "is_grad_enabled"),
+      .increment_version = needed(internals, "_increment_version"),
+      .forward_ad = needed(module.attr("autograd"), "forward_ad"),
+      .in_functorch = needed(internals, "_are_functorch_transforms_active"),
+      .mode_tests = {needed(internals, "_len_torch_dispatch_stack"),
+                     needed(internals, "_len_torch_function_stack"),
+                     needed(internals, "_is_any_autocast_enabled"),
+                     needed(internals, "_is_tracing")},
+      .raw_stream = optional(internals, "_cuda_getCurrentRawStream"),
+      .raw_alloc = optional(internals, "_cuda_cudaCachingAllocator_raw_alloc"),
+      .raw_delete = optional(internals, "_cuda_cudaCachingAllocator_raw_delete"),
+      .exchange_device = optional(internals, "_cuda_exchangeDevice"),
+      .restore_device = optional(internals, "_cuda_maybeExchangeDevice"),
+      .empty_on_cpu = optional(guards, "_empty_strided_cpu"),
+      .empty_on_gpu = optional(guards, "_empty_strided_cuda"),
   };
-}
-
-void ArgumentName::reject(std::string_view expected, nb::handle got) const {
-  throw Error(std::string(operation) + ": " + std::string(argument) + ": expected " +
-              std::string(expected) + ", got " + nb::repr(got).c_str());
 }
 
 bool is_tensor(nb::handle object) {
@@ -178,44 +116,29 @@ bool is_tensor(nb::handle object) {
                             reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())) != 0;
 }
 
-bool is_differentiable(nb::handle operand) {
-  if (is_tensor(operand)) return flag(operand, torch.requires_grad);
-  return !operand.is_none() && flag(operand, torch.from_differentiable);
+bool is_plain(nb::handle object) {
+  return object.type().is(torch.tensor_type) || object.type().is(torch.parameter_type);
 }
 
-Description describe(nb::handle tensor, const ArgumentName& name) {
-  if (is_plain(tensor)) {
-    if (std::optional<Description> found = torch.dlpack.describe(tensor)) return *std::move(found);
-  }
-  if (!is_tensor(tensor)) name.reject("a tensor", tensor.type());
-  Description found;
-  found.device = device_of(tensor, name);
-  found.data = address_of(tensor, name);
-  found.dtype = dtype_of(tensor, name);
-  found.shape = integers_of(nb::getattr(tensor, torch.shape));
-  found.strides = integers_of(call_method(tensor, torch.stride));
-  return found;
+bool is_float_type(nb::handle dtype) {
+  return dtype.is(torch.bfloat16) || dtype.is(torch.float16) || dtype.is(torch.float32);
 }
 
-nb::object new_tensor_like(nb::handle model, Description& description) {
-  const std::vector<std::int64_t>& shape = description.shape;
-  std::int64_t step = 1;
-  for (std::size_t dim = shape.size(); dim-- > 0; step *= std::max<std::int64_t>(shape[dim], 1)) {
-    description.strides[dim] = step;
-  }
-  const nb::handle allocate =
-      description.device.type == DeviceType::cpu ? torch.empty_on_cpu : torch.empty_on_gpu;
-  nb::object result;
-  if (is_plain(model) && !allocate.is_none()) {
-    const CurrentDevice current(description.device);
-    result =
-        allocate(tuple_of(shape), tuple_of(description.strides), nb::getattr(model, torch.dtype));
-  } else {
-    result = model.attr("new_empty")(tuple_of(shape));
-  }
-  description.data = PyLong_AsVoidPtr(call_method(result, torch.data_ptr).ptr());
-  return result;
+bool is_grad_enabled() { return holds(torch.is_grad_enabled); }
+
+bool in_mode() { return std::ranges::any_of(torch.mode_tests, holds); }
+
+bool in_transform() {
+  return nb::cast<int>(kForwardLevel.of(torch.forward_ad)) >= 0 || holds(torch.in_functorch);
 }
+
+nb::object new_tensor(nb::handle beside, Device device, Sizes shape, nb::handle dtype) {
+  if (!dtype.is_valid()) dtype = torch.bfloat16;
+  if (is_plain(beside)) return empty(device, shape, dtype);
+  return beside.attr("new_empty")(sizes_and_strides(shape).first, nb::arg("dtype") = dtype);
+}
+
+void note_writes(nb::handle tensors) { torch.increment_version(tensors); }
 
 Stream enter_device(Device device) {
   if (device.type == DeviceType::cpu) {
@@ -225,23 +148,27 @@ Stream enter_device(Device device) {
   return PyLong_AsVoidPtr(torch.raw_stream(device.index).ptr());
 }
 
-Workspace::Workspace(Device device, std::size_t bytes)
-    : context_{enter_device(device), {nullptr, bytes}} {
-  if (bytes == 0) {
-    return;
-  }
-  if (device.type == DeviceType::cpu) {
-    host_tensor_ = torch.empty(bytes, nb::arg("dtype") = torch.uint8, nb::arg("device") = "cpu");
-    context_.workspace.data = PyLong_AsVoidPtr(call_method(host_tensor_, torch.data_ptr).ptr());
-    return;
-  }
-  const CurrentDevice current(device);
-  device_address_ = torch.raw_alloc(bytes, reinterpret_cast<std::uintptr_t>(context_.stream));
-  context_.workspace.data = PyLong_AsVoidPtr(device_address_.ptr());
-}
+Workspace::Workspace(Device device)
+    : device_(device),
+      context_{.stream = enter_device(device),
+               .allocate = [this](std::size_t bytes) { return allocate(bytes); }} {}
 
 Workspace::~Workspace() {
-  if (device_address_.is_valid()) call_without_throwing(torch.raw_delete, device_address_);
+  if (memory_.is_valid() && device_.type != DeviceType::cpu) {
+    call_without_throwing(torch.raw_delete, memory_);
+  }
+}
+
+Buffer Workspace::allocate(std::size_t bytes) {
+  if (bytes == 0) return {};
+  const nb::gil_scoped_acquire locked;
+  if (device_.type == DeviceType::cpu) {
+    memory_ = empty(device_, std::array{static_cast<std::int64_t>(bytes)}, torch.uint8);
+    return {describe(memory_, {"nybl", "workspace"}).data, bytes};
+  }
+  const CurrentDevice current(device_);
+  memory_ = torch.raw_alloc(bytes, reinterpret_cast<std::uintptr_t>(context_.stream));
+  return {PyLong_AsVoidPtr(memory_.ptr()), bytes};
 }
 
 }  // namespace nybl::python

@@ -1,41 +1,33 @@
-// torch as its Python interface shows it. Nothing here links to torch, so one build serves every
-// version. All of it needs the GIL.
+// torch's modes, allocators and streams, as its Python interface shows them. Nothing in the binding
+// links to torch, so one build serves every version.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <cstddef>
-#include <string_view>
 
-#include "dlpack.h"
 #include "nybl/options.h"
-#include "nybl/tensor.h"
+#include "torch_tensor.h"
 
 namespace nybl::python {
-
-namespace nb = nanobind;
 
 /// Looks up what the rest of this file needs. Call once, first.
 void import_torch();
 
-/// Names an argument in error messages.
-struct ArgumentName {
-  std::string_view operation;
-  std::string_view argument;
-
-  [[noreturn]] void reject(std::string_view expected, nb::handle got) const;
-};
-
 bool is_tensor(nb::handle object);
+/// A `Tensor` or a `Parameter`. Other subclasses may override any method, so they get no shortcut.
+bool is_plain(nb::handle object);
+bool is_float_type(nb::handle dtype);
 
-/// As `is_differentiable` in nybl/_gradient.py.
-bool is_differentiable(nb::handle operand);
+bool is_grad_enabled();
+/// Whether a tracer, a mode or autocast would see a torch operation on this thread.
+bool in_mode();
+/// Whether a tensor that looks plain may be a wrapper of `torch.func`, or have a tangent.
+bool in_transform();
 
-Description describe(nb::handle tensor, const ArgumentName& name);
+/// A dense tensor on the device of `beside`, and of its class. An invalid `dtype` means BF16.
+nb::object new_tensor(nb::handle beside, Device device, Sizes shape, nb::handle dtype);
 
-/// A dense tensor with the type and device of `model`. `description` is that of `model` with the
-/// shape wanted, and becomes that of the result.
-nb::object new_tensor_like(nb::handle model, Description& description);
+/// Autograd may have saved the old contents of these.
+void note_writes(nb::handle tensors);
 
 /// Takes up torch's settings for a call on `device`, and returns its current stream there.
 Stream enter_device(Device device);
@@ -44,17 +36,20 @@ Stream enter_device(Device device);
 /// soon as that work is queued, because the allocator reuses memory in stream order.
 class Workspace {
  public:
-  Workspace(Device device, std::size_t bytes);
+  explicit Workspace(Device device);
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
   ~Workspace();
 
+  /// May be used without the GIL.
   const Context& context() const { return context_; }
 
  private:
+  Buffer allocate(std::size_t bytes);
+
+  Device device_;
   Context context_;
-  nb::object host_tensor_;
-  nb::object device_address_;
+  nb::object memory_;  ///< A tensor on the CPU, and an address on a GPU.
 };
 
 }  // namespace nybl::python

@@ -6,10 +6,10 @@ from nybl._C import Error
 from nybl._C import version as _version
 from nybl._config import Config, clear_tuning, load_tuning
 from nybl._feed_forward import moe, route, swiglu
-from nybl._formats import dequantize, pack, quantize, unpack
+from nybl._formats import Packed, dequantize, pack, packed_size, quantize, unpack
 from nybl._gemm import gemm, gemm_list, grouped_gemm
-from nybl._info import Backend, backends, configs
-from nybl._operands import MXFP4, FeedForward, Packed
+from nybl._info import Backend, Step, backends, configs, explain
+from nybl._operands import MXFP4, FeedForward
 from nybl.checkpoints import Checkpoint
 from nybl.integrations.transformers import Report, accelerate, load_gpt_oss
 from nybl.integrations.transformers import register_with_transformers as _register_with_transformers
@@ -26,11 +26,13 @@ __all__ = [
     "FeedForward",
     "Packed",
     "Report",
+    "Step",
     "accelerate",
     "backends",
     "clear_tuning",
     "configs",
     "dequantize",
+    "explain",
     "gemm",
     "gemm_list",
     "grouped_gemm",
@@ -38,6 +40,7 @@ __all__ = [
     "load_tuning",
     "moe",
     "pack",
+    "packed_size",
     "quantize",
     "route",
     "swiglu",

@@ -1,13 +1,13 @@
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from nybl import _C
 from nybl._errors import bad_argument
+from nybl._record import Record
 
 Precision = Literal["full", "fast"]
-
-_TENSORMAP_UPDATES = (None, "smem", "gmem")
 
 
 def _is_count(value: object) -> bool:
@@ -15,7 +15,7 @@ def _is_count(value: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(Record):
     """How a product is cut up. The library chooses whatever is None."""
 
     tile_m: int | None = None
@@ -39,25 +39,13 @@ class Config:
             if not (is_pair and _is_count(self.cluster[0]) and _is_count(self.cluster[1])):
                 raise bad_argument("Config", "cluster", "two positive integers", repr(self.cluster))
             object.__setattr__(self, "cluster", tuple(self.cluster))
-        if self.tensormap_update not in _TENSORMAP_UPDATES:
+        if self.tensormap_update not in (None, "smem", "gmem"):
             got = repr(self.tensormap_update)
             raise bad_argument("Config", "tensormap_update", "'smem', 'gmem' or None", got)
 
-
-def flatten_config(operation: str, config: Config | None) -> tuple[int, ...]:
-    """The fields as integers, with 0 for None."""
-    if config is None:
-        return ()
-    if not isinstance(config, Config):
-        raise bad_argument(operation, "config", "a nybl.Config or None", type(config))
-    return (
-        config.tile_m or 0,
-        config.tile_n or 0,
-        config.tile_k or 0,
-        config.split_k or 0,
-        *(config.cluster or (0, 0)),
-        _TENSORMAP_UPDATES.index(config.tensormap_update),
-    )
+    @cached_property
+    def _bound(self) -> object:
+        return _C.bind_config(self)
 
 
 def load_tuning(path: str | os.PathLike[str]) -> list[str]:
@@ -71,3 +59,8 @@ def load_tuning(path: str | os.PathLike[str]) -> list[str]:
 def clear_tuning() -> None:
     """Drops the table, so that the back ends choose every Config."""
     _C.clear_tuning()
+
+
+# At once if it is set, so that nothing takes a bad file for a fault of its own call.
+if os.environ.get("NYBL_TUNING"):
+    _C.settle_tuning()

@@ -1,20 +1,15 @@
-"""SwiGLU blocks and mixture-of-experts layers."""
+"""Feed-forward blocks and mixture-of-experts layers."""
 
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from nybl._config import Config, Precision, flatten_config
-from nybl._dispatch import is_traced, launch
+from nybl._config import Config, Precision
+from nybl._dispatch import call
 from nybl._errors import bad_argument
-from nybl._gradient import forbid_gradient
-from nybl._operands import FeedForward, flatten_feed_forward
-from nybl._outputs import as_rows, output_for, require_rank, require_tensor, store_rows
-
-
-def _parts(ffn: FeedForward) -> tuple[object, ...]:
-    return ffn.gate, ffn.up, ffn.down, ffn.gate_bias, ffn.up_bias, ffn.down_bias
+from nybl._operands import FeedForward
+from nybl._outputs import require_rank, require_tensor
 
 
 def swiglu(
@@ -28,16 +23,8 @@ def swiglu(
     config: Config | None = None,
 ) -> Tensor:
     """Applies `ffn` to `x` [..., D]. The keywords are those of `gemm`."""
-    require_tensor("swiglu", "x", x)
-    flat_ffn = flatten_feed_forward("swiglu", ffn)
-    result = output_for("swiglu", x, x.shape, out, out_dtype)
-    # The binding takes contiguous tensors as rows, where a view would cost as much as a launch.
-    is_usual = out is None and not is_traced() and x.is_contiguous()
-    x_rows, rows = (x, result) if is_usual else (as_rows(x), as_rows(result))
-    options = (precision, batch_invariant, flatten_config("swiglu", config))
-    launch("swiglu", rows, x_rows, *flat_ffn, *options)
-    store_rows(result, rows)
-    return forbid_gradient("swiglu", result, x, *_parts(ffn))
+    result: Tensor = call("swiglu", out, out_dtype, x, ffn, precision, batch_invariant, config)
+    return result
 
 
 def moe(
@@ -46,6 +33,8 @@ def moe(
     ids: Tensor,
     weights: Tensor,
     *,
+    expert_map: Tensor | None = None,
+    weigh_input: bool = False,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     precision: Precision = "full",
@@ -54,14 +43,25 @@ def moe(
 ) -> Tensor:
     """y[t] = Σ weights[t, j] · ffn[ids[t, j]](x[t]), for `x` [T, D] and `ids` [T, top_k].
 
-    An id outside [0, E) is skipped, whatever its weight. The keywords are those of `gemm`.
+    `expert_map`, int32 [all experts], gives each id its index in `ffn`, or −1. An id that names no
+    expert of `ffn` is skipped, whatever its weight. With `weigh_input` the weights multiply x, and
+    not the results. `out` may be `x` itself. The other keywords are those of `gemm`.
     """
-    require_tensor("moe", "x", x)
-    flat_ffn = flatten_feed_forward("moe", ffn)
-    result = output_for("moe", x, x.shape, out, out_dtype)
-    options = (precision, batch_invariant, flatten_config("moe", config))
-    launch("moe", result, x, *flat_ffn, ids, weights, *options)
-    return forbid_gradient("moe", result, x, weights, *_parts(ffn))
+    result: Tensor = call(
+        "moe",
+        out,
+        out_dtype,
+        x,
+        ffn,
+        ids,
+        weights,
+        expert_map,
+        weigh_input,
+        precision,
+        batch_invariant,
+        config,
+    )
+    return result
 
 
 def route(
@@ -73,12 +73,14 @@ def route(
     scale: float = 1.0,
     groups: int = 1,
     top_groups: int = 1,
+    group_score: Literal["top2", "max"] = "top2",
 ) -> tuple[Tensor, Tensor]:
     """The int32 ids and float32 weights, [T, top_k], of the best experts for `logits` [T, E].
 
-    Ids are best first, with ties to the lower id; a row with NaN gets id −1 and weight 0. `bias`
-    [E] shifts the choice only, and `groups` and `top_groups` limit it as DeepSeek-V3 does.
-    `normalize` makes a row's weights sum to 1, and `scale` then multiplies them.
+    Ids are best first, with ties to the lower id; a row whose scores have a NaN gets NaN weights.
+    `bias` [E] shifts the choice only. It is limited to the `top_groups` best of `groups` equal
+    runs, ranked by the sum of their two best scores or by their "max". `normalize` divides a row's
+    weights by their sum, and `scale` then multiplies them.
     """
     require_tensor("route", "logits", logits)
     require_rank("route", "logits", logits.shape, 2)
@@ -87,5 +89,6 @@ def route(
         raise bad_argument("route", "top_k", f"an integer from 1 to {experts}", repr(top_k))
     ids = logits.new_empty(tokens, top_k, dtype=torch.int32)
     weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
-    launch("route", ids, weights, logits, bias, scoring, normalize, scale, groups, top_groups)
-    return ids, forbid_gradient("route", weights, logits)
+    choice = (scoring, normalize, bias, scale, groups, top_groups, group_score)
+    call("route", (ids, weights), logits, *choice)
+    return ids, weights

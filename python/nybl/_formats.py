@@ -1,40 +1,90 @@
-"""Conversions between floats, MXFP4 and packed weights."""
+"""Conversions between floats, quantised formats and packed weights."""
 
-from collections.abc import Sequence
-from typing import Literal, TypeVar, overload
+from __future__ import annotations
+
+import copy
+from functools import cached_property
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 from torch import Tensor
 
 from nybl import _C
-from nybl._dispatch import launch
+from nybl._config import Config
+from nybl._dispatch import call
 from nybl._errors import bad_argument
-from nybl._gradient import forbid_gradient, is_differentiable
+from nybl._gradient import is_differentiable
 from nybl._operands import (
+    FLOAT_FORMATS,
     MXFP4,
+    QUANTIZED,
+    Device,
+    Encoded,
     FeedForward,
     Operand,
-    Packed,
-    blocks_in,
-    flatten,
-    map_matrices,
+    Quantized,
+    values_of,
 )
-from nybl._outputs import FLOATS, as_rows, require_tensor
+from nybl._outputs import FLOATS, require_operand, require_tensor
 
-Converted = TypeVar("Converted", MXFP4, Packed)
+Converted = TypeVar("Converted", bound=Encoded)
+
+_RELEASE = f"nybl-{_C.version()}" + ("-rocm" if torch.version.hip else "")
+_MATRICES = ("gate", "up", "down")
+_BIASES = ("gate_bias", "up_bias", "down_bias")
 
 
-def _made_from(source: Operand, converted: Converted) -> Converted:
+class Packed(Encoded):
+    """Weights in their device's fastest layout, which is private. Made by `nybl.pack`."""
+
+    __match_args__ = ("storage", "format", "_shape", "_layout")
+
+    def __init__(self, storage: Tensor, format: str, shape: torch.Size, layout: str) -> None:
+        self.storage = storage
+        """uint8 [E, bytes], or [1, bytes] for one matrix. A row may be copied to any Packed of this
+        format, matrix shape and type of device, but must not reach a file."""
+        self.format = format
+        self._shape = shape
+        self._layout = layout  # It goes wherever a tracer takes the bytes, such as to a file.
+
+    @cached_property
+    def _bound(self) -> object:
+        release, _, device_type = self._layout.partition("/")
+        if release != _RELEASE:
+            raise _C.Error(
+                f"packed weights: their layout is {self._layout}, which {_RELEASE} cannot read; "
+                "export the model again"
+            )
+        return _C.bind_packed(self.format, self._shape, device_type)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._shape
+
+    def to(self, device: Device) -> Packed:
+        """Packs again for the new device, unless it is the present one."""
+        if torch.empty(0, device=device).device == self.device:
+            return self
+        return pack(unpack(self).to(device))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The layout changes between releases and devices, so a pickle has plain weights.
+        with torch.no_grad():
+            return pack, (unpack(self),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Packed:
+        twin = object.__new__(Packed)
+        vars(twin).update(vars(self), storage=copy.deepcopy(self.storage, memo))
+        return twin
+
+    def __repr__(self) -> str:
+        kind = self.dtype or QUANTIZED[self.format].__name__
+        return f"Packed({kind}, shape={list(self.shape)}, device={self.device})"
+
+
+def _made_from(converted: Converted, source: Operand) -> Converted:
     converted._from_differentiable = torch.is_grad_enabled() and is_differentiable(source)
     return converted
-
-
-def _empty_mxfp4(beside: Tensor, shape: Sequence[int]) -> MXFP4:
-    *rows, k = shape
-    return MXFP4(
-        beside.new_empty((*rows, k // 2), dtype=torch.uint8),
-        beside.new_empty((*rows, blocks_in(k)), dtype=torch.uint8),
-    )
 
 
 def quantize(x: Tensor, rounding: Literal["even", "floor", "rceil", "ceil"] = "even") -> MXFP4:
@@ -42,65 +92,146 @@ def quantize(x: Tensor, rounding: Literal["even", "floor", "rceil", "ceil"] = "e
     require_tensor("quantize", "x", x)
     if x.ndim == 0 or x.shape[-1] % 2 != 0:
         raise bad_argument("quantize", "x", "an even last dimension", f"shape {list(x.shape)}")
-    q = _empty_mxfp4(x, x.shape)
-    if x.ndim == 3:  # The library takes these with any strides.
-        launch("quantize", q.codes, q.scales, x, rounding)
-    else:
-        launch("quantize", as_rows(q.codes), as_rows(q.scales), as_rows(x), rounding)
-    return _made_from(x, q)
+    q = MXFP4._empty(x, x.shape)
+    call("quantize", q, x, rounding)
+    return _made_from(q, x)
 
 
-def dequantize(q: MXFP4, dtype: torch.dtype = torch.float32) -> Tensor:
+def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
     """The values of `q`, rounded to `dtype`."""
-    if not isinstance(q, MXFP4):
+    if not isinstance(q, Quantized):
         raise bad_argument("dequantize", "q", "a nybl.MXFP4", type(q))
     if dtype not in FLOATS:
         raise bad_argument("dequantize", "dtype", "bfloat16, float16 or float32", dtype)
-    result = q.codes.new_empty(q.shape, dtype=dtype)
-    if result.ndim == 3:
-        launch("dequantize", result, *flatten("dequantize", "q", q))
+    result = values_of(q).new_empty(q.shape, dtype=dtype)
+    call("dequantize", result, q)
+    return result
+
+
+def _format_of(w: Operand) -> str:
+    require_operand("pack", "w", w)
+    if isinstance(w, Encoded):
+        return w.format
+    for format, dtype in FLOAT_FORMATS.items():
+        if w.dtype == dtype:
+            return format
+    raise bad_argument("pack", "w", "bfloat16, float16, float32 or MXFP4", w.dtype)
+
+
+def packed_size(w: Operand) -> int:
+    """The bytes that `w` takes when it is packed. Only its format, shape and device matter."""
+    return _C.bind_packed(_format_of(w), w.shape, w.device.type).nbytes
+
+
+def _room_for(w: Operand, out: object, name: str = "out") -> Packed:
+    """Where `w` is to be packed: `out`, a view of it if it is a tensor, or new memory."""
+    format = _format_of(w)
+    if isinstance(out, Packed):
+        if (out.format, out.shape, out.device) != (format, w.shape, w.device):
+            expected = f"packed {format} of shape {list(w.shape)} on {w.device}"
+            raise bad_argument("pack", name, expected, out)
+        return out
+    size, runs = packed_size(w), w.shape[0] if len(w.shape) == 3 else 1
+    shape = (runs, size // max(runs, 1))
+    if out is None:
+        storage = values_of(w).new_empty(shape, dtype=torch.uint8)
+    elif not isinstance(out, Tensor):
+        raise bad_argument("pack", name, "packed weights or a tensor", type(out))
+    elif out.dtype == torch.uint8 and out.numel() == size and out.is_contiguous():
+        storage = out.view(shape)
     else:
-        launch("dequantize", as_rows(result), *flatten("dequantize", "q", as_rows(q)))
-    return forbid_gradient("dequantize", result, q)
-
-
-@overload
-def pack(w: Operand) -> Packed: ...
-@overload
-def pack(w: FeedForward) -> FeedForward: ...
-def pack(w: Operand | FeedForward) -> Packed | FeedForward:
-    """Weights [N, K] or [E, N, K] in their device's fastest layout. Packing is optional.
-
-    The result holds its own copy of the matrices. A FeedForward shares its biases with `w`.
-    """
-    if isinstance(w, FeedForward):
-        return map_matrices(w, pack)
-    if isinstance(w, Packed):
-        return w
-    flat = flatten("pack", "w", w)
-    storage = flat[0].new_empty(_C.packed_size(*flat), dtype=torch.uint8)
-    _C.pack(storage, *flat)
+        got = f"{out.dtype} {list(out.shape)} with strides {list(out.stride())}"
+        raise bad_argument("pack", name, f"{size} contiguous bytes of uint8", got)
     # As torch._dynamo.mark_static_address does, which would take a second to import. Without it,
     # torch.compile's CUDA graphs would copy the weights before every replay.
     storage._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
-    return _made_from(w, Packed(storage, w.shape, w.dtype if isinstance(w, Tensor) else None))
+    return Packed(storage, format, w.shape, f"{_RELEASE}/{w.device.type}")
+
+
+def _fill(outs: list[Packed], ws: list[Operand]) -> None:
+    pairs = list(zip(outs, ws, strict=True))
+    plain = [(out, w) for out, w in pairs if not isinstance(w, Packed)]
+    call("pack", [out for out, _ in plain], [w for _, w in plain])
+    for out, w in pairs:
+        if isinstance(w, Packed):
+            out.storage.copy_(w.storage)
+        _made_from(out, w)
+
+
+def _copy_of(bias: Tensor) -> Tensor:
+    """`pack(out=)` overwrites a block's biases, which must then be nobody else's."""
+    require_tensor("pack", "bias", bias)
+    twin = bias.detach().clone(memory_format=torch.contiguous_format)
+    return twin.requires_grad_(bias.requires_grad and torch.is_grad_enabled())
+
+
+def _outline(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} {list(value.shape)} on {value.device}"
+    return repr(value)
+
+
+def _refill(out: FeedForward, w: FeedForward) -> None:
+    outs, ws = [], []
+    for name in FeedForward.__match_args__:
+        old, new = getattr(out, name), getattr(w, name)
+        if name in _MATRICES and new is not None:
+            if not isinstance(old, Packed):
+                raise bad_argument("pack", f"out.{name}", "packed weights", type(old))
+            outs.append(_room_for(new, old, f"out.{name}"))
+            ws.append(new)
+        elif (_outline(old) != _outline(new)) if name in _BIASES else (old != new):
+            raise bad_argument("pack", f"out.{name}", f"{_outline(new)}, as in w", _outline(old))
+    _fill(outs, ws)
+    with torch.no_grad():
+        for name in _BIASES:
+            if getattr(w, name) is not None:
+                getattr(out, name).copy_(getattr(w, name))
 
 
 @overload
-def unpack(p: Packed) -> Tensor | MXFP4: ...
+def pack(w: Operand, out: Packed | Tensor | None = None) -> Packed: ...
+@overload
+def pack(w: FeedForward, out: FeedForward | None = None) -> FeedForward: ...
+def pack(w: Operand | FeedForward, out: Any = None) -> Packed | FeedForward:
+    """A copy of weights [N, K] or [E, N, K] in their device's fastest layout. Packing is optional.
+
+    With `out` the copy goes to memory that graphs may already hold: that of packed weights like the
+    new ones, or for a matrix a uint8 tensor of `packed_size(w)` bytes.
+    """
+    if not isinstance(w, FeedForward):
+        if out is None and isinstance(w, Packed):
+            return w
+        packed = _room_for(w, out)
+        _fill([packed], [w])
+        return packed
+    if out is None:
+        is_packed = all(isinstance(getattr(w, name), Packed | None) for name in _MATRICES)
+        return w if is_packed else w.map(pack, _copy_of)
+    if not isinstance(out, FeedForward):
+        raise bad_argument("pack", "out", "a packed FeedForward", type(out))
+    _refill(out, w)
+    return out
+
+
+@overload
+def unpack(p: Packed) -> Tensor | Quantized: ...
 @overload
 def unpack(p: FeedForward) -> FeedForward: ...
-def unpack(p: Packed | FeedForward) -> Tensor | MXFP4 | FeedForward:
-    """The bytes that were packed. Preshuffled weights come back in plain order."""
+def unpack(p: Packed | FeedForward) -> Tensor | Quantized | FeedForward:
+    """A copy of the bytes that were packed. Preshuffled weights come back in plain order."""
     if isinstance(p, FeedForward):
-        return map_matrices(p, lambda w: unpack(w) if isinstance(w, Packed) else w)
+        return p.map(lambda w: unpack(w) if isinstance(w, Packed) else w, _copy_of)
     if not isinstance(p, Packed):
         raise bad_argument("unpack", "p", "a result of nybl.pack", type(p))
-    flat = flatten("unpack", "p", p)
-    if p._dtype is None:
-        q = _empty_mxfp4(p._storage, p.shape)
-        launch("unpack", q.codes, q.scales, *flat)
-        return _made_from(p, q)
-    values = p._storage.new_empty(p.shape, dtype=p._dtype)
-    launch("unpack", values, p._storage.new_empty(0), *flat)
-    return forbid_gradient("unpack", values, p)
+    if p.dtype is not None:
+        values = p.storage.new_empty(p.shape, dtype=p.dtype)
+        call("unpack", values, p)
+        return values
+    q = QUANTIZED[p.format]._empty(p.storage, p.shape)
+    call("unpack", q, p)
+    return _made_from(q, p)
+
+
+# What pickled weights name. None runs code of the file's choosing, so `torch.load` may trust them.
+torch.serialization.add_safe_globals([pack, Config, FeedForward, *QUANTIZED.values()])

@@ -1,36 +1,41 @@
 """Makes a backward pass through any result an error. The forward pass is always allowed."""
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from nybl._C import Error, any_differentiable
-from nybl._dispatch import LIBRARY
+from nybl._C import Error
 
 # Stands in for the source of a quantised or packed operand, which must not be kept alive.
-_LOST_SOURCE = torch.zeros((), device="cpu", requires_grad=True)
+with torch.inference_mode(False):
+    _LOST_SOURCE = torch.zeros((), device="cpu", requires_grad=True)
 
-_is_compiling = torch.compiler.is_dynamo_compiling
+
+def is_differentiable(operand: object) -> bool:
+    if isinstance(operand, Tensor):
+        return operand.requires_grad
+    return getattr(operand, "_from_differentiable", False)
+
+
+def _sources(operands: Sequence[object]) -> list[Tensor]:
+    return [
+        operand if isinstance(operand, Tensor) else _LOST_SOURCE
+        for operand in operands
+        if is_differentiable(operand)
+    ]
 
 
 def _refuse(operation: str, gradient: Tensor) -> NoReturn:
     raise Error(f"{operation}: nybl is for inference and has no gradients")
 
 
-# An operator, so that torch.compile can trace a backward pass that may never be run.
-LIBRARY.define("refuse_gradient(str operation, Tensor gradient) -> Tensor")
-LIBRARY.impl("refuse_gradient", _refuse, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "nybl::refuse_gradient", lambda operation, gradient: gradient.new_empty(()), lib=LIBRARY
-)
-
-
 class _Refusal(torch.autograd.Function):
     """Ties a finished result to its inputs without touching it."""
 
     @staticmethod
-    def forward(ctx: Any, operation: str, result: Tensor, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, result: Tensor, operation: str, *inputs: Tensor) -> Tensor:
         ctx.operation = operation
         ctx.mark_dirty(result)
         return result
@@ -40,42 +45,43 @@ class _Refusal(torch.autograd.Function):
         _refuse(ctx.operation, gradients[0])
 
 
-class _TracedRefusal(torch.autograd.Function):
-    """A zero that depends on `source`, since torch.compile cannot trace `mark_dirty`."""
-
-    @staticmethod
-    def forward(ctx: Any, operation: str, source: Tensor) -> Tensor:
-        ctx.operation = operation
-        ctx.shape = source.shape
-        return source.new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, torch.ops.nybl.refuse_gradient(ctx.operation, gradient).expand(ctx.shape)
-
-
-def is_differentiable(operand: object) -> bool:
-    if isinstance(operand, Tensor):
-        return operand.requires_grad
-    return getattr(operand, "_from_differentiable", False)
-
-
 def forbid_gradient(operation: str, result: Tensor, *inputs: object) -> Tensor:
-    if not torch.is_grad_enabled():
-        return result
-    # Every call pays for this test, and the binding makes it in a third of the time.
-    if not _is_compiling() and not any_differentiable(result, *inputs):
-        return result
-    sources = [
-        operand if isinstance(operand, Tensor) else _LOST_SOURCE
-        for operand in inputs
-        if is_differentiable(operand)
-    ]
-    if not sources and not result.requires_grad:
-        return result
-    if torch.compiler.is_compiling():
-        for source in sources:
-            result.sub_(_TracedRefusal.apply(operation, source))
-    else:
-        _Refusal.apply(operation, result, *sources)
+    if result.is_floating_point() and (sources := _sources(inputs)):
+        _Refusal.apply(result, operation, *sources)
     return result
+
+
+# Tracers cannot follow `mark_dirty`, so they get a zero that depends on the inputs. Its backward
+# pass is an operator too, as they trace one that may never be run.
+def _note_source(ctx: Any, inputs: tuple[str, Tensor], output: Tensor) -> None:
+    ctx.operation, source = inputs
+    ctx.shape = source.shape
+
+
+def _refuse_when_run(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+    return None, torch.ops.nybl.refuse_gradient(ctx.operation, gradient).expand(ctx.shape)
+
+
+def _zero(operation: str, source: Tensor) -> Tensor:
+    return source.new_zeros(())
+
+
+_LIBRARY = torch.library.Library("nybl", "FRAGMENT")
+for _name, _kernel in (("zero_without_gradient", _zero), ("refuse_gradient", _refuse)):
+    _LIBRARY.define(f"{_name}(str operation, Tensor source) -> Tensor")
+    _LIBRARY.impl(_name, _kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"nybl::{_name}", _zero, lib=_LIBRARY)
+torch.library.register_autograd(
+    "nybl::zero_without_gradient", _refuse_when_run, setup_context=_note_source, lib=_LIBRARY
+)
+
+
+def forbid_traced_gradient(
+    operation: str, results: Sequence[Tensor], inputs: Sequence[object]
+) -> None:
+    if not torch.is_grad_enabled():
+        return
+    zeros = [torch.ops.nybl.zero_without_gradient(operation, s) for s in _sources(inputs)]
+    for result in results:
+        for zero in zeros if result.is_floating_point() else []:
+            result.sub_(zero)

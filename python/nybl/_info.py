@@ -1,6 +1,7 @@
-"""What this build can do."""
+"""What this build can do, and what a call would."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 
 from nybl import _C
+from nybl._autocast import autocast
 from nybl._config import Config
 from nybl._errors import bad_argument
-from nybl._gemm import check_matrix_lists, values_of
-from nybl._operands import MXFP4, FeedForward, Operand, flatten, flatten_feed_forward
-from nybl._outputs import FLOATS, as_rows, require_rank, require_tensor
+from nybl._feed_forward import moe, swiglu
+from nybl._gemm import gemm, gemm_list, grouped_gemm, list_factors
+from nybl._operands import values_of
+from nybl._outputs import result_shape
 
 
 @dataclass(frozen=True)
@@ -33,52 +36,72 @@ def backends() -> list[Backend]:
     ]
 
 
-def _stand_in(beside: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    """An argument that is only asked for its shape and type, and so needs no memory."""
-    default = beside.dtype if beside.dtype in FLOATS else torch.bfloat16
-    return beside.new_empty((), dtype=dtype or default).expand(shape)
+@dataclass(frozen=True)
+class Step:
+    """One kernel of a call. Names other than "gemm" and the tiers' may change between releases."""
+
+    kernel: str
+    """What it does. Every product is a "gemm", and only those have the next three."""
+    tier: str
+    """The type that it multiplies in: "f32", "bf16", "f16", "fp8" or "int8"."""
+    reduction: str
+    """Where it adds the splits of K, or "" if it has none."""
+    config: Config
+    blocks: int
+    """Thread blocks, or the CPU's threads."""
+    is_conditional: bool
+    """Whether the data decide on the device if it does anything."""
 
 
-def _product_arguments(op: str, x: Any, w: Any) -> tuple[object, ...]:
-    values = as_rows(values_of(op, x))
-    operands = (*flatten(op, "x", as_rows(x)), *flatten(op, "w", w))
-    require_rank(op, "x", values.shape, 2)
-    require_rank(op, "w", w.shape, 2 if op == "gemm" else 3)
-    out = _stand_in(values, values.shape[0], w.shape[-2])
-    ends = () if op == "gemm" else (_stand_in(values, w.shape[0], dtype=torch.int32),)
-    return out, *operands, *ends, None
-
-
-def _list_arguments(op: str, xs: Any, ws: Any) -> tuple[object, ...]:
-    check_matrix_lists(xs, ws)
-    outs = [_stand_in(x, x.shape[0], w.shape[0]) for x, w in zip(xs, ws, strict=True)]
-    return outs, xs, ws, [1] * len(xs), [0] * len(xs)
-
-
-def _layer_arguments(op: str, x: Any, ffn: Any) -> tuple[object, ...]:
-    require_tensor(op, "x", x)
-    x = as_rows(x)
-    choice = (*x.shape[:1], 1)
-    routing = (_stand_in(x, *choice, dtype=torch.int32), _stand_in(x, *choice))
-    return _stand_in(x, *x.shape), x, *flatten_feed_forward(op, ffn), *routing
-
-
-_QUERIES = {
-    "gemm": (_C.gemm_configs, _product_arguments),
-    "grouped_gemm": (_C.grouped_gemm_configs, _product_arguments),
-    "gemm_list": (_C.gemm_list_configs, _list_arguments),
-    "swiglu": (_C.swiglu_configs, _layer_arguments),
-    "moe": (_C.moe_configs, _layer_arguments),
+_Product = Literal["gemm", "grouped_gemm", "gemm_list", "swiglu", "moe"]
+_PRODUCTS: dict[str, Callable[..., Any]] = {
+    function.__name__: function for function in (gemm, grouped_gemm, gemm_list, swiglu, moe)
 }
 
 
-def configs(
-    op: Literal["gemm", "grouped_gemm", "gemm_list", "swiglu", "moe"],
-    x: Tensor | MXFP4 | Sequence[Tensor],
-    w: Operand | FeedForward | Sequence[Tensor],
-) -> list[Config]:
+def _name_of(asker: str, op: object) -> str:
+    for name, function in _PRODUCTS.items():
+        if op in (name, function):
+            return name
+    raise bad_argument(asker, "op", f"one of {list(_PRODUCTS)}", repr(op))
+
+
+def _arguments(name: str, *arguments: Any, **keywords: Any) -> tuple[Any, ...]:
+    """What that call would give the binding."""
+    bound = inspect.signature(_PRODUCTS[name]).bind(*arguments, **keywords)
+    bound.apply_defaults()
+    given = bound.arguments
+    out, out_dtype = given.pop("out"), given.pop("out_dtype")
+    if name == "gemm_list":
+        factors = list_factors(given["xs"], given["ws"], given["alpha"], given["beta"], out)
+        given["alpha"], given["beta"] = factors
+    return autocast(name, (out, out_dtype, *given.values()))
+
+
+def explain(op: _Product | Callable[..., Any], /, *arguments: Any, **keywords: Any) -> list[Step]:
+    """What `op(*arguments, **keywords)` would launch on the current stream. Nothing runs."""
+    name = _name_of("explain", op)
+    steps = getattr(_C, f"explain_{name}")(_arguments(name, *arguments, **keywords))
+    return [
+        Step(kernel, tier, reduction, Config(*config), blocks, is_conditional)
+        for kernel, tier, reduction, config, blocks, is_conditional in steps
+    ]
+
+
+def configs(op: _Product | Callable[..., Any], x: Any, w: Any) -> list[Config]:
     """The Configs that are valid for `op`, given its first two arguments."""
-    if op not in _QUERIES:
-        raise bad_argument("configs", "op", f"one of {list(_QUERIES)}", repr(op))
-    query, arguments_for = _QUERIES[op]
-    return [Config(*fields) for fields in query(*arguments_for(op, x, w))]
+    name = _name_of("configs", op)
+    others, out = [], None
+    if name != "gemm_list":
+        shape = result_shape(name, x, w)
+
+        def stand_in(*sizes: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+            return values_of(x).new_empty((), dtype=dtype).expand(sizes)  # Only its shape matters.
+
+        if name == "grouped_gemm":
+            others = [stand_in(w.shape[0], dtype=torch.int32)]
+        elif name == "moe":
+            others = [stand_in(*shape[:1], 1, dtype=torch.int32), stand_in(*shape[:1], 1)]
+        out = stand_in(*shape)
+    found = getattr(_C, f"configs_{name}")(_arguments(name, x, w, *others, out=out))
+    return [Config(*fields) for fields in found]

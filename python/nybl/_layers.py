@@ -10,8 +10,8 @@ from nybl._C import Error
 from nybl._config import Precision
 from nybl._errors import bad_argument
 from nybl._feed_forward import moe, swiglu
-from nybl._formats import pack, unpack
-from nybl._operands import FeedForward, Packed, map_biases, map_matrices
+from nybl._formats import Packed, pack, unpack
+from nybl._operands import FeedForward
 
 
 def check_precision(operation: str, precision: Precision) -> None:
@@ -26,23 +26,23 @@ class Layer(torch.nn.Module):
         self.precision = precision
         with torch.no_grad():
             # A bias may be a view that would keep a larger tensor or a mapped file alive.
-            self._hold(map_biases(pack(ffn), torch.clone))
+            self._hold(pack(ffn).map(biases=torch.clone))
 
     def _hold(self, ffn: FeedForward) -> None:
         self.ffn = ffn
         for name in ("gate", "up", "down"):  # For whatever adds up a model's memory.
-            self.register_buffer(name, getattr(ffn, name)._storage, persistent=False)
+            self.register_buffer(name, getattr(ffn, name).storage, persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Layer":
         """Serves `to`, `cuda`, `half` and their kin. Each device and type has its own layout."""
 
         def convert(packed: Packed) -> Packed:
-            sample = fn(torch.empty(0, dtype=packed._dtype or torch.uint8, device=packed.device))
-            if packed._dtype in (None, sample.dtype):
+            sample = fn(torch.empty(0, dtype=packed.dtype or torch.uint8, device=packed.device))
+            if packed.dtype in (None, sample.dtype):
                 return packed.to(sample.device)
             return pack(unpack(packed).to(sample))  # type: ignore[arg-type]
 
-        self._hold(map_biases(map_matrices(self.ffn, convert), fn))
+        self._hold(self.ffn.map(convert, fn))
         return self
 
     def __getstate__(self) -> dict[str, Any]:

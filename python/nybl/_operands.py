@@ -1,37 +1,95 @@
-"""What operations take besides tensors, and how it is flattened for the binding."""
+"""What operations take besides tensors. A new format is a class here, and a row of `QUANTIZED`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
+from nybl import _C
 from nybl._errors import bad_argument
+from nybl._record import Record
 
 BLOCK = 32
 """The elements that share one MXFP4 scale."""
 
+FLOAT_FORMATS = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+
 Device = torch.device | str | int
+AnyQuantized = TypeVar("AnyQuantized", bound="Quantized")
+
+
+class Encoded(Record):
+    """Matrices that are not a plain tensor: quantised ones, and packed ones."""
+
+    format: str
+    """How the values are stored: "bf16", "f16", "f32" or "mxfp4"."""
+
+    # Set by conversions, so that a gradient through the result is an error and not a silent zero.
+    _from_differentiable = False
+
+    def _tensors(self) -> list[Tensor]:
+        fields = [getattr(self, name) for name in self.__match_args__]
+        return [field for field in fields if isinstance(field, Tensor)]
+
+    @property
+    def shape(self) -> torch.Size:
+        """Counts elements: not bytes, and not padding."""
+        raise NotImplementedError
+
+    def to(self, device: Device) -> Encoded:
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The type of packed floats, and None for a quantised format."""
+        return FLOAT_FORMATS.get(self.format)
+
+    @property
+    def device(self) -> torch.device:
+        return self._tensors()[0].device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors())
+
+
+class Quantized(Encoded):
+    """Its first field has the values, and each of its tensors has their leading dimensions."""
+
+    @classmethod
+    def _empty(cls: type[AnyQuantized], beside: Tensor, shape: Sequence[int]) -> AnyQuantized:
+        raise NotImplementedError
+
+    def _map(self: AnyQuantized, change: Callable[[Tensor], Tensor]) -> AnyQuantized:
+        fields = [getattr(self, name) for name in self.__match_args__]
+        changed = type(self)(*[change(f) if isinstance(f, Tensor) else f for f in fields])
+        changed._from_differentiable = self._from_differentiable
+        return changed
+
+    def to(self: AnyQuantized, device: Device) -> AnyQuantized:
+        return self._map(lambda tensor: tensor.to(device=device))
 
 
 def blocks_in(elements: int) -> int:
     return (elements + BLOCK - 1) // BLOCK
 
 
-def _as_bytes(name: str, tensor: Tensor, native_dtype: str) -> Tensor:
+def _as_bytes(name: str, tensor: Tensor, *other_types: str) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise bad_argument("MXFP4", name, "a tensor", type(tensor))
     if tensor.dtype == torch.uint8:
         return tensor
-    if tensor.dtype != getattr(torch, native_dtype, None):
-        raise bad_argument("MXFP4", name, f"uint8 or {native_dtype}", tensor.dtype)
+    if tensor.dtype not in [getattr(torch, other, None) for other in other_types]:
+        raise bad_argument("MXFP4", name, " or ".join(("uint8", *other_types)), tensor.dtype)
     return tensor.view(torch.uint8)
 
 
-class MXFP4:
+class MXFP4(Quantized):
     """Four-bit values with one power-of-two scale for every 32. Nothing is copied.
 
     `codes` is [..., R, K/2], low nibble first, and `scales` is [..., R, ceil(K/32)], with any
@@ -39,11 +97,12 @@ class MXFP4:
     shuffle's padding.
     """
 
-    # Set by `quantize`, so that a gradient through the result is an error and not a silent zero.
-    _from_differentiable = False
+    __match_args__ = ("codes", "scales", "preshuffled")
+    format = "mxfp4"
+    _bound = _C.bind_quantized(format)
 
     def __init__(self, codes: Tensor, scales: Tensor, preshuffled: bool = False) -> None:
-        self.codes = _as_bytes("codes", codes, "float4_e2m1fn_x2")
+        self.codes = _as_bytes("codes", codes, "int8", "float4_e2m1fn_x2")
         self.scales = _as_bytes("scales", scales, "float8_e8m0fnu")
         self.preshuffled = preshuffled
         if codes.ndim == 0:
@@ -55,84 +114,45 @@ class MXFP4:
         if scales.device != codes.device:
             raise bad_argument("MXFP4", "scales", f"device {codes.device}", scales.device)
 
+    @classmethod
+    def _empty(cls, beside: Tensor, shape: Sequence[int]) -> MXFP4:
+        *rows, k = shape
+        return cls(
+            beside.new_empty((*rows, k // 2), dtype=torch.uint8),
+            beside.new_empty((*rows, blocks_in(k)), dtype=torch.uint8),
+        )
+
     @property
     def shape(self) -> torch.Size:
-        """Counts elements, not bytes."""
         *rows, row_bytes = self.codes.shape
         return torch.Size((*rows, 2 * row_bytes))
-
-    @property
-    def device(self) -> torch.device:
-        return self.codes.device
-
-    @property
-    def nbytes(self) -> int:
-        return self.codes.nbytes + self.scales.nbytes
-
-    def to(self, device: Device) -> MXFP4:
-        moved = MXFP4(self.codes.to(device=device), self.scales.to(device=device), self.preshuffled)
-        moved._from_differentiable = self._from_differentiable
-        return moved
 
     def __repr__(self) -> str:
         order = ", preshuffled" if self.preshuffled else ""
         return f"MXFP4(shape={list(self.shape)}, device={self.device}{order})"
 
 
-class Packed:
-    """Weights in their device's fastest layout, which is private. Made by `nybl.pack`."""
+QUANTIZED: dict[str, type[Quantized]] = {"mxfp4": MXFP4}
 
-    _from_differentiable = False
-
-    def __init__(self, storage: Tensor, shape: torch.Size, dtype: torch.dtype | None) -> None:
-        self._storage = storage
-        self._shape = shape
-        self._dtype = dtype  # None for MXFP4.
-        self._layout = f"packed {dtype or 'mxfp4'}"
-
-    @property
-    def shape(self) -> torch.Size:
-        """Counts elements, without padding."""
-        return self._shape
-
-    @property
-    def device(self) -> torch.device:
-        return self._storage.device
-
-    @property
-    def nbytes(self) -> int:
-        return self._storage.nbytes
-
-    def to(self, device: Device) -> Packed:
-        """Packs again for the new device, unless it is the present one."""
-        from nybl._formats import pack, unpack
-
-        if torch.empty(0, device=device).device == self.device:
-            return self
-        return pack(unpack(self).to(device))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The layout changes between releases and devices, so it must never reach a file.
-        from nybl._formats import pack, unpack
-
-        return pack, (unpack(self),)
-
-    def __repr__(self) -> str:
-        return f"Packed({self._dtype or 'MXFP4'}, shape={list(self.shape)}, device={self.device})"
+Operand = Tensor | Encoded
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "situ", "swiglustep"]
 
 
-Operand = Tensor | MXFP4 | Packed
+def values_of(operand: Operand) -> Tensor:
+    """A tensor on the operand's device, which has its rows unless it is packed."""
+    return operand if isinstance(operand, Tensor) else operand._tensors()[0]
 
 
 @dataclass(frozen=True, eq=False)
-class FeedForward:
-    """The weights of y = (g·sigmoid(alpha·g)·(u + up_offset))·downᵀ + down_bias.
+class FeedForward(Record):
+    """The weights of y = (f(g)·(u + up_offset))·downᵀ + down_bias, where `activation` names f.
 
-    Here g = min(x·gateᵀ + gate_bias, limit) and u = clamp(x·upᵀ + up_bias, ±limit). `gate` and `up`
-    are [H, D] and `down` is [D, H]. For `moe`, weights and biases have a leading E.
+    Here g = min(x·gateᵀ + gate_bias, limit) and u = clamp(x·upᵀ + up_bias, ±limit). If `gate` is
+    None, `up` takes its place and there is no u. `gate` and `up` are [H, D] and `down` is [D, H].
+    For `moe`, weights and biases have a leading E. Nothing is copied.
     """
 
-    gate: Operand
+    gate: Operand | None
     up: Operand
     down: Operand
     gate_bias: Tensor | None = None
@@ -141,50 +161,32 @@ class FeedForward:
     alpha: float = 1.0
     limit: float | None = None
     up_offset: float = 0.0
+    activation: Activation = "silu"
+    gate_cap: float = 4.0
+    up_cap: float = 25.0
+
+    def __post_init__(self) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            vars(self)["_bound"] = _C.bind_activation(self)  # Now, so that a bad setting shows.
+
+    @cached_property
+    def _bound(self) -> object:
+        return _C.bind_activation(self)
+
+    def map(
+        self,
+        matrices: Callable[[Any], Operand] | None = None,
+        biases: Callable[[Tensor], Tensor] | None = None,
+    ) -> FeedForward:
+        """The same block, with one function applied to each matrix and another to each bias."""
+        fields = [getattr(self, name) for name in self.__match_args__]
+        for index, change in enumerate([matrices] * 3 + [biases] * 3):
+            if change is not None and fields[index] is not None:
+                fields[index] = change(fields[index])
+        return type(self)(*fields)
 
     def to(self, device: Device) -> FeedForward:
         def move(part: Any) -> Any:
             return part.to(device=device)
 
-        return map_biases(map_matrices(self, move), move)
-
-
-def map_matrices(ffn: FeedForward, change: Callable[[Any], Operand]) -> FeedForward:
-    return replace(ffn, gate=change(ffn.gate), up=change(ffn.up), down=change(ffn.down))
-
-
-def map_biases(ffn: FeedForward, change: Callable[[Tensor], Tensor]) -> FeedForward:
-    biases = {name: getattr(ffn, name) for name in ("gate_bias", "up_bias", "down_bias")}
-    changed: dict[str, Any] = {name: change(b) for name, b in biases.items() if b is not None}
-    return replace(ffn, **changed)
-
-
-FlatOperand = tuple[Tensor, Tensor | None, str, tuple[int, ...]]
-"""Values, scales, layout, and the shape if it is packed."""
-
-
-def flatten(operation: str, name: str, operand: Operand) -> FlatOperand:
-    if isinstance(operand, Packed):
-        return operand._storage, None, operand._layout, operand._shape
-    if isinstance(operand, Tensor):
-        return operand, None, "strided", ()
-    if isinstance(operand, MXFP4):
-        layout = "preshuffled" if operand.preshuffled else "strided"
-        return operand.codes, operand.scales, layout, ()
-    raise bad_argument(operation, name, "a tensor, MXFP4 or packed weights", type(operand))
-
-
-def flatten_feed_forward(operation: str, ffn: FeedForward) -> tuple[object, ...]:
-    if not isinstance(ffn, FeedForward):
-        raise bad_argument(operation, "ffn", "a nybl.FeedForward", type(ffn))
-    return (
-        *flatten(operation, "gate", ffn.gate),
-        *flatten(operation, "up", ffn.up),
-        *flatten(operation, "down", ffn.down),
-        ffn.gate_bias,
-        ffn.up_bias,
-        ffn.down_bias,
-        ffn.alpha,
-        ffn.limit,
-        ffn.up_offset,
-    )
+        return self.map(move, move)

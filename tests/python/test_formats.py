@@ -41,7 +41,9 @@ def test_quantize_picks_a_nearest_value(device, leading, half_k):
 def test_native_dtypes_share_memory(device):
     q = mxfp4(4, 64, device=device)
     native = nybl.MXFP4(q.codes.view(torch.float4_e2m1fn_x2), q.scales.view(torch.float8_e8m0fnu))
-    assert native.codes.data_ptr() == q.codes.data_ptr()
+    signed = nybl.MXFP4(q.codes.view(torch.int8), q.scales)
+    assert native.codes.data_ptr() == signed.codes.data_ptr() == q.codes.data_ptr()
+    assert_identical(nybl.dequantize(signed), float64.decode(q).float())
     assert native.shape == (4, 64)
     assert_identical(nybl.dequantize(native, torch.bfloat16), float64.decode(q).bfloat16())
 

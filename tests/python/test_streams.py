@@ -107,7 +107,7 @@ def check_sees_each_write(write, compute, replays):
 
 def memory_of(operand):
     if isinstance(operand, nybl.Packed):
-        return operand._storage
+        return operand.storage
     return operand.codes if isinstance(operand, nybl.MXFP4) else operand
 
 

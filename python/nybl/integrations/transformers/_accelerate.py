@@ -12,7 +12,7 @@ from nybl._config import Precision
 from nybl._errors import bad_argument
 from nybl._feed_forward import moe
 from nybl._layers import Experts, Layer, SwiGLU, check_precision
-from nybl._operands import FeedForward, map_matrices
+from nybl._operands import FeedForward
 from nybl._outputs import FLOATS
 from nybl.integrations.transformers import _recognize
 
@@ -78,7 +78,7 @@ def _replacement(module: nn.Module, quantize: str | None, precision: Precision) 
     dense = _recognize.is_dense(module)
     ffn = _recognize.dense_weights(module) if dense else _recognize.expert_weights(module)
     if quantize:
-        ffn = map_matrices(ffn, _formats.quantize)
+        ffn = ffn.map(_formats.quantize)
     layer = (SwiGLU if dense else Experts)(ffn, precision)
     if not dense:
         _try_experts(layer.ffn, next(module.parameters()))

@@ -1,0 +1,138 @@
+#include "torch_tensor.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+namespace nybl::python {
+namespace {
+
+/// The interface takes the address of an `at::Tensor`, whose one member is a tensor's `_cdata`.
+/// Each getter returns 0, unless torch threw.
+template <class Value>
+using Getter = std::int32_t (*)(void* const* tensor, Value* value);
+
+struct Type {
+  std::int32_t code;
+  DType dtype;
+  std::int64_t bytes;
+};
+
+struct Interface {
+  Getter<std::int32_t> layout, dtype, device_type, device_index;
+  Getter<std::int64_t> rank, storage_offset, storage_bytes;
+  Getter<std::int64_t*> shape, strides;
+  Getter<void*> data;
+  std::int32_t strided, cpu, cuda;
+  std::array<Type, 7> types;
+  DeviceType gpu_type;
+};
+
+Interface torch;
+
+constexpr Attribute kImplementation("_cdata");
+
+/// Converts to any pointer to a function.
+struct Symbol {
+  void* address;
+
+  template <class Function>
+  operator Function*() const {
+    return reinterpret_cast<Function*>(address);
+  }
+};
+
+/// The bytes from the start of the storage to the end of the last element, or 0 if there is none.
+std::int64_t extent(const Description& tensor, std::int64_t offset, std::int64_t element_bytes) {
+  std::int64_t last = offset;
+  for (std::size_t dim = 0; dim < tensor.shape.size(); ++dim) {
+    if (tensor.shape[dim] == 0) return 0;
+    last += (tensor.shape[dim] - 1) * tensor.strides[dim];
+  }
+  return (last + 1) * element_bytes;
+}
+
+}  // namespace
+
+void import_tensor_interface(nb::handle torch_module) {
+  const nb::str path(torch_module.attr("_C").attr("__file__"));
+  void* const library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  const auto find = [&](const std::string& name) {
+    const std::string symbol = "aoti_torch_" + name;
+    void* const address = dlsym(library, symbol.c_str());
+    if (address == nullptr) throw nb::import_error(("this torch lacks " + symbol).c_str());
+    return Symbol{address};
+  };
+  const auto code = [&](const char* name) { return static_cast<std::int32_t (*)()>(find(name))(); };
+  torch = {
+      .layout = find("get_layout"),
+      .dtype = find("get_dtype"),
+      .device_type = find("get_device_type"),
+      .device_index = find("get_device_index"),
+      .rank = find("get_dim"),
+      .storage_offset = find("get_storage_offset"),
+      .storage_bytes = find("get_storage_size"),
+      .shape = find("get_sizes"),
+      .strides = find("get_strides"),
+      .data = find("get_data_ptr"),
+      .strided = code("layout_strided"),
+      .cpu = code("device_type_cpu"),
+      .cuda = code("device_type_cuda"),
+      .types = {{{code("dtype_bfloat16"), DType::bf16, 2},
+                 {code("dtype_uint8"), DType::u8, 1},
+                 {code("dtype_float16"), DType::f16, 2},
+                 {code("dtype_float32"), DType::f32, 4},
+                 {code("dtype_int32"), DType::i32, 4},
+                 {code("dtype_int64"), DType::i64, 8},
+                 {code("dtype_float64"), DType::f64, 8}}},
+      .gpu_type =
+          torch_module.attr("version").attr("hip").is_none() ? DeviceType::cuda : DeviceType::rocm,
+  };
+}
+
+DeviceType gpu_type() { return torch.gpu_type; }
+
+Description describe(nb::handle tensor, const ArgumentName& name) {
+  void* const implementation = PyLong_AsVoidPtr(kImplementation.of(tensor).ptr());
+  const auto get = [&]<class Value>(Getter<Value> getter) {
+    Value value{};
+    if (getter(&implementation, &value) != 0) {
+      name.reject("a tensor with sizes and memory of its own", "one without");
+    }
+    return value;
+  };
+
+  if (get(torch.layout) != torch.strided) name.reject("a strided tensor", tensor.attr("layout"));
+  Description found;
+  if (const std::int32_t type = get(torch.device_type); type == torch.cuda) {
+    found.device = {torch.gpu_type, get(torch.device_index)};
+  } else if (type != torch.cpu) {
+    name.reject("a cpu or cuda device", tensor.attr("device"));
+  }
+  const auto* const type = std::ranges::find(torch.types, get(torch.dtype), &Type::code);
+  if (type == torch.types.end()) {
+    name.reject("a type that nybl has (bfloat16, float16, float32, uint8, int32, int64)",
+                tensor.attr("dtype"));
+  }
+  found.dtype = type->dtype;
+  const auto rank = static_cast<std::size_t>(get(torch.rank));
+  found.shape = {get(torch.shape), rank};
+  found.strides = {get(torch.strides), rank};
+
+  const std::int64_t offset = get(torch.storage_offset);
+  const std::int64_t needed = extent(found, offset, type->bytes);
+  if (needed == 0) return found;
+  found.data = get(torch.data);
+  // A storage may state a size and yet have no address, to which torch adds the offset.
+  const bool is_null = reinterpret_cast<std::intptr_t>(found.data) == offset * type->bytes;
+  const std::int64_t held = is_null ? 0 : get(torch.storage_bytes);
+  if (needed > held) {
+    name.reject("a tensor whose storage holds its " + std::to_string(needed) + " bytes",
+                "one of " + std::to_string(held) + ", which was freed, shrunk or never allocated");
+  }
+  return found;
+}
+
+}  // namespace nybl::python
