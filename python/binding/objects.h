@@ -28,6 +28,12 @@ class Attribute {
 
   const char* name() const { return name_; }
   nb::object of(nb::handle self) const { return checked(PyObject_GetAttr(self.ptr(), key())); }
+  /// Invalid if there is no such attribute.
+  nb::object find(nb::handle self) const { return nb::getattr(self, key(), nb::handle()); }
+  /// Also where a class forbids it, as a frozen dataclass does.
+  void set(nb::handle self, nb::handle value) const {
+    if (PyObject_GenericSetAttr(self.ptr(), key(), value.ptr()) != 0) throw nb::python_error();
+  }
   bool is_true(nb::handle self) const { return of(self).is(Py_True); }
   nb::object call(nb::handle self) const {
     return checked(PyObject_CallMethodNoArgs(self.ptr(), key()));

@@ -111,13 +111,13 @@ Config bind_config(nb::handle config) {
 
 template <class Bound>
 Bound bound_of(nb::handle record, const ArgumentName& name, const char* expected) {
-  try {
-    const Bound* bound = nullptr;
-    if (nb::try_cast(kBound.of(record), bound) && bound != nullptr) return *bound;
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_AttributeError)) throw;
+  nb::object bound = kBound.find(record);
+  if (!bound.is_valid() && nb::hasattr(record, "_bind")) {
+    bound = record.attr("_bind")();
+    kBound.set(record, bound);
   }
-  name.reject(expected, record.type());
+  if (!bound.is_valid() || !nb::isinstance<Bound>(bound)) name.reject(expected, record.type());
+  return *nb::inst_ptr<Bound>(bound);
 }
 
 /// The bytes may have been replaced or moved since they were packed.

@@ -1,6 +1,5 @@
 import os
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 from nybl import _C
@@ -43,8 +42,7 @@ class Config(Record):
             got = repr(self.tensormap_update)
             raise bad_argument("Config", "tensormap_update", "'smem', 'gmem' or None", got)
 
-    @cached_property
-    def _bound(self) -> object:
+    def _bind(self) -> object:
         return _C.bind_config(self)
 
 

@@ -87,12 +87,13 @@ def _sequence(items: Sequence[Any]) -> Any:
 def _record(kind: type[Record], items: Sequence[Any]) -> Callable[[Iterator[Tensor]], Record]:
     fields = dict(zip(kind.__match_args__, items, strict=True))
     varying = [(name, item) for name, item in fields.items() if callable(item)]
-    model: Any = object.__new__(kind)
+    model = object.__new__(kind)
     vars(model).update(fields)
-    fields["_bound"] = model._bound  # It depends on no tensor.
+    bound = model._bind()  # It depends on no tensor.
 
     def build(tensors: Iterator[Tensor]) -> Record:
         record = object.__new__(kind)
+        object.__setattr__(record, "_bound", bound)
         state = vars(record)
         state.update(fields)
         for name, item in varying:

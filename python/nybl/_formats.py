@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from functools import cached_property
 from typing import Any, Literal, TypeVar, overload
 
 import torch
@@ -47,8 +46,7 @@ class Packed(Encoded):
         self._shape = shape
         self._layout = layout  # It goes wherever a tracer takes the bytes, such as to a file.
 
-    @cached_property
-    def _bound(self) -> object:
+    def _bind(self) -> object:
         release, _, device_type = self._layout.partition("/")
         if release != _RELEASE:
             raise _C.Error(

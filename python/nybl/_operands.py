@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -99,7 +98,6 @@ class MXFP4(Quantized):
 
     __match_args__ = ("codes", "scales", "preshuffled")
     format = "mxfp4"
-    _bound = _C.bind_quantized(format)
 
     def __init__(self, codes: Tensor, scales: Tensor, preshuffled: bool = False) -> None:
         self.codes = _as_bytes("codes", codes, "int8", "float4_e2m1fn_x2")
@@ -113,6 +111,9 @@ class MXFP4(Quantized):
             raise bad_argument("MXFP4", "scales", f"shape {expected}", list(scales.shape))
         if scales.device != codes.device:
             raise bad_argument("MXFP4", "scales", f"device {codes.device}", scales.device)
+
+    def _bind(self) -> object:
+        return _C.bind_quantized(self.format)
 
     @classmethod
     def _empty(cls, beside: Tensor, shape: Sequence[int]) -> MXFP4:
@@ -167,10 +168,9 @@ class FeedForward(Record):
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_dynamo_compiling():
-            vars(self)["_bound"] = _C.bind_activation(self)  # Now, so that a bad setting shows.
+            object.__setattr__(self, "_bound", self._bind())  # Now, so that a bad setting shows.
 
-    @cached_property
-    def _bound(self) -> object:
+    def _bind(self) -> object:
         return _C.bind_activation(self)
 
     def map(

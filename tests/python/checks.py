@@ -18,6 +18,8 @@ def assert_identical(result, expected):
     elif isinstance(expected, (list, tuple)):
         for pair in zip(result, expected, strict=True):
             assert_identical(*pair)
+    elif isinstance(expected, str):
+        assert result == expected
     else:
         torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 

@@ -18,6 +18,7 @@ x, w, experts = normal(8, 64, **CPU), normal(8, 64, **CPU), normal(2, 8, 64, **C
 down, bias, gains = normal(2, 64, 8, **CPU), normal(8, **CPU), normal(8, 2, **CPU)
 ids, ends = torch.tensor([[0, 1]] * 8), torch.tensor([3, 8], dtype=torch.int32)
 q, layer = mxfp4(8, 64, device="cpu"), nybl.FeedForward(experts, experts, down)
+dense_down = normal(64, 8, **CPU)
 
 PLACES = {
     "gemm x": (x, lambda t: nybl.gemm(t, w)),
@@ -26,8 +27,8 @@ PLACES = {
     "gemm codes": (q.codes, lambda t: nybl.gemm(x, nybl.MXFP4(t, q.scales))),
     "grouped_gemm ends": (ends, lambda t: nybl.grouped_gemm(x, experts, t)),
     "gemm_list ws": (w, lambda t: nybl.gemm_list([x], [t])),
-    "swiglu up": (w, lambda t: nybl.swiglu(x, nybl.FeedForward(w, t, down[0]))),
-    "swiglu bias": (bias, lambda t: nybl.swiglu(x, nybl.FeedForward(w, w, down[0], t))),
+    "swiglu up": (w, lambda t: nybl.swiglu(x, nybl.FeedForward(w, t, dense_down))),
+    "swiglu bias": (bias, lambda t: nybl.swiglu(x, nybl.FeedForward(w, w, dense_down, t))),
     "moe x": (x, lambda t: nybl.moe(t, layer, ids, gains)),
     "moe ids": (ids, lambda t: nybl.moe(x, layer, t, gains)),
     "moe weights": (gains, lambda t: nybl.moe(x, layer, ids, t)),
@@ -144,7 +145,7 @@ def test_a_block_follows_its_tensors(device, change, part):
 
 @torch.no_grad()
 def test_a_block_follows_its_module(device):
-    module = torch.nn.ParameterList([w.bfloat16(), w.bfloat16(), down[0].bfloat16()])
+    module = torch.nn.ParameterList([w.bfloat16(), w.bfloat16(), dense_down.bfloat16()])
     ffn = nybl.FeedForward(*module)
     nybl.swiglu(x.bfloat16(), ffn)
     module.to(device, torch.float16)

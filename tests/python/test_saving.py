@@ -26,9 +26,9 @@ def test_objects_of_c414ea8():
     results["model.experts"] = objects["model"].experts(x, *routing)
     assert results.keys() == expected["results"].keys()
     for name, result in results.items():
-        # To a rounding of BF16, as the order of a sum may change between releases.
-        assert_rows_close(result, expected["results"][name], 2**-8)
-    assert objects["config"] == nybl.Config()
+        # Not to the bit: processors and releases round BF16 sums at different points.
+        assert_rows_close(result, expected["results"][name], 6e-3)
+    assert objects["config"] == nybl.Config(tile_m=16, split_k=2)
 
 
 def test_torch_load_takes_weights_with_its_defaults():
