@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-CORRECTION = Path(__file__).parents[2] / "src/hopper/gemm/correction.inc"
+CORRECTION = Path(__file__).parents[2] / "src/hopper/plan/correction.inc"
 CYCLES_PER_MICROSECOND = 1755
 TRAITS, UNITS = 30, 64
 CONTESTS_PER_STEP = 64
@@ -47,7 +47,7 @@ class Timings:
             grid(model[:, column]) / CYCLES_PER_MICROSECOND / best for column in (0, 1)
         )
         self.is_automatic = (grid(table["is_automatic"]) == 1) & self.exists
-        self.is_layer = grid(table["family"] + table["gated_bytes"]) > 0
+        self.is_layer = grid(table["family"] + table["previous_bytes"]) > 0
         self.is_held_out = torch.tensor(table["shape"][starts] % 10 == 9)
         self.traits = torch.tensor(model[:, 2:]).float()
 

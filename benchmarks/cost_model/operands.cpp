@@ -4,8 +4,8 @@
 #include <bit>
 #include <numeric>
 
-#include "hopper/packed_layout.h"
-#include "hopper/runtime.h"
+#include "hopper/launch/launcher.h"
+#include "hopper/operands/packed_layout.h"
 
 namespace nybl::cost_model {
 namespace {
@@ -48,9 +48,10 @@ std::vector<std::uint16_t> random_bf16(std::mt19937& random) {
 
 /// Any run of whole patches is a packed matrix.
 std::vector<std::uint8_t> random_patches(std::mt19937& random) {
-  std::vector<std::uint8_t> bytes(std::size_t{1009} * hopper::kPatchBytes);
+  std::vector<std::uint8_t> bytes(std::size_t{1009} * hopper::kPackedTileBytes);
   for (std::size_t i = 0; i < bytes.size(); ++i) {
-    bytes[i] = i % hopper::kPatchBytes < hopper::kPatchCodeBytes ? random() : 118 + random() % 4;
+    bytes[i] =
+        i % hopper::kPackedTileBytes < hopper::kPackedCodeBytes ? random() : 118 + random() % 4;
   }
   return bytes;
 }
@@ -110,9 +111,11 @@ Packed Operands::next_weights(std::int64_t rows, std::int64_t cols) {
            2,
            {rows, cols}};
   if (shape_.experts > 0) w.rank = 3, w.shape = {shape_.experts, rows, cols};
-  const std::int64_t patches = hopper::PatchGrid(rows, cols).offset(1, 0, 0) / hopper::kPatchBytes;
-  next_weight_ += std::max<std::int64_t>(shape_.experts, 1) * patches *
-                  (is_mxfp4 ? hopper::kPatchBytes : 2 * hopper::kPatchSide * hopper::kPatchSide);
+  const std::int64_t packed_tiles =
+      hopper::PackedGrid(rows, cols).offset(1, 0, 0) / hopper::kPackedTileBytes;
+  next_weight_ +=
+      std::max<std::int64_t>(shape_.experts, 1) * packed_tiles *
+      (is_mxfp4 ? hopper::kPackedTileBytes : 2 * hopper::kPackedSide * hopper::kPackedSide);
   return w;
 }
 

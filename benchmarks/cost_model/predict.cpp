@@ -1,16 +1,16 @@
 // What the cost model says about the rows of a sweep, for fit.py.
 #include <cstdint>
 
-#include "hopper/gemm/estimate.h"
-#include "hopper/gemm/ring_size.h"
+#include "hopper/plan/estimate.h"
+#include "hopper/plan/pipeline_size.h"
 
 namespace nybl::hopper {
 
 /// The columns that sweep.cpp writes, up to `is_automatic`.
 struct Row {
-  std::int32_t shape, format, family, tokens, features, chunks, groups, sm_count, is_ragged,
-      gated_bytes, tile, cluster_m, cluster_n, blocks_per_sm, leaves_room, pieces, step, in_cluster,
-      tail_pieces, tail_tiles, tail_cost;
+  std::int32_t shape, kind, family, tokens, features, k_blocks, groups, sm_count, is_ragged,
+      previous_bytes, tile, cluster_m, cluster_n, blocks_per_sm, leaves_room, splits, step,
+      in_cluster, stream_k_splits, stream_k_tiles, stream_k_cost;
 };
 
 struct Answer {
@@ -23,24 +23,24 @@ extern "C" [[gnu::visibility("default")]] void predict(const Row* rows, std::int
                                                        Answer* answers) {
   for (std::int64_t index = 0; index < count; ++index) {
     const Row& row = rows[index];
-    const Workload work{.format = static_cast<Format>(row.format),
+    const Workload work{.kind = static_cast<OperandKind>(row.kind),
                         .family = static_cast<Family>(row.family),
                         .tokens = row.tokens,
                         .features = row.features,
-                        .chunks = row.chunks,
+                        .k_blocks = row.k_blocks,
                         .groups = row.groups,
                         .sm_count = row.sm_count,
                         .is_ragged = row.is_ragged != 0,
-                        .gated_bytes = row.gated_bytes};
+                        .previous_bytes = row.previous_bytes};
     Plan plan{.tile_index = row.tile,
-              .tile = tile_layout(work.format, work.family, row.tile),
+              .tile = tile_layout(work.kind, work.family, row.tile),
               .cluster = {row.cluster_m, row.cluster_n},
               .blocks_per_sm = row.blocks_per_sm,
               .leaves_room = row.leaves_room != 0};
-    size_ring(work, plan);
-    const SplitPolicy split{row.pieces,          static_cast<std::int8_t>(row.step),
-                            row.in_cluster != 0, row.tail_pieces,
-                            row.tail_tiles,      row.tail_cost};
+    size_pipeline(work, plan);
+    const SplitPolicy split{row.splits,          static_cast<std::int8_t>(row.step),
+                            row.in_cluster != 0, row.stream_k_splits,
+                            row.stream_k_tiles,  row.stream_k_cost};
     const Estimate estimate(work, plan);
     const Traits traits = estimate.traits(split);
     answers[index] = {estimate.cycles(split), estimate.cycles(split) * correction(traits), traits};

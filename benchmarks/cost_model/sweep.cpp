@@ -9,8 +9,8 @@
 #include <optional>
 #include <tuple>
 
-#include "hopper/gemm/candidates.h"
-#include "hopper/runtime.h"
+#include "hopper/launch/launcher.h"
+#include "hopper/plan/candidates.h"
 #include "operands.h"
 
 namespace nybl::cost_model {
@@ -21,7 +21,7 @@ using hopper::Family;
 using hopper::Plan;
 using hopper::Workload;
 
-/// A plan for one of a call's products. The other product, if any, keeps its default.
+/// A plan for one of a call's GEMMs. The other GEMM, if any, keeps its default.
 struct Trial {
   Workload work;
   Plan plan;
@@ -50,7 +50,7 @@ std::vector<Trial> likely_trials(const Workload& work) {
     }
   };
   add({}, kAutomaticSlack);
-  for (const Config& config : configs(work.format, work.family)) add(config, kConfigSlack);
+  for (const Config& config : configs(work.kind, work.family)) add(config, kConfigSlack);
   return trials;
 }
 
@@ -103,21 +103,22 @@ std::vector<double> median_microseconds(const std::vector<Graph>& graphs, cudaSt
 }
 
 constexpr const char* kHeader =
-    "shape,format,family,tokens,features,chunks,groups,sm_count,is_ragged,gated_bytes,tile,"
-    "cluster_m,cluster_n,blocks_per_sm,leaves_room,pieces,step,in_cluster,tail_pieces,tail_tiles,"
-    "tail_cost,"
+    "shape,kind,family,tokens,features,k_blocks,groups,sm_count,is_ragged,previous_bytes,tile,"
+    "cluster_m,cluster_n,blocks_per_sm,leaves_room,splits,step,in_cluster,stream_k_splits,"
+    "stream_k_tiles,stream_k_cost,"
     "is_automatic,calls,us";
 
 void print_row(int shape, const Trial& trial, int calls, double microseconds) {
   const Workload& w = trial.work;
   const Plan& p = trial.plan;
   const hopper::SplitPolicy& s = p.split;
-  fmt::print("{},{},{},{},{},{},{},{},{:d},{},", shape, static_cast<int>(w.format),
-             static_cast<int>(w.family), w.tokens, w.features, w.chunks, w.groups, w.sm_count,
-             w.is_ragged, w.gated_bytes);
+  fmt::print("{},{},{},{},{},{},{},{},{:d},{},", shape, static_cast<int>(w.kind),
+             static_cast<int>(w.family), w.tokens, w.features, w.k_blocks, w.groups, w.sm_count,
+             w.is_ragged, w.previous_bytes);
   fmt::print("{},{},{},{},{:d},{},{},{:d},{},{},{},{:d},{},{:.3f}\n", p.tile_index, p.cluster.m,
-             p.cluster.n, p.blocks_per_sm, p.leaves_room, s.pieces, s.step, s.in_cluster,
-             s.tail_pieces, s.tail_tiles, s.tail_cost, trial.is_automatic, calls, microseconds);
+             p.cluster.n, p.blocks_per_sm, p.leaves_room, s.splits, s.step, s.in_cluster,
+             s.stream_k_splits, s.stream_k_tiles, s.stream_k_cost, trial.is_automatic, calls,
+             microseconds);
 }
 
 void sweep(int index, Operands& operands, cudaStream_t stream) {

@@ -22,6 +22,12 @@ const char* why_missing(DeviceType type) {
            "found " NYBL_OLD_NVCC;
   }
 #endif
+#ifdef NYBL_USABLE_ONLY
+  if (type != DeviceType::cpu) {
+    return "left out by `make run`, which found no such GPU or no compiler for it; "
+           "`make build-all` builds all it can";
+  }
+#endif
   if (type == DeviceType::cuda) return "built without CUDA: the hopper back end needs nvcc";
   if (type == DeviceType::rocm) return "built without the gfx950 back end, which needs clang-22";
   return "there is no such type of device";

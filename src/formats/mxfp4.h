@@ -13,15 +13,18 @@ inline constexpr int kBlockBytes = kBlockElements / 2;
 inline constexpr int kScaleBias = 127;
 inline constexpr int kNanScale = 255;
 
+/// Each rule doubles the scale from some significand on, so it is a carry into the exponent.
+NYBL_HOST_DEVICE constexpr std::uint32_t carry_of(Rounding rounding) {
+  return rounding == Rounding::even    ? 0x200000U
+         : rounding == Rounding::rceil ? 0x3FFFFFU
+         : rounding == Rounding::ceil  ? 0x7FFFFFU
+                                       : 0U;
+}
+
 /// The scale byte for a block whose largest magnitude has these FP32 bits.
 NYBL_HOST_DEVICE constexpr int scale_for(std::uint32_t max_bits, Rounding rounding) {
   if (max_bits >= 0x7F800000U) return kNanScale;
-  // Each rule doubles the scale from some significand on, so it is a carry into the exponent.
-  const std::uint32_t carry = rounding == Rounding::even    ? 0x200000U
-                              : rounding == Rounding::rceil ? 0x3FFFFFU
-                              : rounding == Rounding::ceil  ? 0x7FFFFFU
-                                                            : 0U;
-  const int scale = static_cast<int>((max_bits + carry) >> 23) - 2;
+  const int scale = static_cast<int>((max_bits + carry_of(rounding)) >> 23) - 2;
   return scale < 0 ? 0 : scale;
 }
 

@@ -1,19 +1,21 @@
 option(NYBL_TRAP_ON_HANG "Make Hopper kernels trap at a barrier that waits too long" OFF)
 
 add_library(nybl_hopper OBJECT
-  backend.cpp formats.cpp list.cu product.cpp runtime.cpp scratch.cpp
+  backend.cpp
   convert/find_tier.cu convert/fold.cu convert/pack.cu convert/quantize.cu convert/round.cu
-  gemm/candidates.cpp gemm/correction.cpp gemm/estimate.cpp gemm/launch.cpp gemm/plan.cpp
-  gemm/ring_size.cpp gemm/tensor_maps.cpp
-  moe/combine.cu moe/dispatch.cu moe/route.cu)
+  launch/driver.cpp launch/gemm.cpp launch/kernels.cpp launch/launcher.cpp launch/list.cu
+  launch/scratch.cpp launch/tensor_maps.cpp
+  moe/combine.cu moe/dispatch.cu moe/route.cu
+  plan/candidates.cpp plan/correction.cpp plan/estimate.cpp plan/pipeline_size.cpp plan/plan.cpp
+  plan/tiers.cpp)
 
-# Each format and family is a translation unit of its own, so that they compile side by side.
+# Each operand kind and family is a translation unit of its own, so that they compile side by side.
 foreach(kernels IN ITEMS mxfp4_linear mxfp4_gated bf16_linear bf16_gated bf16_list
                          f16_linear f16_gated f16_list int8_linear fp8_linear
                          w4a8_linear w4a8_gated)
-  string(REPLACE "_" ", Family::" arguments "Format::${kernels}")
+  string(REPLACE "_" ", Family::" arguments "OperandKind::${kernels}")
   file(CONFIGURE OUTPUT ${kernels}.cu CONTENT [[
-#include "hopper/gemm/instantiate.cuh"
+#include "hopper/mainloop/instantiate.cuh"
 namespace nybl::hopper {
 template const void* gemm_kernel<@arguments@>(int);
 }

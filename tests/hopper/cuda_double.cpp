@@ -19,36 +19,49 @@ constexpr int kGpcSms[] = {18, 18, 18, 16, 16, 16, 16, 14};
 constexpr int kSms = std::accumulate(std::begin(kGpcSms), std::end(kGpcSms), 0);
 constexpr int kSmBytes = 228 << 10, kReservedPerBlock = 1 << 10;
 
-/// The dynamic shared memory that a kernel may have on the current device.
-int& granted_bytes(const void* kernel) {
-  static std::map<std::pair<int, const void*>, int> granted;
-  return granted.try_emplace({machine().current_device, kernel}, 48 << 10).first->second;
+const Context* current() {
+  return machine().context_stack.empty() ? nullptr : machine().context_stack.back();
 }
 
-Launch launch_of(const cudaLaunchConfig_t& config, const void* kernel) {
+/// The dynamic shared memory that a kernel may have in the current context.
+int& granted_bytes(const void* kernel) {
+  static std::map<std::pair<const Context*, const void*>, int> granted;
+  return granted.try_emplace({current(), kernel}, 48 << 10).first->second;
+}
+
+const Context* context_of(const void* stream) {
+  return stream != nullptr ? static_cast<const Context*>(stream) : current();
+}
+
+Launch launch_of(const CUlaunchConfig& config, const void* kernel) {
   Launch launch{.kernel = kernel,
-                .blocks = config.gridDim.x,
-                .shared_bytes = static_cast<int>(config.dynamicSmemBytes),
-                .device = machine().current_device,
-                .stream = config.stream};
-  for (const cudaLaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
-    if (attribute.id == cudaLaunchAttributeClusterDimension) {
-      launch.cluster = attribute.val.clusterDim.x;
+                .blocks = config.gridDimX,
+                .shared_bytes = static_cast<int>(config.sharedMemBytes),
+                .context = current(),
+                .stream = config.hStream};
+  for (const CUlaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
+      launch.cluster = attribute.value.clusterDim.x;
     }
   }
   return launch;
 }
 
 bool is_valid(const Launch& launch, unsigned threads) {
-  return launch.kernel != nullptr && launch.blocks > 0 && launch.blocks % launch.cluster == 0 &&
-         threads > 0 && threads <= 1024 && launch.shared_bytes <= granted_bytes(launch.kernel);
+  return launch.kernel != nullptr && launch.context != nullptr && launch.blocks > 0 &&
+         launch.blocks % launch.cluster == 0 && threads > 0 && threads <= 1024 &&
+         launch.shared_bytes <= granted_bytes(launch.kernel);
 }
 
 /// As far as shared memory decides it.
-int resident_clusters(unsigned cluster, int shared_bytes) {
-  const int blocks_per_sm = kSmBytes / (shared_bytes + kReservedPerBlock);
+int resident_clusters(const Launch& launch) {
+  const int blocks_per_sm = kSmBytes / (launch.shared_bytes + kReservedPerBlock);
+  const std::vector<int>& green = context_of(launch.stream)->green_sms;
+  const auto cluster = static_cast<int>(launch.cluster);
   int clusters = 0;
-  for (const int sms : kGpcSms) clusters += sms * blocks_per_sm / static_cast<int>(cluster);
+  for (const int sms : green.empty() ? std::span<const int>(kGpcSms) : green) {
+    clusters += sms < cluster ? 0 : sms * blocks_per_sm / cluster;
+  }
   return clusters;
 }
 
@@ -58,13 +71,89 @@ CUresult encode_tiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t ran
                       CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
   *map = {};
   const unsigned line_bytes = box[0] * (type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1 : 2);
-  bool valid = address != nullptr && reinterpret_cast<std::uintptr_t>(address) % 16 == 0 &&
-               line_bytes % 16 == 0 && line_bytes <= 128;
+  bool valid = current() != nullptr && address != nullptr &&
+               reinterpret_cast<std::uintptr_t>(address) % 16 == 0 && line_bytes % 16 == 0 &&
+               line_bytes <= 128;
   for (unsigned dim = 0; dim < rank; ++dim) {
     valid = valid && sizes[dim] > 0 && sizes[dim] <= 1ULL << 32 && box[dim] > 0 && box[dim] <= 256;
     if (dim > 0) valid = valid && strides[dim - 1] % 16 == 0 && strides[dim - 1] < 1ULL << 40;
   }
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+template <class Handle>
+Handle handle_of(const Context* context) {
+  return reinterpret_cast<Handle>(const_cast<Context*>(context));
+}
+
+template <class Function>
+void* entry(Function* function) {
+  return reinterpret_cast<void*>(function);
+}
+
+const std::map<std::string_view, void*>& driver_functions() {
+  static const std::map<std::string_view, void*> functions{
+      {"cuTensorMapEncodeTiled", entry(encode_tiled)},
+      {"cuCtxGetCurrent", entry(+[](CUcontext* context) {
+         *context = handle_of<CUcontext>(current());
+         return CUDA_SUCCESS;
+       })},
+      {"cuCtxGetDevice", entry(+[](CUdevice* device) {
+         if (current() == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+         *device = current()->device;
+         return CUDA_SUCCESS;
+       })},
+      {"cuCtxGetId", entry(+[](CUcontext context, unsigned long long* id) {
+         *id = reinterpret_cast<std::uintptr_t>(context);
+         return CUDA_SUCCESS;
+       })},
+      {"cuCtxPushCurrent", entry(+[](CUcontext context) {
+         machine().context_stack.push_back(reinterpret_cast<const Context*>(context));
+         return CUDA_SUCCESS;
+       })},
+      {"cuCtxPopCurrent", entry(+[](CUcontext* /*context*/) {
+         machine().context_stack.pop_back();
+         return CUDA_SUCCESS;
+       })},
+      {"cuDevicePrimaryCtxRetain", entry(+[](CUcontext* context, CUdevice device) {
+         static std::map<int, Context> primaries;
+         *context = handle_of<CUcontext>(&(primaries[device] = {device}));
+         machine().opened_devices.insert(device);
+         return CUDA_SUCCESS;
+       })},
+      {"cuGetErrorString", entry(+[](CUresult /*status*/, const char** words) {
+         *words = "refused";
+         return CUDA_SUCCESS;
+       })},
+      {"cuStreamGetGreenCtx", entry(+[](CUstream stream, CUgreenCtx* green) {
+         const Context* context = context_of(stream);
+         *green = handle_of<CUgreenCtx>(context->green_sms.empty() ? nullptr : context);
+         return CUDA_SUCCESS;
+       })},
+      {"cuGreenCtxGetDevResource",
+       entry(+[](CUgreenCtx green, CUdevResource* resource, CUdevResourceType /*type*/) {
+         const std::vector<int>& sms = reinterpret_cast<const Context*>(green)->green_sms;
+         resource->sm.smCount = std::accumulate(sms.begin(), sms.end(), 0);
+         return CUDA_SUCCESS;
+       })},
+      {"cuOccupancyMaxActiveClusters",
+       entry(+[](int* clusters, CUfunction function, const CUlaunchConfig* config) {
+         const Launch launch = launch_of(*config, function);
+         *clusters = resident_clusters(launch);
+         return is_valid(launch, config->blockDimX) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+       })},
+      {"cuLaunchKernelEx",
+       entry(+[](const CUlaunchConfig* config, CUfunction function, void**, void**) {
+         const Launch launch = launch_of(*config, function);
+         if (machine().fails_launches) return CUDA_ERROR_LAUNCH_FAILED;
+         if (!is_valid(launch, config->blockDimX) || resident_clusters(launch) == 0) {
+           return CUDA_ERROR_INVALID_VALUE;
+         }
+         machine().launches.push_back(launch);
+         return CUDA_SUCCESS;
+       })},
+  };
+  return functions;
 }
 
 }  // namespace
@@ -82,16 +171,12 @@ cudaError_t cudaGetLastError() { return cudaSuccess; }
 
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = kHoppers + 1;
-  return cudaSuccess;
+  return machine().driver_version < CUDART_VERSION / 1000 * 1000 ? cudaErrorInsufficientDriver
+                                                                 : cudaSuccess;
 }
 
-cudaError_t cudaGetDevice(int* device) {
-  *device = machine().current_device;
-  return cudaSuccess;
-}
-
-cudaError_t cudaSetDevice(int device) {
-  machine().current_device = device;
+cudaError_t cudaDriverGetVersion(int* driverVersion) {
+  *driverVersion = machine().driver_version;
   return cudaSuccess;
 }
 
@@ -116,9 +201,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
 cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** funcPtr,
                                              unsigned /*cudaVersion*/, unsigned long long /*flags*/,
                                              cudaDriverEntryPointQueryResult* /*driverStatus*/) {
-  if (std::string_view(symbol) != "cuTensorMapEncodeTiled") return cudaErrorNotSupported;
-  const decltype(&cuTensorMapEncodeTiled) encoder = encode_tiled;
-  *funcPtr = reinterpret_cast<void*>(encoder);
+  *funcPtr = driver_functions().at(symbol);
   return cudaSuccess;
 }
 
@@ -134,23 +217,12 @@ cudaError_t cudaFuncSetAttribute(const void* func, cudaFuncAttribute attr, int v
   return cudaSuccess;
 }
 
-cudaError_t cudaOccupancyMaxActiveClusters(int* numClusters, const void* func,
-                                           const cudaLaunchConfig_t* launchConfig) {
-  const Launch launch = launch_of(*launchConfig, func);
-  *numClusters = resident_clusters(launch.cluster, launch.shared_bytes);
-  return is_valid(launch, launchConfig->blockDim.x) ? cudaSuccess : cudaErrorInvalidValue;
+cudaError_t cudaGetFuncBySymbol(cudaFunction_t* functionPtr, const void* symbolPtr) {
+  *functionPtr = static_cast<cudaFunction_t>(const_cast<void*>(symbolPtr));
+  return cudaSuccess;
 }
 
 cudaError_t cudaMemsetAsync(void* devPtr, int /*value*/, size_t /*count*/,
                             cudaStream_t /*stream*/) {
   return devPtr != nullptr ? cudaSuccess : cudaErrorInvalidValue;
-}
-
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* func,
-                                void** /*args*/) {
-  if (machine().fails_launches) return cudaErrorLaunchFailure;
-  const Launch launch = launch_of(*config, func);
-  if (!is_valid(launch, config->blockDim.x)) return cudaErrorInvalidConfiguration;
-  machine().launches.push_back(launch);
-  return cudaSuccess;
 }

@@ -4,8 +4,11 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstdlib>
 #include <functional>
+#include <iostream>
 #include <random>
+#include <set>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -73,16 +76,19 @@ class Addresses {
 struct Call {
   std::vector<Config> configs;
   std::function<std::vector<Launch>(const Options&, Stream)> launches;
+  std::function<std::vector<Step>(const Options&, Stream)> steps;
 };
 
 template <class Args>
 Call bind(void (*operation)(const Args&, const Context&, const Options&), const Args& args,
           void* workspace) {
-  return {configs(args), [=](const Options& options, Stream stream) {
+  return {configs(args),
+          [=](const Options& options, Stream stream) {
             machine().launches.clear();
             operation(args, {stream, {workspace, workspace_size(args, options)}}, options);
             return machine().launches;
-          }};
+          },
+          [=](const Options& options, Stream stream) { return explain(args, options, stream); }};
 }
 
 Call call_of(const Shape& s, int device = 0) {
@@ -201,30 +207,128 @@ TEST(Launch, AGridDoesNotDependOnEarlierCalls) {
   }
 }
 
+TEST(Launch, IsWhatExplainSays) {
+  std::mt19937 random(4);
+  std::vector<Shape> shapes = shapes_with_tiers();
+  while (shapes.size() < 300) shapes.push_back(random_shape(random));
+  std::set<std::string> seen;
+  for (const Shape& shape : shapes) {
+    const Call call = call_of(shape);
+    for (const Config& config : {Config{}, call.configs[random() % call.configs.size()]}) {
+      const Options options{Precision::fast, false, config};
+      machine().launches.clear();
+      const std::vector<Step> steps = call.steps(options, nullptr);
+      ASSERT_TRUE(machine().launches.empty());
+      const std::vector<Launch> launches = call.launches(options, nullptr);
+      ASSERT_EQ(steps.size(), launches.size());
+      for (std::size_t i = 0; i < steps.size(); ++i) {
+        const Step& step = steps[i];
+        EXPECT_EQ(step.blocks, launches[i].blocks);
+        seen.insert({step.kernel, step.tier, step.reduction});
+        if (step.kernel != "gemm") continue;
+        const Cluster cluster = step.config.cluster.value_or(Cluster{});
+        EXPECT_EQ(step.reduction == "cluster" ? step.config.split_k : cluster.m * cluster.n,
+                  launches[i].cluster);
+      }
+    }
+  }
+  EXPECT_THAT(seen, testing::IsSupersetOf({"sort", "sort_and_gather", "combine", "fold", "round",
+                                           "pack", "split_f16", "int8", "fp8", "f16", "cluster",
+                                           "tagged", "flagged"}));
+}
+
+/// Makes a context current for a test.
+struct Current {
+  explicit Current(const cuda_double::Context& context) { machine().context_stack = {&context}; }
+  ~Current() { machine().context_stack.clear(); }
+};
+
 TEST(Launch, TakesTheOperandsDeviceAndTheCallersStream) {
-  int stream = 0;
+  static cuda_double::Context contexts[] = {{0}, {1}};
   for (const Shape& shape : shapes_with_tiers()) {
     for (const int device : {0, 1}) {
-      machine().current_device = 1 - device;
-      const auto launches = call_of(shape, device).launches({Precision::fast}, &stream);
+      const Current other(contexts[1 - device]);
+      const auto launches = call_of(shape, device).launches({Precision::fast}, &contexts[device]);
       ASSERT_FALSE(launches.empty());
       for (const Launch& launch : launches) {
-        EXPECT_EQ(launch.device, device);
-        EXPECT_EQ(launch.stream, &stream);
+        EXPECT_EQ(launch.context->device, device);
+        EXPECT_EQ(launch.stream, &contexts[device]);
       }
-      EXPECT_EQ(machine().current_device, 1 - device);
+      EXPECT_THAT(machine().context_stack, testing::ElementsAre(&contexts[1 - device]));
     }
   }
 }
 
-TEST(Launch, AFailureIsAnErrorAndRestoresTheDevice) {
+TEST(Launch, KeepsTheCallersGreenContext) {
+  static const cuda_double::Context green{0, {16}};
+  const Current current(green);
+  const Launch launch = call_of({.m = 4096, .n = 4096, .k = 4096}).launches({}, nullptr).at(0);
+  EXPECT_EQ(launch.context, &green);
+  EXPECT_EQ(launch.blocks, 16U);
+  EXPECT_THAT(machine().context_stack, testing::ElementsAre(&green));
+}
+
+TEST(Launch, FollowsTheSmsOfEachStream) {
+  static cuda_double::Context green{0, {8, 8}};
+  const Call call = call_of({.m = 4096, .n = 4096, .k = 4096});
+  const Options clustered{.config = {.tile_m = 128, .tile_n = 256, .cluster = Cluster{2, 1}}};
+  EXPECT_EQ(call.launches(clustered, &green).at(0).blocks, 16U);
+  EXPECT_EQ(call.launches(clustered, nullptr).at(0).blocks, 132U);
+  EXPECT_EQ(call.launches(clustered, &green).at(0).blocks, 16U);
+}
+
+TEST(Launch, HasNoMoreBlocksThanAPartOfAGpuRunsAtOnce) {
+  static cuda_double::Context green{0, {16}};
+  const Config config{.tile_m = 128, .tile_n = 256, .split_k = 8, .cluster = Cluster{2, 2}};
+  const Call call = call_of({.m = 4096, .n = 4096, .k = 4096});
+  EXPECT_EQ(call.launches({.config = config}, &green).at(0).blocks, 16U);
+}
+
+TEST(Launch, DoesWithoutClustersThatDoNotFit) {
+  static cuda_double::Context scattered{0, std::vector<int>(16, 1)};
+  std::mt19937 random(5);
+  for (int trial = 0; trial < 200; ++trial) {
+    for (const Launch& launch : call_of(random_shape(random)).launches({}, &scattered)) {
+      ASSERT_EQ(launch.cluster, 1U);
+    }
+  }
+  const Call call = call_of({.m = 256, .n = 256, .k = 256});
+  EXPECT_THAT(
+      [&] {
+        call.launches({.config = {.cluster = Cluster{2, 1}}}, &scattered);
+      },
+      ThrowsMessage<Error>(HasSubstr("a cluster that fits")));
+}
+
+TEST(Launch, AFailureIsAnErrorAndRestoresTheContext) {
   const Call call = call_of({.m = 8, .n = 64, .k = 64}, 1);
-  machine().current_device = 0;
   machine().fails_launches = true;
   EXPECT_THAT([&] { call.launches({}, nullptr); },
               ThrowsMessage<Error>(HasSubstr("CUDA failed to launch a kernel")));
   machine().fails_launches = false;
-  EXPECT_EQ(machine().current_device, 0);
+  EXPECT_TRUE(machine().context_stack.empty());
+}
+
+// The library remembers devices and their contexts, so these run in a process of their own.
+
+TEST(LaunchDeathTest, OpensNoOtherDevice) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto call_on_second = [] {
+    call_of({.m = 8, .n = 64, .k = 64}, 1).launches({}, nullptr);
+    std::_Exit(machine().opened_devices == std::set{1} ? 0 : 1);
+  };
+  EXPECT_EXIT(call_on_second(), testing::ExitedWithCode(0), "");
+}
+
+TEST(LaunchDeathTest, AnOldDriverIsNamedBesideTheBuildsVersion) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto describe = [] {
+    machine().driver_version = 11'080;
+    std::cerr << backends().at(1).description;
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(describe(), testing::ExitedWithCode(0),
+              "driver supports CUDA 11.8, but nybl was built with CUDA 1[2-9].*needs driver 5");
 }
 
 TEST(Launch, AnOlderCardIsRefused) {

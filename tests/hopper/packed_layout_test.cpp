@@ -1,4 +1,4 @@
-#include "hopper/packed_layout.h"
+#include "hopper/operands/packed_layout.h"
 
 #include <gtest/gtest.h>
 
@@ -6,7 +6,7 @@
 #include <cmath>
 #include <random>
 
-#include "hopper/fold_packed.h"
+#include "hopper/operands/fold_packed.h"
 
 namespace nybl::hopper {
 namespace {

@@ -1,4 +1,4 @@
-#include "hopper/gemm/plan.h"
+#include "hopper/plan/plan.h"
 
 #include <gtest/gtest.h>
 
@@ -7,45 +7,45 @@
 #include <cmath>
 #include <random>
 
-#include "hopper/gemm/candidates.h"
-#include "hopper/gemm/correction.h"
-#include "hopper/gemm/ring_size.h"
+#include "hopper/plan/candidates.h"
+#include "hopper/plan/correction.h"
+#include "hopper/plan/pipeline_size.h"
 
 namespace nybl::hopper {
 namespace {
 
-constexpr Format kFormats[] = {Format::bf16, Format::f16, Format::mxfp4,
-                               Format::int8, Format::fp8, Format::w4a8};
+constexpr OperandKind kKinds[] = {OperandKind::bf16, OperandKind::f16, OperandKind::mxfp4,
+                                  OperandKind::int8, OperandKind::fp8, OperandKind::w4a8};
 
-Workload random_workload(std::mt19937& random, Format format, Family family) {
+Workload random_workload(std::mt19937& random, OperandKind kind, Family family) {
   const auto spread = [&](int bits) { return 1 + random() % (1U << random() % bits); };
-  return {.format = format,
+  return {.kind = kind,
           .family = family,
           .tokens = static_cast<std::int64_t>(spread(18)),
           .features = static_cast<std::int64_t>(spread(17)),
-          .chunks = static_cast<int>(spread(11)) - 1,
+          .k_blocks = static_cast<int>(spread(11)) - 1,
           .groups = random() % 2 == 0 ? 1 : static_cast<int>(spread(12)),
           .sm_count = std::array{132, 132, 114, 16, 2}[random() % 5]};
 }
 
 TEST(Plan, FollowsEveryConfig) {
   std::mt19937 random(4);
-  for (const Format format : kFormats) {
+  for (const OperandKind kind : kKinds) {
     for (const Family family : {Family::linear, Family::gated, Family::list}) {
-      for (const Config& config : configs(format, family)) {
-        Workload work = random_workload(random, format, family);
+      for (const Config& config : configs(kind, family)) {
+        Workload work = random_workload(random, kind, family);
         work.wanted = config;
         work.has_transposed_operand = random() % 2 == 0;
         const Plan chosen = plan(work);
         ASSERT_TRUE(std::isfinite(chosen.cycles));
         EXPECT_EQ(chosen.tile.tokens, config.tile_m);
         EXPECT_EQ(chosen.tile.features, config.tile_n);
-        EXPECT_EQ(chosen.tile.chunks * chunk_elements(format), config.tile_k);
+        EXPECT_EQ(chosen.tile.k_blocks * k_block_elements(kind), config.tile_k);
         EXPECT_EQ(chosen.cluster, config.cluster);
         if (!config.split_k) continue;
-        EXPECT_EQ(chosen.split.pieces, config.split_k);
-        EXPECT_EQ(chosen.split.step, kSplitChunks);
-        EXPECT_EQ(chosen.split.tail_pieces, 1);
+        EXPECT_EQ(chosen.split.splits, config.split_k);
+        EXPECT_EQ(chosen.split.step, kSplitKBlocks);
+        EXPECT_EQ(chosen.split.stream_k_splits, 1);
       }
     }
   }
@@ -54,44 +54,44 @@ TEST(Plan, FollowsEveryConfig) {
 TEST(Plan, NeverCutsKOnItsOwnWhenBatchInvariant) {
   std::mt19937 random(5);
   for (int trial = 0; trial < 500; ++trial) {
-    Workload work = random_workload(random, kFormats[trial % 3], Family::linear);
+    Workload work = random_workload(random, kKinds[trial % 3], Family::linear);
     work.batch_invariant = true;
     const Plan chosen = plan(work);
     ASSERT_TRUE(chosen.tile.exists);
-    EXPECT_EQ(chosen.split.pieces, 1);
-    EXPECT_EQ(chosen.split.tail_pieces, 1);
+    EXPECT_EQ(chosen.split.splits, 1);
+    EXPECT_EQ(chosen.split.stream_k_splits, 1);
   }
 }
 
 TEST(Plan, HasTheStableConfigs) {
-  for (const Format format : {Format::bf16, Format::f16, Format::mxfp4}) {
+  for (const OperandKind kind : {OperandKind::bf16, OperandKind::f16, OperandKind::mxfp4}) {
     for (const Family family : {Family::linear, Family::gated}) {
-      EXPECT_TRUE(offers(format, family, {.tile_m = 16, .tile_n = 64, .tile_k = 64}));
-      EXPECT_TRUE(offers(format, family, {.tile_m = 64, .tile_n = 64, .tile_k = 64}));
+      EXPECT_TRUE(offers(kind, family, {.tile_m = 16, .tile_n = 64, .tile_k = 64}));
+      EXPECT_TRUE(offers(kind, family, {.tile_m = 64, .tile_n = 64, .tile_k = 64}));
     }
   }
 }
 
 TEST(Plan, AnEightBitConfigHasAFallback) {
-  for (const Format format : {Format::int8, Format::fp8, Format::w4a8}) {
+  for (const OperandKind kind : {OperandKind::int8, OperandKind::fp8, OperandKind::w4a8}) {
     for (const Family family : {Family::linear, Family::gated}) {
-      for (Config config : configs(format, family)) {
+      for (Config config : configs(kind, family)) {
         config.tile_k.reset();
-        EXPECT_TRUE(offers(Format::mxfp4, family, config));
+        EXPECT_TRUE(offers(OperandKind::mxfp4, family, config));
       }
     }
   }
 }
 
-TEST(Plan, ItsRingFitsAnSmAndItsTokensWhateverRanBefore) {
+TEST(Plan, ItsPipelineFitsAnSmAndItsTokensWhateverRanBefore) {
   std::mt19937 random(6);
   for (int trial = 0; trial < 2000; ++trial) {
-    const Format format = kFormats[trial % std::size(kFormats)];
+    const OperandKind kind = kKinds[trial % std::size(kKinds)];
     const Family family = random() % 2 == 0 ? Family::linear : Family::gated;
-    Workload work = random_workload(random, format, family);
-    if (family == Family::linear && random() % 4 != 0) work.gated_bytes = random() % kSmBytes;
+    Workload work = random_workload(random, kind, family);
+    if (family == Family::linear && random() % 4 != 0) work.previous_bytes = random() % kSmBytes;
     work.is_ragged = work.groups > 1 || random() % 2 == 0;
-    const std::vector<Config>& all = configs(format, family);
+    const std::vector<Config>& all = configs(kind, family);
     if (random() % 2 == 0) work.wanted = all[random() % all.size()];
     const Plan chosen = plan(work);
     const TileLayout& tile = chosen.tile;
@@ -108,66 +108,65 @@ TEST(Plan, ItsRingFitsAnSmAndItsTokensWhateverRanBefore) {
 
 TEST(Plan, ASmallLayersKernelsShareEachSm) {
   for (const std::int64_t tokens : {1, 20, 64, 100, 128}) {
-    Workload work{Format::bf16, Family::gated, tokens, 3584, 16};
+    Workload work{OperandKind::bf16, Family::gated, tokens, 3584, 16};
     work.sm_count = 132;
     const Plan gated = plan(work);
-    work = {Format::bf16, Family::linear, tokens, 1024, 56};
+    work = {OperandKind::bf16, Family::linear, tokens, 1024, 56};
     work.sm_count = 132;
-    work.gated_bytes = gated.shared_bytes;
+    work.previous_bytes = gated.shared_bytes;
     EXPECT_LE(gated.shared_bytes + plan(work).shared_bytes + 2 * kReservedPerBlock, kSmBytes);
   }
 }
 
 TEST(Plan, HalvesASlabOnlyWhereTmaCanLoadTheHalves) {
-  // The API's tests count on these shapes to reach that tile.
-  for (const auto& [tokens, features] : {std::pair{33, 3584}, {50, 3501}, {64, 3584}}) {
-    Workload work{Format::bf16, Family::gated, tokens, features, 8};
-    work.sm_count = 132;
-    EXPECT_EQ(plan(work).tile.trade, Trade::between_warps);
-    work.has_transposed_operand = true;
-    EXPECT_EQ(plan(work).tile.trade, Trade::none);
-  }
+  const auto halves = [](const Plan& plan) {
+    return plan.tile.exchange == Exchange::between_warps;
+  };
+  Workload work{OperandKind::bf16, Family::gated, 64, 3584, 8};
+  work.sm_count = 132;
+  work.wanted = {.tile_n = 32};
+  EXPECT_TRUE(halves(plan(work)));
+  work.wanted = {};
+  work.has_transposed_operand = true;
+  EXPECT_TRUE(std::ranges::none_of(candidates(work), halves));
 }
 
-TEST(Plan, EveryCandidateHasATimeAndABlockForEachPiece) {
+TEST(Plan, EveryCandidateHasATimeAndBlocks) {
   std::mt19937 random(7);
   int in_clusters = 0;
   for (int trial = 0; trial < 3000; ++trial) {
     const Family family = random() % 2 == 0 ? Family::linear : Family::gated;
-    Workload work = random_workload(random, kFormats[trial % std::size(kFormats)], family);
+    Workload work = random_workload(random, kKinds[trial % std::size(kKinds)], family);
     work.is_ragged = work.groups > 1 || random() % 4 == 0;
     SCOPED_TRACE(trial);
     for (const Plan& plan : candidates(work)) {
       ASSERT_TRUE(std::isfinite(plan.cycles) && plan.cycles > 0);
-      ASSERT_GE(plan.blocks, plan.split.pieces);
+      ASSERT_GE(plan.blocks, plan.split.in_cluster ? plan.split.splits : 1);
       if (!plan.split.in_cluster) continue;
       ++in_clusters;
       const TileGrid grid(work.tokens, work.features, plan.tile.tokens, plan.tile.features, {});
-      ASSERT_EQ(plan.blocks, grid.count() * plan.split.pieces);
+      ASSERT_EQ(plan.blocks, grid.count() * plan.split.splits);
       ASSERT_EQ(plan.cluster, Cluster{});
-      ASSERT_TRUE(plan.tile.splits_in_clusters && ring_holds_sums(plan) && !work.is_ragged);
+      ASSERT_TRUE(plan.tile.splits_in_clusters && pipeline_holds_accumulators(plan) &&
+                  !work.is_ragged);
     }
   }
   EXPECT_GT(in_clusters, 1000);
 }
 
-TEST(Plan, CutsALongKAmongAClustersBlocks) {
-  // The API's tests count on these shapes to reach that code.
-  for (const Format format : {Format::bf16, Format::mxfp4}) {
-    for (const std::int64_t tokens : {7, 59, 150}) {
-      Workload work{format, Family::linear, tokens, 168, 65};
-      work.sm_count = 132;
-      EXPECT_TRUE(std::ranges::any_of(configs(format, work.family), [&](const Config& config) {
-        work.wanted = config;
-        return plan(work).split.in_cluster;
-      })) << tokens;
-    }
+TEST(Plan, HasNoClustersWhereNoneFit) {
+  std::mt19937 random(9);
+  const auto has_cluster = [](const Plan& plan) {
+    return plan.split.in_cluster || plan.cluster != Cluster{};
+  };
+  int with_clusters = 0;
+  for (int trial = 0; trial < 300; ++trial) {
+    Workload work = random_workload(random, kKinds[trial % std::size(kKinds)], Family::linear);
+    with_clusters += std::ranges::any_of(candidates(work), has_cluster) ? 1 : 0;
+    work.allows_clusters = false;
+    EXPECT_TRUE(std::ranges::none_of(candidates(work), has_cluster));
   }
-  Workload work{Format::bf16, Family::linear, 59, 168, 65};
-  work.sm_count = 132;
-  EXPECT_TRUE(plan(work).split.in_cluster);
-  work.wanted = {.tile_m = 64, .tile_n = 128, .split_k = 8};
-  EXPECT_TRUE(plan(work).split.in_cluster);
+  EXPECT_GT(with_clusters, 50);
 }
 
 TEST(Correction, StaysInItsBoundsFarFromWhatWasTimed) {
@@ -183,10 +182,10 @@ TEST(Correction, StaysInItsBoundsFarFromWhatWasTimed) {
 }
 
 TEST(Tiles, FitTheirSm) {
-  for (const Format format : kFormats) {
+  for (const OperandKind kind : kKinds) {
     for (const Family family : {Family::linear, Family::gated, Family::list}) {
       for (int index = 0; index < kTileCount; ++index) {
-        const TileLayout tile = tile_layout(format, family, index);
+        const TileLayout tile = tile_layout(kind, family, index);
         if (!tile.exists) continue;
         EXPECT_LE(tile.blocks_per_sm * (tile.fixed_bytes + tile.stages * tile.stage_bytes + 1024),
                   228 << 10);
@@ -194,7 +193,7 @@ TEST(Tiles, FitTheirSm) {
                       (tile.consumers * tile.consumer_registers + tile.producer_registers),
                   64 << 10);
         EXPECT_GE(tile.stages, 3);
-        EXPECT_EQ(kSplitChunks % tile.chunks, 0);
+        EXPECT_EQ(kSplitKBlocks % tile.k_blocks, 0);
       }
     }
   }

@@ -14,9 +14,9 @@ TOOLS = ROOT / "benchmarks" / "cost_model"
 BUILD = Path(os.environ.get("NYBL_BUILD", ROOT / "build"))
 LIBRARY = BUILD / "benchmarks" / "cost_model" / "libnybl_predict.so"
 HEADER = (
-    "shape,format,family,tokens,features,chunks,groups,sm_count,is_ragged,gated_bytes,tile,"
-    "cluster_m,cluster_n,blocks_per_sm,leaves_room,pieces,step,in_cluster,tail_pieces,tail_tiles,"
-    "tail_cost,is_automatic,calls,us"
+    "shape,kind,family,tokens,features,k_blocks,groups,sm_count,is_ragged,previous_bytes,tile,"
+    "cluster_m,cluster_n,blocks_per_sm,leaves_room,splits,step,in_cluster,stream_k_splits,"
+    "stream_k_tiles,stream_k_cost,is_automatic,calls,us"
 )
 TILE_128_BY_128 = 12
 
@@ -39,9 +39,9 @@ def test_the_fit_learns_what_the_estimate_misses(tmp_path):
     draw = random.Random(0)
     lines = [HEADER]
     for shape in range(101):
-        chunks = draw.randint(16, 24)
-        for cluster_n, us in ((1, 0.4 * chunks), (2, 0.5 * chunks)):
-            work = f"{shape},0,0,1024,2048,{chunks},1,132,0,0"
+        k_blocks = draw.randint(16, 24)
+        for cluster_n, us in ((1, 0.4 * k_blocks), (2, 0.5 * k_blocks)):
+            work = f"{shape},0,0,1024,2048,{k_blocks},1,132,0,0"
             lines.append(f"{work},{TILE_128_BY_128},1,{cluster_n},1,0,1,4,0,1,0,0,1,16,{us}")
     sweep, fitted = tmp_path / "sweep.csv", tmp_path / "correction.inc"
     sweep.write_text("\n".join(lines))
@@ -53,4 +53,4 @@ def test_the_fit_learns_what_the_estimate_misses(tmp_path):
     def outline(path):
         return re.sub(r"-?\d[\d.]*(e[-+]\d+)?", "0", "".join(path.read_text().split()))
 
-    assert outline(fitted) == outline(ROOT / "src/hopper/gemm/correction.inc")
+    assert outline(fitted) == outline(ROOT / "src/hopper/plan/correction.inc")

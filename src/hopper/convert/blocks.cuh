@@ -2,8 +2,8 @@
 #pragma once
 
 #include "formats/mxfp4.h"
-#include "hopper/decode.cuh"
-#include "hopper/element.cuh"
+#include "hopper/operands/mxfp4_pairs.cuh"
+#include "hopper/ptx/element.cuh"
 #include "hopper/ptx/sync.cuh"
 
 namespace nybl::hopper {
@@ -28,25 +28,26 @@ __device__ __forceinline__ std::int64_t blocks_in_row(const core::Matrix& matrix
   return (matrix.cols + core::kBlockElements - 1) >> 5;
 }
 
-/// Where a block lies in a packed matrix: its patch, the quad of threads that own its row, and
-/// which of their four words it is.
-struct PatchPlace {
-  std::int64_t patch;
+/// Where a block lies in a packed matrix: its packed tile, the quad of threads that own its row,
+/// and which of their four words it is.
+struct PackedPlace {
+  std::int64_t packed_tile;
   int quad;
   int word;
 
-  __device__ PatchPlace(const core::Matrix& matrix, BlockIndex at)
-      : patch(PatchGrid(matrix.rows, matrix.cols).offset(at.group, at.row >> 6, at.block >> 1)),
+  __device__ PackedPlace(const core::Matrix& matrix, BlockIndex at)
+      : packed_tile(
+            PackedGrid(matrix.rows, matrix.cols).offset(at.group, at.row >> 6, at.block >> 1)),
         quad((at.row >> 4 & 3) * 8 + (at.row & 7)),
         word((at.block & 1) * 2 + (at.row >> 3 & 1)) {}
 
-  __device__ std::int64_t codes() const { return patch + quad * 64 + word * 4; }
-  __device__ std::int64_t scale() const { return patch + kPatchCodeBytes + quad * 4 + word; }
+  __device__ std::int64_t codes() const { return packed_tile + quad * 64 + word * 4; }
+  __device__ std::int64_t scale() const { return packed_tile + kPackedCodeBytes + quad * 4 + word; }
 };
 
 __device__ __forceinline__ int load_scale(const core::Matrix& matrix, BlockIndex at) {
   if (matrix.storage == core::Storage::packed) {
-    return static_cast<const std::uint8_t*>(matrix.values.data)[PatchPlace(matrix, at).scale()];
+    return static_cast<const std::uint8_t*>(matrix.values.data)[PackedPlace(matrix, at).scale()];
   }
   const core::Array& scales = matrix.scales;
   return static_cast<const std::uint8_t*>(
@@ -61,7 +62,7 @@ __device__ __forceinline__ Codes load_codes(const core::Matrix& matrix, BlockInd
   const auto* bytes = static_cast<const std::uint8_t*>(values.data);
   Codes codes;
   if (matrix.storage == core::Storage::packed) {
-    bytes += PatchPlace(matrix, at).codes();
+    bytes += PackedPlace(matrix, at).codes();
 #pragma unroll
     for (int thread = 0; thread < 4; ++thread) {
       const std::uint32_t word = *reinterpret_cast<const std::uint32_t*>(bytes + 16 * thread);

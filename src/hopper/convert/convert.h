@@ -1,8 +1,8 @@
 // Kernels that turn a matrix from one form into another.
 #pragma once
 
-#include "hopper/runtime.h"
-#include "hopper/tier.h"
+#include "hopper/convert/tier.h"
+#include "hopper/launch/launcher.h"
 
 namespace nybl::hopper {
 
@@ -23,13 +23,15 @@ void quantize(const core::Matrix& x, const core::Destination& out, Rounding roun
 void dequantize(const core::Matrix& q, const core::MutableArray& out, TierGate gate,
                 const Launcher& launcher);
 
-/// See packed_layout.h.
-void pack_mxfp4(const core::Matrix& w, void* patches, GroupsInUse groups, TierGate gate,
-                const Launcher& launcher);
-void unpack_mxfp4(const core::Matrix& packed, const core::Destination& out,
-                  const Launcher& launcher);
+/// Packed 16-bit weights are row-major, with rows that start on whole cache lines. The others are
+/// as in operands/packed_layout.h.
+std::size_t packed_size(const core::Matrix& w);
+/// Where such weights lie at `storage`. Quantised ones have a row for each row of packed tiles.
+core::Array packed_array(const core::Matrix& w, const void* storage);
 
-void copy_16_bit(const core::Matrix& from, const core::MutableArray& to, const Launcher& launcher);
+void pack(const core::Matrix& w, void* storage, GroupsInUse groups, TierGate gate,
+          const Launcher& launcher);
+void unpack(const core::Matrix& packed, const core::Destination& out, const Launcher& launcher);
 
 /// Writes an FP16 matrix as the exact sum of two BF16 ones, groups 0 and 1 of `terms`.
 void split_into_bf16(const core::Matrix& x, const core::MutableArray& terms, TierGate gate,
@@ -40,17 +42,6 @@ struct Folded {
   std::uint8_t* values;
   std::int64_t row_bytes;  ///< A multiple of 32.
   float* factors;
-};
-
-/// How far a block's scale may lie below its row's largest, for each type to hold its values.
-inline constexpr int kInt8Span = 3;
-inline constexpr int kFp8Span = 14;
-
-/// The narrowest and widest 8-bit tiers that a call may use. BF16 is always there behind them.
-struct TierRange {
-  Tier first;
-  Tier last;
-  int fp8_span = kFp8Span;
 };
 
 /// Raises `*found`, which starts at 0, to the tier that `q` needs, and notes its rows' factors.

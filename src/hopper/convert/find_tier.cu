@@ -1,7 +1,7 @@
 // Measures the span of each row's scales, to choose a tier and the rows' factors (see fold.cu).
 #include "hopper/convert/blocks.cuh"
 #include "hopper/convert/convert.h"
-#include "hopper/fold_packed.h"
+#include "hopper/operands/fold_packed.h"
 
 namespace nybl::hopper {
 namespace {
@@ -76,9 +76,10 @@ struct AnyBand {
   }
 };
 
-/// A row of patches. A warp reads all of a patch's scales at once, a lane those of two rows.
+/// A row of packed tiles. A warp reads all of a packed tile's scales at once, a lane those of two
+/// rows.
 struct PackedBand {
-  static constexpr int kRows = kPatchSide;
+  static constexpr int kRows = kPackedSide;
   static constexpr int kThreads = 32 * kPackedWarps;
 
   static __device__ int half() { return threadIdx.x / 32 % 2; }
@@ -89,21 +90,22 @@ struct PackedBand {
   static __device__ ScaleRange measure(const core::Matrix& q, std::int64_t group,
                                        std::int64_t band) {
     constexpr int kParts = kPackedWarps / 2;
-    const PatchGrid grid(q.rows, q.cols);
+    const PackedGrid grid(q.rows, q.cols);
     const auto* scales = static_cast<const std::uint8_t*>(q.values.data) +
-                         grid.offset(group, band, 0) + kPatchCodeBytes + threadIdx.x % 32 * 4;
+                         grid.offset(group, band, 0) + kPackedCodeBytes + threadIdx.x % 32 * 4;
     const int part = threadIdx.x / 64;
     ScaleRange range;
 #pragma unroll(kSkipZeros ? 1 : 12)
-    for (std::int64_t patch = part; patch < grid.across; patch += kParts) {
+    for (std::int64_t packed_tile = part; packed_tile < grid.across; packed_tile += kParts) {
       const std::uint32_t word =
-          *reinterpret_cast<const std::uint32_t*>(scales + patch * kPatchBytes) >> 8 * half();
+          *reinterpret_cast<const std::uint32_t*>(scales + packed_tile * kPackedTileBytes) >>
+          8 * half();
       const auto add = [&](int block) {
-        const BlockIndex at{group, band * kRows + row(), 2 * patch + block};
+        const BlockIndex at{group, band * kRows + row(), 2 * packed_tile + block};
         range.add(word >> 16 * block & 0xFF, kSkipZeros && load_codes(q, at).is_zero());
       };
       add(0);
-      if (2 * patch + 1 < blocks_in_row(q)) add(1);
+      if (2 * packed_tile + 1 < blocks_in_row(q)) add(1);
     }
     return join<kRows, kParts>(range, row(), part);
   }
@@ -143,7 +145,7 @@ void find_tier(const core::Matrix& q, const Folded& out, GroupsInUse groups, Tie
                Tier* found, const Launcher& launcher) {
   const auto launch = [&]<class Band>(Band) {
     const auto bands = static_cast<std::uint32_t>(core::ceil_div(q.rows, Band::kRows));
-    launcher.launch_tasks(find_tier_kernel<Band>, q.groups * bands, Band::kThreads,
+    launcher.launch_tasks("find_tier", find_tier_kernel<Band>, q.groups * bands, Band::kThreads,
                           {bands, q, out, groups, range, found});
   };
   q.storage == core::Storage::packed ? launch(PackedBand{}) : launch(AnyBand{});

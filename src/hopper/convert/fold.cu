@@ -5,7 +5,7 @@
 // the top. An INT8 holds a quarter of the same number while it is at most 3 below.
 #include "hopper/convert/blocks.cuh"
 #include "hopper/convert/convert.h"
-#include "hopper/fold_packed.h"
+#include "hopper/operands/fold_packed.h"
 
 namespace nybl::hopper {
 namespace {
@@ -25,9 +25,7 @@ __device__ uint2 magnitudes(Tier tier, int depth) {
 /// Looks up the four codes in the low half of `codes`.
 __device__ std::uint32_t fold_four(Tier tier, uint2 table, std::uint32_t codes) {
   // A selector with its top bit set gives the sign of the entry, and that is 0.
-  const auto look_up = [&](std::uint32_t selectors) {
-    return pick_bytes(table.x, table.y, selectors);
-  };
+  const auto look_up = [&](std::uint32_t selectors) { return prmt(table.x, table.y, selectors); };
   constexpr std::uint32_t kSigns = 0x80808080U;
   const std::uint32_t negatives = look_up(codes ^ 0x8888U);
   return look_up(codes) | (tier == Tier::int8 ? (kSigns - negatives) ^ kSigns
@@ -69,7 +67,8 @@ __global__ void __launch_bounds__(kSweepThreads) fold_kernel(const FoldParams pa
 void fold(const core::Matrix& q, const Folded& out, GroupsInUse groups, const Tier* found,
           const Launcher& launcher) {
   const Sweep sweep = sweep_blocks(q);
-  launcher.launch_tasks(fold_kernel, sweep.tasks, kSweepThreads, {sweep, q, out, groups, found});
+  launcher.launch_tasks({"fold", true}, fold_kernel, sweep.tasks, kSweepThreads,
+                        {sweep, q, out, groups, found});
 }
 
 }  // namespace nybl::hopper

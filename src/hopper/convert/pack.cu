@@ -6,9 +6,9 @@ namespace nybl::hopper {
 namespace {
 
 struct PackParams {
-  Sweep sweep;  ///< A row for each quad of threads, and a column for each patch.
+  Sweep sweep;  ///< A row for each quad of threads, and a column for each packed tile.
   core::Matrix w;
-  std::byte* patches;
+  std::byte* packed_tiles;
   GroupsInUse groups;
   TierGate gate;
 };
@@ -32,13 +32,13 @@ __global__ void __launch_bounds__(kSweepThreads) pack_kernel(const PackParams pa
         words[i % 4][word] |= deposit_pair(pair_of_byte(codes.byte(i)), i / 4);
       }
     }
-    const PatchPlace place(params.w, first);
-    *reinterpret_cast<std::uint32_t*>(params.patches + place.scale()) = scales;
+    const PackedPlace place(params.w, first);
+    *reinterpret_cast<std::uint32_t*>(params.packed_tiles + place.scale()) = scales;
 #pragma unroll
     for (int thread = 0; thread < 4; ++thread) {
       const std::uint32_t* own = words[thread];
-      reinterpret_cast<uint4*>(params.patches + place.codes())[thread] = {own[0], own[1], own[2],
-                                                                          own[3]};
+      reinterpret_cast<uint4*>(params.packed_tiles + place.codes())[thread] = {own[0], own[1],
+                                                                               own[2], own[3]};
     }
   });
 }
@@ -105,35 +105,81 @@ __global__ void __launch_bounds__(kSweepThreads) split_kernel(const CopyParams p
   });
 }
 
-void launch_copy(void (*kernel)(CopyParams), const core::Matrix& from, const core::MutableArray& to,
-                 TierGate gate, const Launcher& launcher) {
+void launch_copy(Launcher::Name name, void (*kernel)(CopyParams), const core::Matrix& from,
+                 const core::MutableArray& to, TierGate gate, const Launcher& launcher) {
   const Sweep sweep(from.groups, from.rows, core::ceil_div(from.cols, 8));
-  launcher.launch_tasks(kernel, sweep.tasks, kSweepThreads, {sweep, from, to, gate});
+  launcher.launch_tasks(name, kernel, sweep.tasks, kSweepThreads, {sweep, from, to, gate});
 }
 
 }  // namespace
 
-void pack_mxfp4(const core::Matrix& w, void* patches, GroupsInUse groups, TierGate gate,
-                const Launcher& launcher) {
-  const PatchGrid grid(w.rows, w.cols);
-  const Sweep sweep(w.groups, grid.down * kPatchSide / 2, grid.across);
-  launcher.launch_tasks(pack_kernel, sweep.tasks, kSweepThreads,
-                        {sweep, w, static_cast<std::byte*>(patches), groups, gate});
+core::Array packed_array(const core::Matrix& w, const void* storage) {
+  switch (w.format) {
+    case core::Format::bf16:
+    case core::Format::f16: {
+      const std::int64_t row = core::round_up(w.cols, 64);
+      return {storage, w.values.dtype, w.rows * row, row, 1};
+    }
+    case core::Format::mxfp4: {
+      const PackedGrid grid(w.rows, w.cols);
+      return {storage, DType::u8, grid.offset(1, 0, 0), grid.offset(0, 1, 0), 1};
+    }
+    case core::Format::f32:
+      break;
+  }
+  core::unknown_case();
 }
 
-void unpack_mxfp4(const core::Matrix& packed, const core::Destination& out,
-                  const Launcher& launcher) {
-  const Sweep sweep = sweep_blocks(packed);
-  launcher.launch_tasks(unpack_kernel, sweep.tasks, kSweepThreads, {sweep, packed, out});
+std::size_t packed_size(const core::Matrix& w) {
+  const core::Array array = packed_array(w, nullptr);
+  return w.groups * array.group_stride * core::byte_size(array.dtype);
 }
 
-void copy_16_bit(const core::Matrix& from, const core::MutableArray& to, const Launcher& launcher) {
-  launch_copy(copy_kernel, from, to, {}, launcher);
+void pack(const core::Matrix& w, void* storage, GroupsInUse groups, TierGate gate,
+          const Launcher& launcher) {
+  switch (w.format) {
+    case core::Format::bf16:
+    case core::Format::f16: {
+      const core::Array rows = packed_array(w, storage);
+      return launch_copy("pack", copy_kernel, w,
+                         {storage, rows.dtype, rows.group_stride, rows.row_stride, 1}, {},
+                         launcher);
+    }
+    case core::Format::mxfp4: {
+      const PackedGrid grid(w.rows, w.cols);
+      const Sweep sweep(w.groups, grid.down * kPackedSide / 2, grid.across);
+      return launcher.launch_tasks({"pack", gate.is_conditional()}, pack_kernel, sweep.tasks,
+                                   kSweepThreads,
+                                   {sweep, w, static_cast<std::byte*>(storage), groups, gate});
+    }
+    case core::Format::f32:
+      break;
+  }
+  core::unknown_case();
+}
+
+void unpack(const core::Matrix& packed, const core::Destination& out, const Launcher& launcher) {
+  switch (packed.format) {
+    case core::Format::bf16:
+    case core::Format::f16: {
+      core::Matrix rows = packed;
+      rows.values = packed_array(packed, packed.values.data);
+      return launch_copy("unpack", copy_kernel, rows, out.values, {}, launcher);
+    }
+    case core::Format::mxfp4: {
+      const Sweep sweep = sweep_blocks(packed);
+      return launcher.launch_tasks("unpack", unpack_kernel, sweep.tasks, kSweepThreads,
+                                   {sweep, packed, out});
+    }
+    case core::Format::f32:
+      break;
+  }
+  core::unknown_case();
 }
 
 void split_into_bf16(const core::Matrix& x, const core::MutableArray& terms, TierGate gate,
                      const Launcher& launcher) {
-  launch_copy(split_kernel, x, terms, gate, launcher);
+  launch_copy({"split_f16", gate.is_conditional()}, split_kernel, x, terms, gate, launcher);
 }
 
 }  // namespace nybl::hopper

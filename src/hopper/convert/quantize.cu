@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kSweepThreads) dequantize_kernel(const Dequant
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const std::uint32_t unit = normalize_pair(pair_of_byte(codes.byte(4 * word + i)));
-        const float2 pair = widen_pair(multiply_pairs(unit, scale), DType::bf16);
+        const float2 pair = widen_pair(ptx::mul_bf16x2(unit, scale), DType::bf16);
         values[2 * i] = pair.x;
         values[2 * i + 1] = pair.y;
       }
@@ -71,13 +71,15 @@ __global__ void __launch_bounds__(kSweepThreads) dequantize_kernel(const Dequant
 void quantize(const core::Matrix& x, const core::Destination& out, Rounding rounding,
               const Launcher& launcher) {
   const Sweep sweep = sweep_blocks(x);
-  launcher.launch_tasks(quantize_kernel, sweep.tasks, kSweepThreads, {sweep, x, out, rounding});
+  launcher.launch_tasks("quantize", quantize_kernel, sweep.tasks, kSweepThreads,
+                        {sweep, x, out, rounding});
 }
 
 void dequantize(const core::Matrix& q, const core::MutableArray& out, TierGate gate,
                 const Launcher& launcher) {
   const Sweep sweep = sweep_blocks(q);
-  launcher.launch_tasks(dequantize_kernel, sweep.tasks, kSweepThreads, {sweep, q, out, gate});
+  launcher.launch_tasks({"dequantize", gate.is_conditional()}, dequantize_kernel, sweep.tasks,
+                        kSweepThreads, {sweep, q, out, gate});
 }
 
 }  // namespace nybl::hopper

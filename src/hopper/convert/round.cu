@@ -1,7 +1,7 @@
 // Rounds float activations to E4M3, with one factor a row, in the order of `folded_k`.
 #include "hopper/convert/convert.h"
-#include "hopper/element.cuh"
-#include "hopper/fold_packed.h"
+#include "hopper/operands/fold_packed.h"
+#include "hopper/ptx/element.cuh"
 #include "hopper/ptx/sync.cuh"
 
 namespace nybl::hopper {
@@ -94,8 +94,8 @@ __global__ void __launch_bounds__(kRowThreads, 8) round_kernel(const RoundParams
       pair = Sixteen(x, row, col).largest_pair(pair);
     }
     for (const Sixteen& sixteen : kept) pair = sixteen.largest_pair(pair);
-    const std::uint32_t largest =
-        __float_as_uint(widen_pair(largest_in_block(max(pair >> 16, pair & 0xFFFF)), x.dtype).x);
+    const std::uint32_t largest = __float_as_uint(
+        widen_pair(largest_in_block(max(pair >> 16, pair & 0xFFFF)), x.values.dtype).x);
 
     // A power of two puts the largest in [224, 448) and adds no rounding of its own. Inf and NaN
     // have no place in that scale, so they spoil the row through its factor.
@@ -106,8 +106,8 @@ __global__ void __launch_bounds__(kRowThreads, 8) round_kernel(const RoundParams
     }
     const auto store = [&](const Sixteen& sixteen, int col) {
       *reinterpret_cast<uint4*>(params.out.values + row * cols + col) =
-          threadIdx.x % 2 == 0 ? sixteen.rounded<0>(x.dtype, inverse)
-                               : sixteen.rounded<16>(x.dtype, inverse);
+          threadIdx.x % 2 == 0 ? sixteen.rounded<0>(x.values.dtype, inverse)
+                               : sixteen.rounded<16>(x.values.dtype, inverse);
     };
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
@@ -122,7 +122,8 @@ __global__ void __launch_bounds__(kRowThreads, 8) round_kernel(const RoundParams
 
 void round_to_fp8(const core::Matrix& x, const Folded& out, TierGate gate,
                   const Launcher& launcher) {
-  launcher.launch_tasks(round_kernel, x.rows, kRowThreads, {x, out, gate});
+  launcher.launch_tasks({"round", gate.is_conditional()}, round_kernel, x.rows, kRowThreads,
+                        {x, out, gate});
 }
 
 }  // namespace nybl::hopper

@@ -1,6 +1,6 @@
-// The weighted sum of each token's experts. A thread gathers its own outputs, so no atomics.
-#include "hopper/element.cuh"
+// The sum of each token's weighted experts. A thread gathers its own outputs, so no atomics.
 #include "hopper/moe/moe.h"
+#include "hopper/ptx/element.cuh"
 #include "hopper/ptx/sync.cuh"
 
 namespace nybl::hopper {
@@ -13,10 +13,10 @@ __host__ __device__ std::int64_t tasks_per_token(const core::CombineProblem& pro
   return core::ceil_div(problem.features, kWarpFeatures);
 }
 
-/// A warp takes 256 features of a token, and lane j fetches choice j's row and weight for all.
+/// A warp takes 256 features of a token, and lane j fetches choice j's row for all.
 __global__ void __launch_bounds__(32 * kWarps) combine_kernel(const core::CombineProblem problem) {
   constexpr int kAhead = 4;
-  ptx::let_next_kernel_start();
+  ptx::griddepcontrol_launch_dependents();
   ptx::warm_constants(problem);
   const int lane = threadIdx.x % 32;
   const core::Array& y = problem.sorted_y;
@@ -27,18 +27,14 @@ __global__ void __launch_bounds__(32 * kWarps) combine_kernel(const core::Combin
     const std::int64_t feature = std::int64_t{task % per_token} * kWarpFeatures + 8 * lane;
     const bool chooses = lane < problem.top_k;
     const int own_row = chooses ? __ldcg(problem.sorted_row + token * problem.top_k + lane) : -1;
-    // The product before lets this kernel start only once it has itself waited for the sort.
-    ptx::wait_for_previous_kernel();
-    const float own_weight =
-        chooses ? load_float(problem.weights, problem.weights.offset(0, token, lane)) : 0;
+    // The GEMM before lets this kernel start only once it has itself waited for the sort.
+    ptx::griddepcontrol_wait();
     float sums[8] = {};
     for (int first = 0; first < problem.top_k; first += kAhead) {
       uint4 bits[kAhead] = {};
-      float weights[kAhead];
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
         const int row = __shfl_sync(ptx::kAllLanes, own_row, first + i);
-        weights[i] = __shfl_sync(ptx::kAllLanes, own_row < 0 ? 0 : own_weight, first + i);
         // Rows are padded to whole vectors, and what lies in the padding is never stored.
         if (row >= 0 && feature < problem.features) {
           bits[i] = *reinterpret_cast<const uint4*>(static_cast<const std::uint16_t*>(y.data) +
@@ -50,7 +46,7 @@ __global__ void __launch_bounds__(32 * kWarps) combine_kernel(const core::Combin
         float values[8];
         widen_eight(bits[i], y.dtype, values);
 #pragma unroll
-        for (int j = 0; j < 8; ++j) sums[j] = fmaf(weights[i], values[j], sums[j]);
+        for (int j = 0; j < 8; ++j) sums[j] += values[j];
       }
     }
     store_eight(problem.out, problem.out.offset(0, token, feature), problem.features - feature,
@@ -61,7 +57,7 @@ __global__ void __launch_bounds__(32 * kWarps) combine_kernel(const core::Combin
 }  // namespace
 
 void combine(const core::CombineProblem& problem, const Launcher& launcher) {
-  launcher.launch_tasks(combine_kernel,
+  launcher.launch_tasks("combine", combine_kernel,
                         core::ceil_div(problem.tokens * tasks_per_token(problem), kWarps),
                         32 * kWarps, problem);
 }

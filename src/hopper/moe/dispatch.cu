@@ -1,7 +1,7 @@
 // Sorts (token, choice) pairs by expert, and gathers their rows. A pair's row is found by counting
 // the pairs that come before it, so there are no atomics and the order is always the same.
-#include "hopper/element.cuh"
 #include "hopper/moe/moe.h"
+#include "hopper/ptx/element.cuh"
 #include "hopper/ptx/sync.cuh"
 
 namespace nybl::hopper {
@@ -17,29 +17,39 @@ constexpr int kIdsAhead = 8;
 constexpr int kFewPairs = 1024;
 
 __host__ __device__ unsigned pair_count(const DispatchProblem& problem) {
-  return static_cast<unsigned>(problem.x.rows * problem.top_k);
+  return static_cast<unsigned>(problem.x.rows * problem.choices.top_k);
 }
 
 __host__ __device__ unsigned tasks_for_few(const DispatchProblem& problem) {
-  return pair_count(problem) + core::ceil_div(problem.experts, kGatherWarps);
+  return pair_count(problem) + core::ceil_div(problem.choices.experts, kGatherWarps);
 }
 
 /// Skipped pairs, and those past the end, get an expert after all the real ones.
+/// The sort looks at every id many times, so it is compiled with and without an expert map.
+template <bool kMapped>
 __device__ int expert_of(const DispatchProblem& problem, unsigned pair, std::int64_t id) {
-  const bool counts = pair < pair_count(problem) && id >= 0 && id < problem.experts;
-  return counts ? static_cast<int>(id) : problem.experts;
+  __builtin_assume(kMapped == (problem.choices.expert_map.data != nullptr));
+  const int expert = problem.choices.expert_of(id);
+  return pair < pair_count(problem) && expert >= 0 ? expert : problem.choices.experts;
 }
 
 __device__ std::int64_t load_id(const DispatchProblem& problem, unsigned pair) {
-  const core::Array& ids = problem.ids;
-  const std::int64_t offset = ids.offset(0, pair / problem.top_k, pair % problem.top_k);
+  const core::Array& ids = problem.choices.ids;
+  const std::int64_t offset =
+      ids.offset(0, pair / problem.choices.top_k, pair % problem.choices.top_k);
   return ids.dtype == DType::i32 ? static_cast<const std::int32_t*>(ids.data)[offset]
                                  : static_cast<const std::int64_t*>(ids.data)[offset];
 }
 
+__device__ float load_weight(const DispatchProblem& problem, unsigned pair) {
+  const core::Choices& choices = problem.choices;
+  return load_float(choices.weights,
+                    choices.weights.offset(0, pair / choices.top_k, pair % choices.top_k));
+}
+
 /// Calls `visit(pair, expert)` for the warp's run of pairs, 32 at a time. Dense ids are loaded
 /// without a branch between them, so that their latencies overlap.
-template <class Visit>
+template <bool kMapped, class Visit>
 __device__ __forceinline__ void scan_pairs(const DispatchProblem& problem, unsigned begin,
                                            unsigned end, Visit visit) {
   const auto scan = [&](auto load) {
@@ -49,14 +59,16 @@ __device__ __forceinline__ void scan_pairs(const DispatchProblem& problem, unsig
 #pragma unroll
       for (int i = 0; i < kIdsAhead; ++i)
         ids[i] = load(min(first + 32 * i, pair_count(problem) - 1));
+      int experts[kIdsAhead];
 #pragma unroll
-      for (int i = 0; i < kIdsAhead; ++i) {
-        visit(first + 32 * i, expert_of(problem, first + 32 * i, ids[i]));
-      }
+      for (int i = 0; i < kIdsAhead; ++i)
+        experts[i] = expert_of<kMapped>(problem, first + 32 * i, ids[i]);
+#pragma unroll
+      for (int i = 0; i < kIdsAhead; ++i) visit(first + 32 * i, experts[i]);
     }
   };
-  const core::Array& ids = problem.ids;
-  if (ids.col_stride != 1 || ids.row_stride != problem.top_k) {
+  const core::Array& ids = problem.choices.ids;
+  if (ids.col_stride != 1 || ids.row_stride != problem.choices.top_k) {
     scan([&](unsigned pair) { return load_id(problem, pair); });
   } else if (ids.dtype == DType::i32) {
     scan([&](unsigned pair) { return static_cast<const std::int32_t*>(ids.data)[pair]; });
@@ -66,15 +78,17 @@ __device__ __forceinline__ void scan_pairs(const DispatchProblem& problem, unsig
 }
 
 /// How many pairs sort before one with this expert and index.
+template <bool kMapped>
 __device__ int count_before(const DispatchProblem& problem, int expert, unsigned index) {
   int count = 0;
-  scan_pairs(problem, 0, pair_count(problem), [&](unsigned pair, int other) {
+  scan_pairs<kMapped>(problem, 0, pair_count(problem), [&](unsigned pair, int other) {
     count += other < expert || (other == expert && pair < index);
   });
   return __reduce_add_sync(ptx::kAllLanes, count);
 }
 
 /// A block takes an expert, and each of its warps a run of the pairs.
+template <bool kMapped>
 __global__ void __launch_bounds__(32 * kSortWarps) sort_kernel(const DispatchProblem problem) {
   __shared__ int2 counts[kSortWarps];
   ptx::begin_small_kernel(problem);
@@ -82,10 +96,10 @@ __global__ void __launch_bounds__(32 * kSortWarps) sort_kernel(const DispatchPro
   const int lane = threadIdx.x % 32;
   const unsigned run =
       core::round_up(core::ceil_div(pair_count(problem), kSortWarps), 32 * kIdsAhead);
-  for (int expert = blockIdx.x; expert < problem.experts; expert += gridDim.x) {
+  for (int expert = blockIdx.x; expert < problem.choices.experts; expert += gridDim.x) {
     int lower = 0;
     int own = 0;
-    scan_pairs(problem, warp * run, (warp + 1) * run, [&](unsigned, int other) {
+    scan_pairs<kMapped>(problem, warp * run, (warp + 1) * run, [&](unsigned, int other) {
       lower += other < expert;
       own += other == expert;
     });
@@ -96,7 +110,7 @@ __global__ void __launch_bounds__(32 * kSortWarps) sort_kernel(const DispatchPro
     int row =
         __reduce_add_sync(ptx::kAllLanes, counts[lane].x + (lane < warp ? counts[lane].y : 0));
     __syncthreads();
-    scan_pairs(problem, warp * run, (warp + 1) * run, [&](unsigned pair, int other) {
+    scan_pairs<kMapped>(problem, warp * run, (warp + 1) * run, [&](unsigned pair, int other) {
       const unsigned matches = __ballot_sync(ptx::kAllLanes, other == expert);
       if (other == expert) problem.sorted_row[pair] = row + __popc(matches & ((1U << lane) - 1));
       row += __popc(matches);
@@ -105,11 +119,12 @@ __global__ void __launch_bounds__(32 * kSortWarps) sort_kernel(const DispatchPro
   }
 }
 
-/// Copies a token to the row that `find_row` gives, unless that is negative. `kThreads` share the
-/// work, and their first loads are under way while the row is found.
+/// Copies a pair's token and weight to the row that `find_row` gives, unless that is negative.
+/// `kThreads` share the work, and their first loads are under way while the row is found.
 template <int kThreads, class FindRow>
-__device__ __forceinline__ void copy_token(const DispatchProblem& problem, std::int64_t token,
-                                           FindRow find_row) {
+__device__ __forceinline__ void copy_pair(const DispatchProblem& problem, unsigned pair,
+                                          FindRow find_row) {
+  const std::int64_t token = pair / problem.choices.top_k;
   constexpr int kAhead = 8;
   const core::Array& x = problem.x.values;
   const auto* source = static_cast<const std::uint16_t*>(x.data) + token * x.row_stride;
@@ -124,6 +139,7 @@ __device__ __forceinline__ void copy_token(const DispatchProblem& problem, std::
     }
   };
   load(thread);
+  const float weight = load_weight(problem, pair);
   const int row = find_row();
   if (row < 0) return;
   auto* target =
@@ -139,16 +155,19 @@ __device__ __forceinline__ void copy_token(const DispatchProblem& problem, std::
        col += kThreads) {
     target[col] = source[col * x.col_stride];
   }
+  if (thread == 0) problem.sorted_weights[row] = weight;
 }
 
 /// After `sort_kernel`. A warp takes a pair.
+template <bool kMapped>
 __global__ void __launch_bounds__(kGatherThreads) gather_kernel(const DispatchProblem problem) {
   ptx::begin_small_kernel(problem);
   for (unsigned pair = blockIdx.x * kGatherWarps + threadIdx.x / 32; pair < pair_count(problem);
        pair += gridDim.x * kGatherWarps) {
-    copy_token<32>(problem, pair / problem.top_k, [&] {
+    copy_pair<32>(problem, pair, [&] {
       const int row = problem.sorted_row[pair];
-      if (expert_of(problem, pair, load_id(problem, pair)) < problem.experts) return row;
+      if (expert_of<kMapped>(problem, pair, load_id(problem, pair)) < problem.choices.experts)
+        return row;
       __syncwarp();
       if (threadIdx.x % 32 == 0) problem.sorted_row[pair] = -1;
       return -1;
@@ -157,6 +176,7 @@ __global__ void __launch_bounds__(kGatherThreads) gather_kernel(const DispatchPr
 }
 
 /// A block takes a pair. In further blocks, each warp finds an expert's end.
+template <bool kMapped>
 __global__ void __launch_bounds__(kGatherThreads)
     sort_and_gather_kernel(const DispatchProblem problem) {
   ptx::begin_small_kernel(problem);
@@ -164,31 +184,38 @@ __global__ void __launch_bounds__(kGatherThreads)
   for (unsigned task = blockIdx.x; task < tasks_for_few(problem); task += gridDim.x) {
     if (task >= pairs) {
       const int expert = (task - pairs) * kGatherWarps + threadIdx.x / 32;
-      const int end = count_before(problem, expert + 1, 0);
-      if (threadIdx.x % 32 == 0 && expert < problem.experts) problem.ends[expert] = end;
+      const int end = count_before<kMapped>(problem, expert + 1, 0);
+      if (threadIdx.x % 32 == 0 && expert < problem.choices.experts) problem.ends[expert] = end;
       continue;
     }
-    copy_token<kGatherThreads>(problem, task / problem.top_k, [&] {
-      const int expert = expert_of(problem, task, load_id(problem, task));
-      const int before = count_before(problem, expert, task);
-      const int row = expert < problem.experts ? before : -1;
+    copy_pair<kGatherThreads>(problem, task, [&] {
+      const int expert = expert_of<kMapped>(problem, task, load_id(problem, task));
+      const int before = count_before<kMapped>(problem, expert, task);
+      const int row = expert < problem.choices.experts ? before : -1;
       if (threadIdx.x == 0) problem.sorted_row[task] = row;
       return row;
     });
   }
 }
 
+template <bool kMapped>
+void launch(const DispatchProblem& problem, const Launcher& launcher) {
+  const std::int64_t pairs = pair_count(problem);
+  if (pairs <= kFewPairs) {
+    launcher.launch_tasks("sort_and_gather", sort_and_gather_kernel<kMapped>,
+                          tasks_for_few(problem), kGatherThreads, problem);
+    return;
+  }
+  launcher.launch_tasks("sort", sort_kernel<kMapped>, problem.choices.experts, 32 * kSortWarps,
+                        problem);
+  launcher.launch_tasks("gather", gather_kernel<kMapped>, core::ceil_div(pairs, kGatherWarps),
+                        kGatherThreads, problem);
+}
+
 }  // namespace
 
 void dispatch(const DispatchProblem& problem, const Launcher& launcher) {
-  const std::int64_t pairs = pair_count(problem);
-  if (pairs <= kFewPairs) {
-    launcher.launch_tasks(sort_and_gather_kernel, tasks_for_few(problem), kGatherThreads, problem);
-    return;
-  }
-  launcher.launch_tasks(sort_kernel, problem.experts, 32 * kSortWarps, problem);
-  launcher.launch_tasks(gather_kernel, core::ceil_div(pairs, kGatherWarps), kGatherThreads,
-                        problem);
+  (problem.choices.expert_map.data != nullptr ? launch<true> : launch<false>)(problem, launcher);
 }
 
 }  // namespace nybl::hopper

@@ -1,7 +1,7 @@
 // The steps of an expert layer round its GEMMs.
 #pragma once
 
-#include "hopper/runtime.h"
+#include "hopper/launch/launcher.h"
 
 namespace nybl::hopper {
 

@@ -2,8 +2,8 @@
 // memory.
 #include <cmath>
 
-#include "hopper/element.cuh"
 #include "hopper/moe/moe.h"
+#include "hopper/ptx/element.cuh"
 #include "hopper/ptx/sync.cuh"
 
 namespace nybl::hopper {
@@ -32,11 +32,17 @@ __device__ float warp_sum(float value) {
 
 __device__ float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
-/// Scores are handled as logarithms, so that tiny ones still have a ratio. Softmax's lacks its sum.
-__device__ float log_score(Scoring scoring, float logit, float largest_logit) {
-  if (scoring == Scoring::softmax) return logit - largest_logit;
-  if (scoring == Scoring::sigmoid) return -softplus(-logit);
-  return 0.5F * (logit < -20 ? logit : logf(softplus(logit)));
+/// Softmax's lacks its sum.
+__device__ float score_of(Scoring scoring, float logit, float largest_logit) {
+  switch (scoring) {
+    case Scoring::softmax:
+      return expf(logit - largest_logit);
+    case Scoring::sigmoid:
+      return 1 / (1 + expf(-logit));
+    case Scoring::sqrt_softplus:  // Far down, the softplus itself would underflow.
+      return logit < -20 ? expf(logit / 2) : sqrtf(softplus(logit));
+  }
+  return NAN;
 }
 
 class TokenRouter {
@@ -55,7 +61,7 @@ class TokenRouter {
     if (limits_groups) drop_losing_groups();
     const int id = choose();
     if (__any_sync(ptx::kAllLanes, has_nan_)) {
-      store(-1, 0);
+      store(lane_, NAN);
     } else {
       store(id, weight_of(id));
     }
@@ -92,7 +98,7 @@ class TokenRouter {
     const core::Array& bias = problem_.bias;
     for (int expert = lane_; expert < problem_.experts; expert += 32) {
       const float score =
-          expf(log_score(routing_.scoring, value_of(ranks_[expert]), largest_logit_)) / divisor_ +
+          score_of(routing_.scoring, value_of(ranks_[expert]), largest_logit_) / divisor_ +
           (bias.data != nullptr ? load_float(bias, bias.offset(0, 0, expert)) : 0);
       has_nan_ |= isnan(score);
       ranks_[expert] = rank_of(score);
@@ -111,7 +117,8 @@ class TokenRouter {
         second = max(second, min(first, rank));
         first = max(first, rank);
       }
-      group_ranks[group] = rank_of(value_of(first) + (size > 1 ? value_of(second) : 0));
+      group_ranks[group] = rank_of(
+          value_of(first) + (routing_.group_score == GroupScore::top2 ? value_of(second) : 0));
     }
     __syncwarp();
     for (int expert = lane_; expert < problem_.experts; expert += 32) {
@@ -145,11 +152,10 @@ class TokenRouter {
   }
 
   __device__ float weight_of(int id) const {
-    const float own =
-        lane_ < problem_.top_k ? log_score(routing_.scoring, logit(id), largest_logit_) : -INFINITY;
-    if (!routing_.normalize) return expf(own) / divisor_ * routing_.scale;
-    const float relative = expf(own - value_of(__reduce_max_sync(ptx::kAllLanes, rank_of(own))));
-    return relative / warp_sum(relative) * routing_.scale;
+    const float own = lane_ < problem_.top_k
+                          ? score_of(routing_.scoring, logit(id), largest_logit_) / divisor_
+                          : 0;
+    return (routing_.normalize ? own / (warp_sum(own) + 1e-20F) : own) * routing_.scale;
   }
 
   __device__ void store(int id, float weight) const {
@@ -187,8 +193,8 @@ __global__ void __launch_bounds__(32 * kWarps)
 }  // namespace
 
 void route(const core::RouteProblem& problem, const Launcher& launcher) {
-  launcher.launch_tasks(route_kernel, core::ceil_div(problem.tokens, kWarps), 32 * kWarps, problem,
-                        kWarps * ranks_per_warp(problem) * int{sizeof(std::uint32_t)});
+  launcher.launch_tasks("route", route_kernel, core::ceil_div(problem.tokens, kWarps), 32 * kWarps,
+                        problem, kWarps * ranks_per_warp(problem) * int{sizeof(std::uint32_t)});
 }
 
 }  // namespace nybl::hopper

@@ -14,9 +14,10 @@ inline constexpr std::uint64_t kEvictFirst = 0x12F0000000000000;
 
 /// `receivers` is a mask of the cluster's blocks, or 0 for this block alone. Each receiver gets
 /// the bytes at the same offset, and counts them on its own twin of `full`.
-__device__ __forceinline__ void load_box(void* target, const void* map,
-                                         const std::int32_t (&corner)[3], Barrier& full,
-                                         std::uint16_t receivers, std::uint64_t policy) {
+__device__ __forceinline__ void cp_async_bulk_tensor(void* target, const void* map,
+                                                     const std::int32_t (&corner)[3],
+                                                     Mbarrier& full, std::uint16_t receivers,
+                                                     std::uint64_t policy) {
   if (receivers != 0) {
     cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global, target, map,
                                     corner, full.handle(), receivers);
@@ -30,8 +31,8 @@ __device__ __forceinline__ void load_box(void* target, const void* map,
       : "memory");
 }
 
-__device__ __forceinline__ void load_bytes(void* target, const void* source, std::uint32_t bytes,
-                                           Barrier& full, std::uint64_t policy) {
+__device__ __forceinline__ void cp_async_bulk(void* target, const void* source, std::uint32_t bytes,
+                                              Mbarrier& full, std::uint64_t policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(target)),
@@ -39,21 +40,22 @@ __device__ __forceinline__ void load_bytes(void* target, const void* source, std
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_box(const void* map, const std::int32_t (&corner)[3]) {
+__device__ __forceinline__ void cp_async_bulk_prefetch_tensor(const void* map,
+                                                              const std::int32_t (&corner)[3]) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map),
                "r"(corner[0]), "r"(corner[1]), "r"(corner[2]));
 }
 
-__device__ __forceinline__ void prefetch_bytes(const void* source, std::uint32_t bytes) {
+__device__ __forceinline__ void cp_async_bulk_prefetch(const void* source, std::uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }
 
-__device__ __forceinline__ void prefetch_map(const void* map) {
+__device__ __forceinline__ void prefetch_tensormap(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
 /// Loads from shared memory that the compiler leaves where they stand, ahead of their use.
-__device__ __forceinline__ uint4 load_vector_now(const void* source) {
+__device__ __forceinline__ uint4 ld_shared_v4(const void* source) {
   uint4 v;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
@@ -62,19 +64,19 @@ __device__ __forceinline__ uint4 load_vector_now(const void* source) {
   return v;
 }
 
-__device__ __forceinline__ std::uint32_t load_word_now(const void* source) {
+__device__ __forceinline__ std::uint32_t ld_shared(const void* source) {
   std::uint32_t word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(shared_address(source)) : "memory");
   return word;
 }
 
 /// Makes this thread's ordinary stores to shared memory visible to wgmma and TMA.
-__device__ __forceinline__ void publish_to_async_proxy() {
+__device__ __forceinline__ void fence_proxy_async() {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 
 /// Stores four 8×8 matrices of 16-bit values. Lane 8m + j gives the address of matrix m's column j.
-__device__ __forceinline__ void store_transposed(void* column, const std::uint32_t (&pairs)[4]) {
+__device__ __forceinline__ void stmatrix_trans(void* column, const std::uint32_t (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    shared_address(column)),
                "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])

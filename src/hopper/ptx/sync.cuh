@@ -18,7 +18,7 @@ __device__ __forceinline__ T uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
-__device__ __forceinline__ bool elect_one_lane() {
+__device__ __forceinline__ bool elect_sync() {
   std::uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));
@@ -36,7 +36,7 @@ __device__ __forceinline__ void spin_until(Condition done) {
   }
 }
 
-__device__ __forceinline__ ulonglong2 load_atomically(const void* source) {
+__device__ __forceinline__ ulonglong2 ld_relaxed_b128(const void* source) {
   ulonglong2 v;
   asm volatile("{ .reg .b128 t; ld.relaxed.gpu.global.b128 t, [%2]; mov.b128 {%0, %1}, t; }"
                : "=l"(v.x), "=l"(v.y)
@@ -45,7 +45,7 @@ __device__ __forceinline__ ulonglong2 load_atomically(const void* source) {
   return v;
 }
 
-__device__ __forceinline__ void store_atomically(void* target, ulonglong2 v) {
+__device__ __forceinline__ void st_relaxed_b128(void* target, ulonglong2 v) {
   asm volatile(
       "{ .reg .b128 t; mov.b128 t, {%1, %2}; st.relaxed.gpu.global.b128 [%0], t; }" ::"l"(target),
       "l"(v.x), "l"(v.y)
@@ -53,7 +53,7 @@ __device__ __forceinline__ void store_atomically(void* target, ulonglong2 v) {
 }
 
 /// An mbarrier in shared memory. A phase ends when all arrivals and all expected bytes are in.
-class Barrier {
+class Mbarrier {
  public:
   __device__ void init(std::uint32_t arrivals) { cuda::ptx::mbarrier_init(&state_, arrivals); }
 
@@ -67,11 +67,11 @@ class Barrier {
   }
 
   /// Whether `wait` would return at once.
-  __device__ bool has_ended(std::uint32_t parity) {
+  __device__ bool test_wait(std::uint32_t parity) {
     return cuda::ptx::mbarrier_test_wait_parity(&state_, parity);
   }
 
-  __device__ void arrive_expecting(std::uint32_t bytes) {
+  __device__ void arrive_expect_tx(std::uint32_t bytes) {
     cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
                                          cuda::ptx::space_shared, &state_, bytes);
   }
@@ -88,7 +88,7 @@ class Barrier {
   }
 
   /// The address of the same barrier in block `rank` of the cluster.
-  __device__ std::uint32_t twin_in(int rank) const {
+  __device__ std::uint32_t mapa(int rank) const {
     std::uint32_t twin;
     asm volatile("mapa.shared::cluster.u32 %0, %1, %2;"
                  : "=r"(twin)
@@ -97,7 +97,7 @@ class Barrier {
   }
 
   /// Unlike cuda::ptx's form it has no cluster-wide fence, which freeing a stage does not need.
-  static __device__ void arrive_at_twin_if(std::uint32_t twin, bool active) {
+  static __device__ void arrive_remote_if(std::uint32_t twin, bool active) {
     asm volatile(
         "{ .reg .pred p; setp.ne.s32 p, %1, 0;"
         "  @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(twin),
@@ -112,24 +112,24 @@ class Barrier {
 };
 
 /// Barrier 0 belongs to __syncthreads.
-__device__ __forceinline__ void sync_warpgroup(int warpgroup) {
+__device__ __forceinline__ void bar_sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
 }
 
 template <int kThreads>
-__device__ __forceinline__ void sync_consumers() {
+__device__ __forceinline__ void bar_sync_consumers() {
   asm volatile("bar.sync 4, %0;" ::"n"(kThreads) : "memory");
 }
 
 /// Orders no memory but the initialisation of barriers. Threads that have ended count as arrived.
-__device__ __forceinline__ void sync_cluster() {
+__device__ __forceinline__ void barrier_cluster() {
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 /// The same, but afterwards each block can read what the others wrote to their shared memory. The
 /// barrier's own ordering would cover global memory too, at the cost of a trip to L2.
-__device__ __forceinline__ void share_with_cluster() {
+__device__ __forceinline__ void barrier_cluster_release() {
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster;"
       "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
@@ -138,11 +138,11 @@ __device__ __forceinline__ void share_with_cluster() {
 
 /// Every kernel is launched early, and must call this before it reads what another may have
 /// written, before it writes anything, and before it ends.
-__device__ __forceinline__ void wait_for_previous_kernel() {
+__device__ __forceinline__ void griddepcontrol_wait() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-__device__ __forceinline__ void let_next_kernel_start() {
+__device__ __forceinline__ void griddepcontrol_launch_dependents() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
@@ -161,18 +161,18 @@ __device__ __forceinline__ void warm_constants(const Params& params, int first_b
 /// The start of a small kernel, whose successor may as well get ready at once.
 template <class Params>
 __device__ __forceinline__ void begin_small_kernel(const Params& params) {
-  let_next_kernel_start();
+  griddepcontrol_launch_dependents();
   warm_constants(params);
-  wait_for_previous_kernel();
+  griddepcontrol_wait();
 }
 
 template <int kRegisters>
-__device__ __forceinline__ void shrink_registers() {
+__device__ __forceinline__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 template <int kRegisters>
-__device__ __forceinline__ void grow_registers() {
+__device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 

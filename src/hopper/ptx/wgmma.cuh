@@ -34,17 +34,17 @@ __device__ __forceinline__ std::uint64_t advance_k(std::uint64_t tile, int step)
 }
 
 /// Comes between ordinary writes to registers and a wgmma that reads them.
-__device__ __forceinline__ void mma_fence() {
+__device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-__device__ __forceinline__ void mma_commit() {
+__device__ __forceinline__ void wgmma_commit_group() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 /// Waits until at most `kPending` committed groups are in flight.
 template <int kPending>
-__device__ __forceinline__ void mma_wait() {
+__device__ __forceinline__ void wgmma_wait_group() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
@@ -104,30 +104,30 @@ inline constexpr char kRegisterFlags<MmaType::e4m3, false>[] = "1,1,1";
 }  // namespace spelling
 
 /// Sum i of a thread is at row 16·warp + lane/4 + 8·(i/2%2), column 8·(i/4) + 2·(lane%4) + i%2.
-/// The sums are the bits of floats, or of int32 for s8.
+/// The accumulators are the bits of floats, or of int32 for s8.
 template <int kWidth>
-struct Mma;
+struct Wgmma;
 
 // PTX names every register, so the operand lists are built up by the preprocessor.
 // clang-format off
-#define NYBL_4_SUMS(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
-#define NYBL_8_SUMS(i) NYBL_4_SUMS(i), NYBL_4_SUMS(i + 4)
-#define NYBL_SUMS_16 NYBL_8_SUMS(0)
-#define NYBL_SUMS_32 NYBL_SUMS_16, NYBL_8_SUMS(8)
-#define NYBL_SUMS_48 NYBL_SUMS_32, NYBL_8_SUMS(16)
-#define NYBL_SUMS_64 NYBL_SUMS_48, NYBL_8_SUMS(24)
-#define NYBL_SUMS_80 NYBL_SUMS_64, NYBL_8_SUMS(32)
-#define NYBL_SUMS_96 NYBL_SUMS_80, NYBL_8_SUMS(40)
-#define NYBL_SUMS_112 NYBL_SUMS_96, NYBL_8_SUMS(48)
-#define NYBL_SUMS_128 NYBL_SUMS_112, NYBL_8_SUMS(56)
-#define NYBL_SUMS_144 NYBL_SUMS_128, NYBL_8_SUMS(64)
-#define NYBL_SUMS_160 NYBL_SUMS_144, NYBL_8_SUMS(72)
-#define NYBL_SUMS_176 NYBL_SUMS_160, NYBL_8_SUMS(80)
-#define NYBL_SUMS_192 NYBL_SUMS_176, NYBL_8_SUMS(88)
-#define NYBL_SUMS_208 NYBL_SUMS_192, NYBL_8_SUMS(96)
-#define NYBL_SUMS_224 NYBL_SUMS_208, NYBL_8_SUMS(104)
-#define NYBL_SUMS_240 NYBL_SUMS_224, NYBL_8_SUMS(112)
-#define NYBL_SUMS_256 NYBL_SUMS_240, NYBL_8_SUMS(120)
+#define NYBL_4_ACC(i) "+r"(acc[i]), "+r"(acc[i + 1]), "+r"(acc[i + 2]), "+r"(acc[i + 3])
+#define NYBL_8_ACC(i) NYBL_4_ACC(i), NYBL_4_ACC(i + 4)
+#define NYBL_ACC_16 NYBL_8_ACC(0)
+#define NYBL_ACC_32 NYBL_ACC_16, NYBL_8_ACC(8)
+#define NYBL_ACC_48 NYBL_ACC_32, NYBL_8_ACC(16)
+#define NYBL_ACC_64 NYBL_ACC_48, NYBL_8_ACC(24)
+#define NYBL_ACC_80 NYBL_ACC_64, NYBL_8_ACC(32)
+#define NYBL_ACC_96 NYBL_ACC_80, NYBL_8_ACC(40)
+#define NYBL_ACC_112 NYBL_ACC_96, NYBL_8_ACC(48)
+#define NYBL_ACC_128 NYBL_ACC_112, NYBL_8_ACC(56)
+#define NYBL_ACC_144 NYBL_ACC_128, NYBL_8_ACC(64)
+#define NYBL_ACC_160 NYBL_ACC_144, NYBL_8_ACC(72)
+#define NYBL_ACC_176 NYBL_ACC_160, NYBL_8_ACC(80)
+#define NYBL_ACC_192 NYBL_ACC_176, NYBL_8_ACC(88)
+#define NYBL_ACC_208 NYBL_ACC_192, NYBL_8_ACC(96)
+#define NYBL_ACC_224 NYBL_ACC_208, NYBL_8_ACC(104)
+#define NYBL_ACC_240 NYBL_ACC_224, NYBL_8_ACC(112)
+#define NYBL_ACC_256 NYBL_ACC_240, NYBL_8_ACC(120)
 #define NYBL_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define NYBL_NAMES_32 NYBL_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NYBL_NAMES_48 NYBL_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
@@ -145,48 +145,48 @@ struct Mma;
 #define NYBL_NAMES_240 NYBL_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
 #define NYBL_NAMES_256 NYBL_NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 
-// The arguments after `width` number the operands that follow the sums.
-#define NYBL_DEFINE_MMA(width, types, flags, b, a0, a1, a2, a3)                                  \
+// The arguments after `width` number the operands that follow the accumulators.
+#define NYBL_DEFINE_WGMMA(width, types, flags, b, a0, a1, a2, a3)                                  \
   template <>                                                                                    \
-  struct Mma<width> {                                                                            \
-    template <MmaType kType, bool kMnMajorA, bool kMnMajorB, int kSums>                          \
+  struct Wgmma<width> {                                                                            \
+    template <MmaType kType, bool kMnMajorA, bool kMnMajorB, int kRegisters>                          \
     static __device__ __forceinline__ void from_shared(                                          \
-        std::uint32_t (&sums)[kSums], std::uint64_t a_tile, std::uint64_t b_tile) {              \
+        std::uint32_t (&acc)[kRegisters], std::uint64_t a_tile, std::uint64_t b_tile) {              \
       asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "%" #types                         \
                    " {" NYBL_NAMES_##width "}, %" #a0 ", %" #b ", %" #flags ";"                  \
-                   : NYBL_SUMS_##width                                                           \
+                   : NYBL_ACC_##width                                                           \
                    : "C"(spelling::kTypes<kType>),                                               \
                      "C"(spelling::kFlags<kType, kMnMajorA, kMnMajorB>), "l"(b_tile), "l"(a_tile)); \
     }                                                                                            \
-    template <MmaType kType, bool kMnMajorB, int kSums>                                          \
+    template <MmaType kType, bool kMnMajorB, int kRegisters>                                          \
     static __device__ __forceinline__ void from_registers(                                       \
-        std::uint32_t (&sums)[kSums], const std::uint32_t (&a)[4], std::uint64_t b_tile) {       \
+        std::uint32_t (&acc)[kRegisters], const std::uint32_t (&a)[4], std::uint64_t b_tile) {       \
       asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "%" #types                         \
                    " {" NYBL_NAMES_##width "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b   \
                    ", %" #flags ";"                                                              \
-                   : NYBL_SUMS_##width                                                           \
+                   : NYBL_ACC_##width                                                           \
                    : "C"(spelling::kTypes<kType>),                                               \
                      "C"(spelling::kRegisterFlags<kType, kMnMajorB>), "l"(b_tile), "r"(a[0]),    \
                      "r"(a[1]), "r"(a[2]), "r"(a[3]));                                           \
     }                                                                                            \
   };
 
-NYBL_DEFINE_MMA(16, 8, 9, 10, 11, 12, 13, 14)
-NYBL_DEFINE_MMA(32, 16, 17, 18, 19, 20, 21, 22)
-NYBL_DEFINE_MMA(48, 24, 25, 26, 27, 28, 29, 30)
-NYBL_DEFINE_MMA(64, 32, 33, 34, 35, 36, 37, 38)
-NYBL_DEFINE_MMA(80, 40, 41, 42, 43, 44, 45, 46)
-NYBL_DEFINE_MMA(96, 48, 49, 50, 51, 52, 53, 54)
-NYBL_DEFINE_MMA(112, 56, 57, 58, 59, 60, 61, 62)
-NYBL_DEFINE_MMA(128, 64, 65, 66, 67, 68, 69, 70)
-NYBL_DEFINE_MMA(144, 72, 73, 74, 75, 76, 77, 78)
-NYBL_DEFINE_MMA(160, 80, 81, 82, 83, 84, 85, 86)
-NYBL_DEFINE_MMA(176, 88, 89, 90, 91, 92, 93, 94)
-NYBL_DEFINE_MMA(192, 96, 97, 98, 99, 100, 101, 102)
-NYBL_DEFINE_MMA(208, 104, 105, 106, 107, 108, 109, 110)
-NYBL_DEFINE_MMA(224, 112, 113, 114, 115, 116, 117, 118)
-NYBL_DEFINE_MMA(240, 120, 121, 122, 123, 124, 125, 126)
-NYBL_DEFINE_MMA(256, 128, 129, 130, 131, 132, 133, 134)
+NYBL_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
+NYBL_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+NYBL_DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
+NYBL_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+NYBL_DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
+NYBL_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+NYBL_DEFINE_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
+NYBL_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+NYBL_DEFINE_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
+NYBL_DEFINE_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
+NYBL_DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
+NYBL_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+NYBL_DEFINE_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
+NYBL_DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
+NYBL_DEFINE_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
+NYBL_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
 }  // namespace nybl::hopper::ptx

@@ -1,0 +1,156 @@
+// The warpgroup that schedules tiles and fills the pipeline. Two warps load activations and two
+// load weights. Whatever they do between "empty" and a copy adds to the latency of memory, so each
+// works out its copies once for a whole work.
+#pragma once
+
+#include "hopper/mainloop/pipeline.cuh"
+#include "hopper/mainloop/policies.cuh"
+
+namespace nybl::hopper {
+
+template <class Tile, class Operands, class Scheduler>
+class Producer {
+ public:
+  __device__ Producer(const GemmParams& params, SharedStorage<Tile, Scheduler>& shared,
+                      ThreadCoord coord)
+      : params_(params), shared_(shared), coord_(coord), pipeline_(shared, params) {}
+
+  __device__ __forceinline__ void run() {
+    if (params_.prefetches_maps && uses_map(coord_.warp) && ptx::elect_sync()) {
+      ptx::prefetch_tensormap(&params_.maps[coord_.warp]);
+    }
+    // Scheduling takes about a microsecond, so it comes before the wait where it reads no input.
+    if (!params_.schedules_early) ptx::griddepcontrol_wait();
+    Scheduler scheduler(params_, shared_.scheduler, coord_);
+    bool is_first = true;
+    for (Work work; scheduler.next(work); is_first = false) {
+      const LoadJob job{params_,
+                        work,
+                        scheduler.input(kX),
+                        scheduler.input(kW + Tile::matrix(coord_.warp % 2)),
+                        Scheduler::weight_group(work),
+                        cluster_place<Tile>(params_),
+                        coord_.warp % 2,
+                        coord_.afresh().lane};
+      if (coord_.warp == 0) {
+        pipeline_.wait_until_empty();
+        if (ptx::elect_sync()) {
+          pipeline_.work() = work;
+          if (is_first) shared_.first_work.arrive();
+        }
+      }
+      if (coord_.warp < 2) {
+        load_activations(job, is_first, scheduler.k_blocks_to_come());
+      } else {
+        load_weights(job, is_first);
+      }
+    }
+
+    ptx::griddepcontrol_wait();  // A block without work has not waited yet.
+    ptx::griddepcontrol_launch_dependents();
+    pipeline_.wait_until_empty();
+    if (ptx::elect_sync()) {
+      if (coord_.warp == 0) pipeline_.work().k_blocks = kNoMoreWork;
+      if (coord_.warp == 0 && is_first) shared_.first_work.arrive();
+      pipeline_.full().arrive();
+    }
+  }
+
+ private:
+  using Activations = typename Operands::Activations;
+  using Weights = typename Operands::Weights;
+
+  /// The next kernel needs about this long to launch and to find its first tile. It must not come
+  /// right at the start, where it would hold up this one's first loads of weights.
+  static constexpr int kLeadKBlocks = 16;
+
+  __device__ bool uses_map(int which) const {
+    if (which == kLastX) return params_.last_x_box_rows > 0;
+    return which == kX || (Operands::kMapsWeights && which <= Tile::kMatrices);
+  }
+
+  __device__ __forceinline__ void load_activations(const LoadJob& job, bool is_first,
+                                                   int k_blocks_to_come) {
+    const Activations activations(job);
+    const Work& work = job.work;
+    const int left = work.k_blocks + k_blocks_to_come;
+    const bool weights_come_late = is_first && !params_.weights_are_settled;
+    const int next_starts_at =
+        work.first_k_block + max(left - kLeadKBlocks, weights_come_late ? left * 3 / 8 : 0);
+    if (is_first) ptx::griddepcontrol_wait();
+    if (Operands::kAnyXPath && job.work.x_path == LoadPath::non_tma) [[unlikely]] {
+      return fill_without_tma(job.work,
+                              [&](int k_block) { Activations::copy(pipeline_.x(), job, k_block); });
+    }
+    fill_by_tma(job.work, [&](int k_block) {
+      const int bytes = activations.load(pipeline_.x(), k_block, pipeline_.full());
+      if (k_block >= next_starts_at) ptx::griddepcontrol_launch_dependents();
+      return bytes;
+    });
+  }
+
+  __device__ __forceinline__ void load_weights(const LoadJob& job, bool is_first) {
+    const Weights weights(job);
+    if (is_first && !params_.weights_are_settled) {
+      prefetch(weights, job.work);
+      ptx::griddepcontrol_wait();
+    }
+    if constexpr (Operands::kAnyWPath) {
+      if (job.work.w_path == LoadPath::non_tma) [[unlikely]] {
+        return fill_without_tma(job.work,
+                                [&](int k_block) { Weights::copy(pipeline_.w(), job, k_block); });
+      }
+    }
+    fill_by_tma(job.work, [&](int k_block) {
+      return weights.load(pipeline_.w(), k_block, pipeline_.full());
+    });
+  }
+
+  /// `load(k_block)` starts this warp's copies for a stage, and returns the bytes it answers for.
+  template <class Load>
+  __device__ __forceinline__ void fill_by_tma(const Work& work, Load load) {
+    for_each_stage(work, [&](int k_block) {
+      if (ptx::elect_sync()) pipeline_.full().arrive_expect_tx(load(k_block));
+    });
+  }
+
+  template <class Copy>
+  __device__ __forceinline__ void fill_without_tma(const Work& work, Copy copy) {
+    for_each_stage(work, [&](int k_block) {
+      if (work.k_blocks > 0) copy(k_block);
+      ptx::fence_proxy_async();
+      __syncwarp();
+      if (ptx::elect_sync()) pipeline_.full().arrive();
+    });
+  }
+
+  /// A work over no K still takes a stage to travel in.
+  template <class Fill>
+  __device__ __forceinline__ void for_each_stage(const Work& work, Fill fill) {
+    int k_block = work.first_k_block;
+#pragma unroll 1
+    do {
+      pipeline_.wait_until_empty();
+      fill(k_block);
+      __syncwarp();
+      pipeline_.advance();
+    } while ((k_block += Tile::kKBlocks) < work.first_k_block + work.k_blocks);
+  }
+
+  /// The previous kernel may still be writing the weights, but L2 is coherent.
+  __device__ __forceinline__ void prefetch(const Weights& weights, const Work& work) const {
+#pragma unroll 1
+    for (int done = 0; done < min(work.k_blocks, params_.prefetch_k_blocks);
+         done += Tile::kKBlocks) {
+      if (ptx::elect_sync()) weights.prefetch(work.first_k_block + done);
+      __syncwarp();
+    }
+  }
+
+  const GemmParams& params_;
+  SharedStorage<Tile, Scheduler>& shared_;
+  ThreadCoord coord_;
+  Pipeline<Tile, Scheduler> pipeline_;
+};
+
+}  // namespace nybl::hopper

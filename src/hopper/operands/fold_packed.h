@@ -1,0 +1,55 @@
+// From a word of packed MXFP4 (see packed_layout.h) to eight E4M3 values, without loss.
+#pragma once
+
+#include <cstdint>
+
+#include "core/arithmetic.h"
+
+namespace nybl::hopper {
+
+/// A row's factor lies this many binades below its largest scale, so that 6 becomes 384.
+inline constexpr int kHeadroom = 6;
+/// The level of a row's largest scale. Down to level 0, every code is a normal E4M3.
+inline constexpr int kTopLevel = 11;
+
+/// Nibble i of `selectors` picks byte i of the result from the eight in `low` and `high`.
+NYBL_HOST_DEVICE std::uint32_t prmt(std::uint32_t low, std::uint32_t high,
+                                    std::uint32_t selectors) {
+  std::uint32_t picked = 0;
+#ifdef __CUDA_ARCH__
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selectors));
+#else
+  for (int i = 0; i < 4; ++i) {
+    const std::uint32_t index = selectors >> 4 * i & 7;
+    picked |= ((index < 4 ? low : high) >> index % 4 * 8 & 0xFF) << 8 * i;
+  }
+#endif
+  return picked;
+}
+
+struct EightBytes {
+  std::uint32_t first;
+  std::uint32_t second;
+};
+
+/// The codes' values times 2^(level − 5). Zeros stay zeros at any level.
+NYBL_HOST_DEVICE EightBytes fold_word(std::uint32_t word, std::uint32_t level) {
+  constexpr std::uint32_t kSigns = 0x80808080U;
+  const std::uint32_t small = 0x14100800U + level * 0x08080800U;  // 0, 0.5, 1, 1.5
+  const std::uint32_t large = 0x24201C18U + level * 0x08080808U;  // 2, 3, 4, 6
+  // A nibble each for pairs 1, 0, 2 and 3: their even k in the low half, their odd k in the high.
+  const std::uint32_t magnitudes =
+      (word & 0x40074007U) | (word >> 2 & 0x07700770U) | (word << 8 & 0x30003000U);
+  return {prmt(small, large, prmt(magnitudes, 0, 0x20)) | (prmt(word << 6, word, 0x7351) & kSigns),
+          prmt(small, large, prmt(magnitudes, 0, 0x31)) |
+              (prmt(word << 4, word << 2, 0x7052) & kSigns)};
+}
+
+/// `fold_word` leaves a block's k out of order, so the activations follow. This is the k that
+/// wgmma finds at `place` of the 32.
+NYBL_HOST_DEVICE constexpr int folded_k(int place) {
+  const int pair = place < 16 ? 1 - place % 2 : 2 + place % 2;
+  return 8 * pair + place / 4 % 4 * 2 + place / 2 % 2;
+}
+
+}  // namespace nybl::hopper

@@ -1,0 +1,74 @@
+// How `pack` stores MXFP4 weights: in the order in which wgmma wants them in registers.
+//
+// A matrix is cut into packed tiles of 64 rows × 64 k, zero-padded, and stored [group][row][k], so
+// that a stage is one contiguous copy. A packed tile holds four words of codes for each thread of a
+// warpgroup, then a word of four scales for each quad of threads. Thread t owns rows r = 16·(t/32)
+// + t%32/4 and r + 8. Its word, or scale byte, 2b + h belongs to row r + 8h and to the packed
+// tile's block b, and pair p of that word is k = 32b + 8p + 2·(t%4) and the k after it.
+#pragma once
+
+#include <cstdint>
+
+#include "core/arithmetic.h"
+
+namespace nybl::hopper {
+
+inline constexpr int kPackedSide = 64;
+inline constexpr int kPackedCodeBytes = kPackedSide * kPackedSide / 2;
+inline constexpr int kPackedTileBytes = kPackedCodeBytes + kPackedSide * 2;
+
+struct PackedGrid {
+  std::int64_t down;
+  std::int64_t across;
+
+  NYBL_HOST_DEVICE PackedGrid(std::int64_t rows, std::int64_t cols)
+      : down((rows + kPackedSide - 1) >> 6), across((cols + kPackedSide - 1) >> 6) {}
+
+  NYBL_HOST_DEVICE std::int64_t offset(std::int64_t group, std::int64_t tile_row,
+                                       std::int64_t tile_col) const {
+    return ((group * down + tile_row) * across + tile_col) * kPackedTileBytes;
+  }
+};
+
+/// Where a code's bits lie in a BF16 pair that holds its value times 2^-126, subnormals included.
+inline constexpr std::uint32_t kPairBits = 0x81C081C0U;
+
+/// Pair `p` of a packed word. The four pairs' bits interlock so that this takes 9 instructions.
+NYBL_HOST_DEVICE constexpr std::uint32_t extract_pair(std::uint32_t word, int p) {
+  switch (p) {
+    case 0:
+      return word & kPairBits;
+    case 1:
+      return word << 6 & kPairBits;
+    case 2:
+      return (word >> 4 | word << 28) & kPairBits;
+    default:
+      return (word << 2 & 0x80C080C0U) | (word >> 6 & 0x01000100U);
+  }
+}
+
+/// The inverse of `extract_pair`.
+NYBL_HOST_DEVICE constexpr std::uint32_t deposit_pair(std::uint32_t pair, int p) {
+  switch (p) {
+    case 0:
+      return pair;
+    case 1:
+      return pair >> 6;
+    case 2:
+      return pair << 4 | pair >> 28;
+    default:
+      return (pair & 0x80C080C0U) >> 2 | (pair & 0x01000100U) << 6;
+  }
+}
+
+/// The pair for a plain byte of two codes.
+NYBL_HOST_DEVICE constexpr std::uint32_t pair_of_byte(std::uint32_t byte) {
+  return (byte * 0x1001U & 0x000F000FU) * 0x1040U & kPairBits;
+}
+
+NYBL_HOST_DEVICE constexpr std::uint32_t byte_of_pair(std::uint32_t pair) {
+  const std::uint32_t codes = (pair >> 6 | pair >> 12) & 0x000F000FU;
+  return (codes | codes >> 12) & 0xFFU;
+}
+
+}  // namespace nybl::hopper

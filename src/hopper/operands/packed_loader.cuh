@@ -1,0 +1,96 @@
+// Fills one stage with packed MXFP4 weights, and hands each consumer thread its share of them.
+#pragma once
+
+#include "hopper/operands/swizzled_loader.cuh"
+
+namespace nybl::hopper {
+
+/// What one thread decodes of a packed tile.
+struct PackedShare {
+  uint4 codes;
+  std::uint32_t scales;
+
+  static __device__ PackedShare of(const std::byte* packed_tile, ThreadCoord coord) {
+    const unsigned thread = coord.thread();
+    return {ptx::ld_shared_v4(packed_tile + 16 * thread),
+            ptx::ld_shared(packed_tile + kPackedCodeBytes + (thread & ~3U))};
+  }
+
+  __device__ std::uint32_t word(int index) const {
+    const std::uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
+    return words[index];
+  }
+};
+
+/// A slab's k-blocks are neighbouring packed tiles, so they are one copy and need no tensor map.
+/// They are so few bytes that a cluster gains nothing by multicast.
+template <class Tile>
+class PackedWeights {
+ public:
+  __device__ __forceinline__ explicit PackedWeights(const LoadJob& job)
+      : policy_(job.weight_policy()),
+        half_(job.half),
+        slabs_(job.own_slabs<Tile>()),
+        log_terms_(Tile::kTakesXTerms ? job.params.log_x_terms : 0),
+        row_tiles_(core::ceil_div(job.x.k, kPackedSide)) {
+    // The array's rows are rows of packed tiles, and its strides count bytes.
+    const core::Array& w = job.w.array;
+    const unsigned feature = job.work.bounds.feature + Tile::first_feature(job.half);
+    row_ = static_cast<const std::byte*>(w.data) +
+           w.offset(job.weight_group, feature / kPackedSide, 0);
+    slab_pair_bytes_ = w.row_stride * (2 / Tile::kMatrices);
+  }
+
+  __device__ __forceinline__ int load(typename Tile::StageW& stage, int first_k_block,
+                                      ptx::Mbarrier& full) const {
+    // Both terms of the activations meet the same packed tile.
+    const int copies = Tile::kKBlocks == 2 ? log_terms_ + 1 : 1;
+    for_each_slab(first_k_block, [&](int slab, const std::byte* source) {
+      ptx::cp_async_bulk(stage[slab], source, bytes(first_k_block), full, policy_);
+      if (copies == 2) {
+        ptx::cp_async_bulk(stage[slab][Tile::kKBlocks - 1], source, kPackedTileBytes, full,
+                           policy_);
+      }
+    });
+    return slabs_ * copies * bytes(first_k_block);
+  }
+
+  __device__ __forceinline__ void prefetch(int first_k_block) const {
+    for_each_slab(first_k_block, [&](int, const std::byte* source) {
+      ptx::cp_async_bulk_prefetch(source, bytes(first_k_block));
+    });
+  }
+
+ private:
+  static constexpr int kTilesPerKBlock = Tile::kSlabBytes / kPackedTileBytes;
+  static_assert(Tile::kKBlocks * kTilesPerKBlock <= 2);
+
+  __device__ int first_tile(int k_block) const { return (k_block >> log_terms_) * kTilesPerKBlock; }
+
+  /// A row may end between a stage's two packed tiles.
+  __device__ int bytes(int first_k_block) const {
+    const bool has_two = Tile::kKBlocks * kTilesPerKBlock == 2 && log_terms_ == 0 &&
+                         first_tile(first_k_block) + 1 < row_tiles_;
+    return has_two ? 2 * kPackedTileBytes : kPackedTileBytes;
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_slab(int first_k_block, Visit visit) const {
+    const std::byte* source = row_ + std::int64_t{first_tile(first_k_block)} * kPackedTileBytes;
+#pragma unroll
+    for (int slab = 0; slab < Tile::kAllSlabs; slab += 2) {
+      if (slab / 2 >= slabs_) break;
+      visit(slab + half_, source + slab / 2 * slab_pair_bytes_);
+    }
+  }
+
+  std::uint64_t policy_;
+  int half_;
+  int slabs_;
+  int log_terms_;
+  int row_tiles_;
+  const std::byte* row_;
+  std::int64_t slab_pair_bytes_;
+};
+
+}  // namespace nybl::hopper

@@ -1,0 +1,76 @@
+// The cost model's first half: how long a plan takes, from what limits the card.
+#pragma once
+
+#include <cmath>
+
+#include "hopper/plan/correction.h"
+#include "hopper/plan/plan.h"
+
+namespace nybl::hopper {
+
+inline constexpr int kMaxStreamKSplits = 16;
+inline constexpr int kMaxClusterSplits = 8;
+
+class Estimate {
+ public:
+  /// `plan` has its tile, its cluster and its pipeline. Both must outlive this.
+  Estimate(const Workload& work, const Plan& plan);
+
+  double cycles(const SplitPolicy& split) const { return run(split).cycles; }
+  Traits traits(const SplitPolicy& split) const;
+
+  /// Whether every tile can have this many workers, all at once.
+  bool fits_workers(int splits) const { return std::ceil(tiles_) * splits <= workers_; }
+
+  /// Whether every tile can have a cluster of this many blocks, all at once.
+  bool fits_clusters(int splits) const;
+
+  /// No more than these can have work.
+  int busy_blocks(const SplitPolicy& split) const;
+
+  /// With the limits that the kernel needs where only it knows how many tiles there are.
+  SplitPolicy split_for_any_routing() const;
+
+ private:
+  struct Wave {
+    double loops = 0;
+    double after = 0;      ///< The reduction.
+    double streaming = 0;  ///< From DRAM, beside the loops.
+    double blocks = 0;
+    double splits = 1;  ///< Of a tile.
+    bool is_staggered = false;
+  };
+
+  struct Run {
+    double cycles;
+    double busy;
+    double streaming;
+    double full_waves;
+    Wave last;
+  };
+
+  void add_groups(double count, double rows);
+  double sm_cycles(double width, double bytes) const;
+  double k_block_cycles(double busy_workers, double l2_rate) const;
+  double accumulator_bytes() const;
+  double fixup_cycles(int helpers) const;
+  double start_cycles(const SplitPolicy& split) const;
+  Wave wave(std::uint32_t tiles, const SplitPolicy& split) const;
+  Run run(const SplitPolicy& split) const;
+
+  const Workload& work_;
+  const Plan& plan_;
+  const TileLayout& tile_;
+  Cluster cluster_;
+  int slabs_;
+  int workers_;  ///< Blocks, or clusters of them, that run at once.
+  double tiles_ = 0;
+  double busy_groups_ = 0;
+  double weight_bytes_ = 0;
+  // Sums over the tiles, for one k-block.
+  double widths_ = 0;
+  double sm_cycles_ = 0;
+  double l2_bytes_ = 0;
+};
+
+}  // namespace nybl::hopper
