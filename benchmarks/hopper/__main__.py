@@ -32,9 +32,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python benchmarks/hopper", description=__doc__)
     add = parser.add_argument
     add(
-        "--rows",
+        "--groups",
         nargs="+",
-        help="A to F, A1 to E2, sweep, host, pack, invariant, random (default: all)",
+        help="layers, swiglu, gemm, grouped, sweep, host, pack, invariant, random (default: all)",
     )
     add("--match", default="", metavar="REGEX", help="only the cases whose names match")
     add(
@@ -45,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar=("TYPES", "M", "N", "K"),
         help=f"a shape of your own; TYPES is one of {', '.join(cases.GEMM_TYPES)}",
     )
-    add("--seed", type=int, default=0, help="of the random row's shapes")
+    add("--seed", type=int, default=0, help="of the random group's shapes")
     add("--rivals", nargs="+", choices=rivals.NAMES, default=list(rivals.NAMES))
     add("--no-rivals", dest="rivals", action="store_const", const=[])
     add(
@@ -62,12 +62,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--dry-run", action="store_true", help="tiny sizes on the CPU, to test the benchmark")
     options = parser.parse_args()
 
-    rows = [*(case.row for case in cases.all_cases()), *FIGURES]
-    if options.rows is None:
-        options.rows = [] if options.gemm else rows
-    for wanted in options.rows:
-        if not any(row.startswith(wanted) for row in rows):
-            parser.error(f"there is no row {wanted}")
+    groups = [*(case.group for case in cases.all_cases()), *FIGURES]
+    if options.groups is None:
+        options.groups = [] if options.gemm else groups
+    for wanted in options.groups:
+        if wanted not in groups:
+            parser.error(f"there is no group {wanted}")
     for types, *sizes in options.gemm:
         if types not in cases.GEMM_TYPES or not all(size.isdigit() for size in sizes):
             parser.error(f"--gemm takes one of {', '.join(cases.GEMM_TYPES)}, then three sizes")
@@ -83,27 +83,27 @@ def run_case(case: cases.Case, bench: Bench, options: argparse.Namespace, record
         if (error := work.error_of(work.call(0))) > work.tolerance:
             raise ArithmeticError(f"wrong result: error {error:.2e}")
         return
-    record.update(tokens=case.tokens, required=case.required, aim=case.aim)
-    record["judged_against"] = case.rivals[0] if case.rivals else None
+    record["tokens"] = case.tokens
     record.update(measure.measure(case, work, options.rivals))
-    if options.configs is not None or case.row == "random":
+    if options.configs is not None or case.group == "random":
         record["configs"] = measure.compare_configs(work, options.configs or "")
 
 
-def run_figures(row: str, bench: Bench, record: dict) -> None:
-    record["figures"] = FIGURES[row](bench)
+def run_figures(group: str, bench: Bench, record: dict) -> None:
+    record["figures"] = FIGURES[group](bench)
 
 
 def chosen_jobs(options: argparse.Namespace) -> dict[tuple[str, str], Callable[[dict], None]]:
     bench = Bench("cpu", shrink=64) if options.dry_run else Bench()
-    rows = tuple(options.rows)
-    chosen = [c for c in cases.all_cases(options.seed) if c.row.startswith(rows)]
+    chosen = [c for c in cases.all_cases(options.seed) if c.group in options.groups]
     chosen = [c for c in chosen if re.search(options.match, c.name)]
     chosen += [cases.gemm_case("own", types, *map(int, sizes)) for types, *sizes in options.gemm]
-    jobs = {(case.row, case.name): partial(run_case, case, bench, options) for case in chosen}
-    for row in FIGURES:
-        if row.startswith(rows):
-            jobs[row, row] = partial(run_figures, row, bench)
+    # Small cases go first: straight after large ones they run up to 25% slower.
+    chosen.sort(key=lambda case: case.tokens > 256)
+    jobs = {(case.group, case.name): partial(run_case, case, bench, options) for case in chosen}
+    for group in FIGURES:
+        if group in options.groups:
+            jobs[group, group] = partial(run_figures, group, bench)
     return jobs
 
 
@@ -118,7 +118,7 @@ def load(paths: list[Path]) -> dict:
     runs = [json.loads(path.read_text(encoding="utf-8")) for path in paths]
     if any(run["machine"][0] != runs[0]["machine"][0] for run in runs):
         sys.exit("these runs are from different kinds of card")
-    merged = {(case["row"], case["name"]): case for run in runs for case in run["cases"]}
+    merged = {(case["group"], case["name"]): case for run in runs for case in run["cases"]}
     return {"machine": runs[-1]["machine"], "cases": list(merged.values())}
 
 
@@ -137,13 +137,13 @@ def run(options: argparse.Namespace) -> dict:
     card = "a CPU (dry run)" if options.dry_run else torch.cuda.get_device_name()
     results = {"machine": [card, f"nybl {nybl.__version__}", f"torch {torch.__version__}"]}
     results["cases"] = load([path])["cases"] if options.resume and path.exists() else []
-    done = {(case["row"], case["name"]) for case in results["cases"]}
+    done = {(case["group"], case["name"]) for case in results["cases"]}
     if not options.dry_run:
         torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
-    for (row, name), job in chosen_jobs(options).items():
-        if (row, name) in done:
+    for (group, name), job in chosen_jobs(options).items():
+        if (group, name) in done:
             continue
-        record = {"row": row, "name": name}
+        record = {"group": group, "name": name}
         try:
             job(record)
         except Exception as failure:  # One case must not cost the others.
@@ -151,7 +151,7 @@ def run(options: argparse.Namespace) -> dict:
             record["failed"] = measure.describe_failure(failure)
         results["cases"].append(record)
         save(results, path)
-        print(report.progress(record) or f"{row:7}{name}", flush=True)
+        print(report.progress(record) or f"{group:7}{name}", flush=True)
         if not options.dry_run:
             tidy_gpu()
     return results

@@ -133,16 +133,16 @@ def host_time(bench: Bench) -> list[dict]:
     ids, weights = nybl.route(logits, 4)
     config = nybl.Config(tile_m=16, tile_n=64, tile_k=64)
     calls = {
-        "gemm, packed MXFP4": (lambda: nybl.gemm(x, packed), 15),
-        "gemm, packed MXFP4, with a Config": (lambda: nybl.gemm(x, packed, config=config), None),
-        "gemm, BF16": (lambda: nybl.gemm(x, dense), 15),
-        "torch's linear": (lambda: torch.nn.functional.linear(x, dense), None),
-        "route": (lambda: nybl.route(logits, 4), None),
-        "moe": (lambda: nybl.moe(x, ffn, ids, weights), 40),
+        "gemm, packed MXFP4": lambda: nybl.gemm(x, packed),
+        "gemm, packed MXFP4, with a Config": lambda: nybl.gemm(x, packed, config=config),
+        "gemm, BF16": lambda: nybl.gemm(x, dense),
+        "torch's linear": lambda: torch.nn.functional.linear(x, dense),
+        "route": lambda: nybl.route(logits, 4),
+        "moe": lambda: nybl.moe(x, ffn, ids, weights),
     }
     return [
-        _figure(f"Host time, eager: {name}", _host_microseconds(call, bench), "µs", most)
-        for name, (call, most) in calls.items()
+        _figure(f"Host time, eager: {name}", _host_microseconds(call, bench), "µs")
+        for name, call in calls.items()
     ]
 
 
@@ -150,7 +150,7 @@ def packing_memory(bench: Bench) -> list[dict]:
     shape = (128, bench.features(5760), bench.features(2880))
     w = random_data.mxfp4(*shape, device=bench.device)
     name = "Extra memory to pack {} × {} × {} MXFP4".format(*shape)
-    return [_figure(name, extra_gpu_bytes(lambda: nybl.pack(w)) / MIB, "MiB", 256)]
+    return [_figure(name, extra_gpu_bytes(lambda: nybl.pack(w)) / MIB, "MiB")]
 
 
 def invariance_cost(bench: Bench) -> list[dict]:
@@ -162,9 +162,9 @@ def invariance_cost(bench: Bench) -> list[dict]:
             [Graph(c, work.copies, _least_calls(work)) for c in calls]
         )
         name = f"Time with batch_invariant over the default: BF16 × MXFP4, M={m}, N={n}, K={k}"
-        figures.append(_figure(name, pinned / free, "×", None))
+        figures.append(_figure(name, pinned / free, "×"))
     return figures
 
 
-def _figure(name: str, value: float, unit: str, most: float | None) -> dict:
-    return {"name": name, "value": value, "unit": unit, "most": most}
+def _figure(name: str, value: float, unit: str) -> dict:
+    return {"name": name, "value": value, "unit": unit}

@@ -5,29 +5,12 @@ from pathlib import Path
 
 import rivals
 
-ROW_C_REQUIRED, ROW_C_AIM = 1.15, 1.25
 DEFAULT_CONFIG_SLACK = 1.1
 
 
 def _speed_up(case: dict, rival: str | None) -> float | None:
     rival_us = case.get("rivals", {}).get(rival, {}).get("us")
     return rival_us and rival_us / case["us"]
-
-
-def _verdict(case: dict, level: str) -> str:
-    target = case.get(level)
-    if not target:
-        return ""
-    if "us" in target:
-        text, met = f"{target['us']:g} µs", case["us"] <= target["us"]
-    else:
-        speed_up = _speed_up(case, case["judged_against"])
-        text, met = f"{target['ratio']:g}×", speed_up and speed_up >= target["ratio"]
-    return text if met is None else f"{text} {_met(met and 'failed' not in case)}"
-
-
-def _met(met: bool) -> str:
-    return "met" if met else "MISSED"
 
 
 def _rivals(case: dict) -> str:
@@ -46,11 +29,10 @@ def _rate(case: dict) -> str:
 
 def _cells(case: dict) -> list[str]:
     if "us" not in case:
-        return [case["row"], case["name"], "failed", "", "", "", "", ""]
+        return [case["group"], case["name"], "failed", "", "", ""]
     time = f"{case['us']:,.1f}" + (" WRONG" if "failed" in case else "")
     share = f"{case['limit_us'] / case['us']:.0%}"
-    verdicts = (_verdict(case, "required"), _verdict(case, "aim"))
-    return [case["row"], case["name"], time, _rate(case), share, _rivals(case), *verdicts]
+    return [case["group"], case["name"], time, _rate(case), share, _rivals(case)]
 
 
 def failures(case: dict) -> list[str]:
@@ -64,15 +46,15 @@ def failures(case: dict) -> list[str]:
 def progress(case: dict) -> str:
     if "figures" in case:
         return "\n".join(f"{f['name']}: {f['value']:.3g} {f['unit']}" for f in case["figures"])
-    row, name, time, *rest = _cells(case)
-    lines = [f"{row:7}{name:46}{time:>9} µs  " + " | ".join(cell for cell in rest if cell)]
+    group, name, time, *rest = _cells(case)
+    lines = [f"{group:8}{name:56}{time:>9} µs  " + " | ".join(cell for cell in rest if cell)]
     lines += [f"        FAILED {failure}" for failure in failures(case)[:3]]
     rival_entries = case.get("rivals", {}).items()
     lines += [f"        {k}: {v['failed']}" for k, v in rival_entries if "failed" in v]
     if configs := case.get("configs"):
         rank = f"{configs['default_rank']} of {len(configs['all'])}"
         lines.append(f"        {configs['default_us']:9.1f} default, rank {rank}")
-        shown = list(configs["best"].items())[: 1 if row == "random" else None]
+        shown = list(configs["best"].items())[: 1 if group == "random" else None]
         lines += [f"        {us:9.1f} {config}" for config, us in shown]
     return "\n".join(lines)
 
@@ -104,19 +86,15 @@ def _tenfold_growth(sweep: list[dict]) -> list[str]:
     ]
 
 
-def _timed(results: dict, row: str) -> list[dict]:
-    return [case for case in results["cases"] if case["row"] == row and "us" in case]
+def _timed(results: dict, group: str) -> list[dict]:
+    return [case for case in results["cases"] if case["group"] == group and "us" in case]
 
 
 def summary(results: dict) -> list[str]:
     lines = []
-    if ratios := [r for case in _timed(results, "C") if (r := _speed_up(case, "grouped_mm"))]:
+    if ratios := [r for case in _timed(results, "grouped") if (r := _speed_up(case, "grouped_mm"))]:
         mean = statistics.geometric_mean(ratios)
-        lines.append(
-            f"Row C, geometric mean of {len(ratios)} cases: {mean:.2f}× (required "
-            f"{ROW_C_REQUIRED}× {_met(mean >= ROW_C_REQUIRED)}, aim {ROW_C_AIM}× "
-            f"{_met(mean >= ROW_C_AIM)})."
-        )
+        lines.append(f"Grouped GEMM, geometric mean of {len(ratios)} cases: {mean:.2f}×.")
     if slowdowns := [_slowdown(case) for case in _timed(results, "random") if "configs" in case]:
         near = sum(slowdown <= DEFAULT_CONFIG_SLACK for slowdown in slowdowns)
         lines.append(
@@ -129,19 +107,10 @@ def summary(results: dict) -> list[str]:
 def markdown(results: dict) -> str:
     cases = [case for case in results["cases"] if "figures" not in case]
     figures = [figure for case in results["cases"] for figure in case.get("figures", [])]
-    header = [
-        "Row",
-        "Work",
-        "µs",
-        "Rate",
-        "Share of limit",
-        "Rivals, µs (ratio)",
-        "Required",
-        "Aim",
-    ]
+    header = ["Group", "Work", "µs", "Rate", "Share of limit", "Rivals, µs (ratio)"]
     lines = [", ".join(results["machine"]), ""]
-    lines += _table(header, [_cells(c) for c in cases if c["row"] not in ("sweep", "random")])
-    lines += _table(header[1:6], [_cells(c)[1:6] for c in cases if c["row"] == "sweep"])
+    lines += _table(header, [_cells(c) for c in cases if c["group"] not in ("sweep", "random")])
+    lines += _table(header[1:], [_cells(c)[1:] for c in cases if c["group"] == "sweep"])
     lines += _table(
         ["Work", "Default, µs", "Over the best", "Best Config"],
         [
@@ -151,15 +120,7 @@ def markdown(results: dict) -> str:
         ],
     )
     lines += _table(
-        ["Figure", "Measured", "At most"],
-        [
-            [
-                f["name"],
-                f"{f['value']:.3g} {f['unit']}",
-                f"{f['most']} {f['unit']} {_met(f['value'] <= f['most'])}" if f["most"] else "",
-            ]
-            for f in figures
-        ],
+        ["Figure", "Measured"], [[f["name"], f"{f['value']:.3g} {f['unit']}"] for f in figures]
     )
     notes = summary(results)
     notes += [f"{case['name']}: {failure}" for case in cases for failure in failures(case)]

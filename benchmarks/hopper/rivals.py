@@ -17,8 +17,12 @@ NAMES = {
     "compile": "torch.compile",
     "triton": "Triton dot_scaled",
     "humming": "Humming",
+    "vllm": "vLLM's Triton layer",
 }
 TOLERANCE = 2e-2  # Rivals round more often than nybl; this only shows that they do the same work.
+
+Routing = tuple[Tensor, Tensor]
+"""The ids and the weights of one call."""
 
 
 @dataclass
@@ -78,24 +82,38 @@ def _moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor)
     return _combine(torch._grouped_mm(F.silu(gate) * up, down.mT, offs=ends), rows, weights)
 
 
-def _compiled(layer: Callable, inputs: tuple, ffns: list[nybl.FeedForward]) -> Contender:
+def _stacked(ffns: list[nybl.FeedForward]) -> list[tuple[Tensor, Tensor]]:
+    return [(torch.cat([ffn.gate, ffn.up], -2), ffn.down) for ffn in ffns]
+
+
+def _compiled(layer: Callable, inputs: list[tuple], ffns: list[nybl.FeedForward]) -> Contender:
     torch.compiler.reset()  # Otherwise it would give up specialising after a few shapes.
     compiled = torch.compile(layer, fullgraph=True, dynamic=False)
-    matrices = [(torch.cat([ffn.gate, ffn.up], -2), ffn.down) for ffn in ffns]
-    return Contender(lambda copy: compiled(*inputs, *matrices[copy]))
+    matrices = _stacked(ffns)
+    return Contender(lambda copy: compiled(*inputs[copy], *matrices[copy % len(ffns)]))
 
 
 def compiled_swiglu(x: Tensor, ffns: list[nybl.FeedForward]) -> Contender:
-    return _compiled(_swiglu, (x,), ffns)
+    return _compiled(_swiglu, [(x,)] * len(ffns), ffns)
 
 
-def compiled_moe(
-    x: Tensor, ffns: list[nybl.FeedForward], ids: Tensor, weights: Tensor
-) -> Contender:
-    return _compiled(_moe, (x, ids, weights), ffns)
+def compiled_moe(x: Tensor, ffns: list[nybl.FeedForward], routings: list[Routing]) -> Contender:
+    return _compiled(_moe, [(x, *routing) for routing in routings], ffns)
 
 
-def _humming_layer(matrices: list[nybl.MXFP4], biases: list[Tensor]) -> torch.nn.Module:
+def vllm_moe(x: Tensor, ffns: list[nybl.FeedForward], routings: list[Routing]) -> Contender:
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+
+    matrices = _stacked(ffns)
+
+    def call(copy: int) -> Tensor:
+        ids, weights = routings[copy]
+        return fused_experts(x, *matrices[copy % len(ffns)], weights, ids)
+
+    return Contender(call)
+
+
+def _humming_layer(matrices: list[nybl.MXFP4], biases: list[Tensor | None]) -> torch.nn.Module:
     """One layer whose output features are those of all the `matrices`."""
     from humming.layer import HummingLayer
 
@@ -103,7 +121,7 @@ def _humming_layer(matrices: list[nybl.MXFP4], biases: list[Tensor]) -> torch.nn
         "weight": torch.cat([w.codes for w in matrices], -2),
         "weight_scale": torch.cat([w.scales for w in matrices], -2),
     }
-    if biases:
+    if biases := [bias for bias in biases if bias is not None]:
         tensors["bias"] = torch.cat(biases, -1)
     *experts, n, k = matrices[0].shape
     with matrices[0].device:
@@ -127,20 +145,23 @@ def humming_gemm(x: Tensor, ws: list[nybl.MXFP4]) -> Contender:
     return Contender(lambda copy: layers[copy](x))
 
 
-def humming_moe(x: Tensor, ffns: list[nybl.FeedForward], ids: Tensor, weights: Tensor) -> Contender:
+def humming_moe(x: Tensor, ffns: list[nybl.FeedForward], routings: list[Routing]) -> Contender:
     """Only its two grouped GEMMs are timed, so any layer built on them takes longer."""
     firsts = [_humming_layer([f.gate, f.up], [f.gate_bias, f.up_bias]) for f in ffns]
     seconds = [_humming_layer([f.down], [f.down_bias]) for f in ffns]
-    sorted_x, ends, rows = _sort_by_expert(x, ids, ffns[0].down.shape[0])
-    groups = {
-        "expert_layout": F.pad(ends, (1, 0)).long(),
-        "compute_config": {"gemm_type": "grouped_contiguous"},
-    }
-    gate, up = firsts[0](sorted_x, **groups).float().chunk(2, -1)
+    sorts = [_sort_by_expert(x, ids, ffns[0].down.shape[0]) for ids, _ in routings]
+    layouts = [F.pad(ends, (1, 0)).long() for _, ends, _ in sorts]
+    sorted_x, _, rows = sorts[0]
+
+    def multiply(layers: list[torch.nn.Module], rows: Tensor, copy: int) -> Tensor:
+        config = {"gemm_type": "grouped_contiguous"}
+        return layers[copy % len(ffns)](rows, expert_layout=layouts[copy], compute_config=config)
+
+    gate, up = multiply(firsts, sorted_x, 0).float().chunk(2, -1)
     hidden = float64.activate(gate, up, ffns[0]).to(x.dtype)
 
     def call(copy: int) -> Tensor:
-        firsts[copy](sorted_x, **groups)
-        return seconds[copy](hidden, **groups)
+        multiply(firsts, sorted_x, copy)
+        return multiply(seconds, hidden, copy)
 
-    return Contender(call, lambda sorted_y: _combine(sorted_y, rows, weights))
+    return Contender(call, lambda sorted_y: _combine(sorted_y, rows, routings[0][1]))

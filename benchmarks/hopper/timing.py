@@ -1,6 +1,7 @@
 """Times CUDA graphs against each other. The card's speed drifts, so they take turns."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -63,7 +64,10 @@ class _HostClock:
 
 def microseconds_per_call(graphs: list[Graph], replays: int = REPLAYS) -> list[float]:
     on_gpu = graphs[0].on_gpu
-    turns = graphs * (replays if on_gpu else 1)
+    # At the power limit a graph's time depends on the one before it, by as much as 8%.
+    shuffler = random.Random(0)
+    rounds = range(replays if on_gpu else 1)
+    turns = [graph for _ in rounds for graph in shuffler.sample(graphs, len(graphs))]
     marks = [
         torch.cuda.Event(enable_timing=True) if on_gpu else _HostClock()
         for _ in range(len(turns) + 1)
@@ -74,5 +78,7 @@ def microseconds_per_call(graphs: list[Graph], replays: int = REPLAYS) -> list[f
         graph.replay()
         mark.record()
     marks[-1].synchronize()
-    times = [1e3 * marks[i].elapsed_time(marks[i + 1]) / g.calls for i, g in enumerate(turns)]
-    return [statistics.median(times[first :: len(graphs)]) for first in range(len(graphs))]
+    times = {graph: [] for graph in graphs}
+    for graph, start, end in zip(turns, marks, marks[1:], strict=False):
+        times[graph].append(1e3 * start.elapsed_time(end) / graph.calls)
+    return [statistics.median(times[graph]) for graph in graphs]

@@ -1,6 +1,7 @@
 """Operands, float64 results and rivals for each kind of work."""
 
 import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -82,7 +83,7 @@ class Work:
         return float64.worst_row_error(result[self.rows], self.expected)
 
 
-def _bytes_of(elements: int, dtype: torch.dtype | str) -> float:
+def _bytes_of(elements: float, dtype: torch.dtype | str) -> float:
     return elements * (17 / 32 if dtype == "mxfp4" else 2)
 
 
@@ -184,45 +185,51 @@ def swiglu(bench: Bench, m: int, d: int, h: int) -> Work:
     )
 
 
-def expert_layer(
-    bench: Bench,
-    tokens: int,
-    experts: int,
-    top_k: int,
-    d: int,
-    h: int,
-    gpt_oss: bool = False,
-    precision: str = "full",
-) -> Work:
-    """BF16 experts with their routing given, or gpt-oss's MXFP4 experts with `route` timed too."""
-    tokens, d, h = bench.tokens(tokens), bench.features(d), bench.features(h)
-    logits = random_data.router_logits(tokens, experts, bench.device)
-    ids, weights = float64.route(logits, top_k)
-    ids, weights = ids.int().contiguous(), weights.float()
+@dataclass(frozen=True)
+class Layer:
+    experts: int
+    top_k: int
+    d: int
+    h: int
+    dtype: torch.dtype | str = torch.bfloat16
+    gpt_oss: bool = False
+    """With its biases and clamps, and with `route` timed too."""
+
+
+def expert_layer(bench: Bench, tokens: int, layer: Layer, precision: str = "full") -> Work:
+    """Each call of a graph has a routing of its own, as the layers of a model do."""
+    tokens, d, h = bench.tokens(tokens), bench.features(layer.d), bench.features(layer.h)
+    calls = 2 if bench.shrink > 1 else 32 if tokens == 1 else 8
+    logits = random_data.router_logits(calls * tokens, layer.experts, bench.device).split(tokens)
+    routings = [float64.route(each, layer.top_k) for each in logits]
+    routings = [(ids.int().contiguous(), weights.float()) for ids, weights in routings]
     x = random_data.normal(tokens, d, device=bench.device)
-    dtype = "mxfp4" if gpt_oss else torch.bfloat16
-    weight_bytes = _bytes_of(3 * len(ids.unique()) * d * h, dtype)
-    ffns = [
-        random_data.feed_forward(experts, d, h, device=bench.device, dtype=dtype, gpt_oss=gpt_oss)
-        for _ in range(bench.copies(weight_bytes))
-    ]
+    used = statistics.mean(len(ids.unique()) for ids, _ in routings)
+    weight_bytes = _bytes_of(3 * used * d * h, layer.dtype)
+    make = partial(random_data.feed_forward, dtype=layer.dtype, gpt_oss=layer.gpt_oss)
+    copies = min(calls, bench.copies(weight_bytes))
+    ffns = [make(layer.experts, d, h, device=bench.device) for _ in range(copies)]
     packed = [nybl.pack(ffn) for ffn in ffns]
 
     def call(copy: int, config: nybl.Config | None = None) -> Tensor:
-        routing = nybl.route(logits, top_k) if gpt_oss else (ids, weights)
-        return nybl.moe(x, packed[copy], *routing, precision=precision, config=config)
+        routing = nybl.route(logits[copy], layer.top_k) if layer.gpt_oss else routings[copy]
+        return nybl.moe(x, packed[copy % copies], *routing, precision=precision, config=config)
 
-    rival, make = ("humming", rivals.humming_moe) if gpt_oss else ("compile", rivals.compiled_moe)
     rows = bench.sample(tokens)
+    makers = {
+        "humming": rivals.humming_moe,
+        "vllm": rivals.vllm_moe,
+        "compile": rivals.compiled_moe,
+    }
     return Work(
         call=call,
         configs=lambda: nybl.configs("moe", x, packed[0]),
-        copies=len(ffns),
+        copies=calls,
         rows=rows,
-        expected=float64.moe(x[rows], ffns[0], ids[rows], weights[rows]),
+        expected=float64.moe(x[rows], ffns[0], *(part[rows] for part in routings[0])),
         tolerance=8e-2 if precision == "fast" else 6e-3,
-        flops=6 * tokens * top_k * d * h,
+        flops=6 * tokens * layer.top_k * d * h,
         bytes=weight_bytes + 4 * tokens * d,
         peak_flops=FLOPS_8_BIT if precision == "fast" else FLOPS_16_BIT,
-        rivals={rival: lambda: make(x, ffns, ids, weights)},
+        rivals={name: partial(maker, x, ffns, routings) for name, maker in makers.items()},
     )

@@ -15,12 +15,21 @@ BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "hopper"
 
 
 def test_dry_run(tmp_path):
-    rows = ["--rows", "A", "B", "C", "D", "E", "F", "sweep", "host", "pack", "invariant"]
+    groups = ["layers", "swiglu", "gemm", "grouped", "sweep", "host", "pack", "invariant"]
     options = ["--match", "³|=16$|=32$|T=4096", "--rivals", "cublas", "grouped_mm", "gemm_list"]
-    command = [sys.executable, BENCHMARK, "--dry-run", "--out", tmp_path, *rows, *options]
+    command = [
+        sys.executable,
+        BENCHMARK,
+        "--dry-run",
+        "--out",
+        tmp_path,
+        *options,
+        "--groups",
+        *groups,
+    ]
     subprocess.run(command, check=True)
     results = json.loads((tmp_path / "results.json").read_text())
-    assert {case["row"][0] for case in results["cases"]} == set("ABCDEFshpi")
+    assert {case["group"] for case in results["cases"]} == set(groups)
     table = (tmp_path / "results.md").read_text()
     assert table == report.markdown(results)
     assert "did not run" not in table
