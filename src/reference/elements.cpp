@@ -4,6 +4,9 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <variant>
+
+#include "formats/table.h"
 
 namespace nybl::reference {
 namespace {
@@ -70,6 +73,26 @@ std::uint8_t scale_byte(const MXFP4& q, std::int64_t group, std::int64_t row, st
   return shuffled_byte(q.scales, group, (word * 2 + block % 8 / 4) * 2 + row % 32 / 16);
 }
 
+// Each kind of operand has these two, or `std::visit` does not compile.
+
+Dims extents_of(const Tensor& tensor) {
+  Dims result{1, 1, 1};
+  std::copy_n(tensor.shape.begin(), tensor.rank, result.end() - tensor.rank);
+  return result;
+}
+
+void decode_row(const Tensor& tensor, std::int64_t group, std::int64_t row, std::span<double> out) {
+  for (std::int64_t col = 0; col < std::ssize(out); ++col) {
+    out[col] = load(tensor, {group, row, col});
+  }
+}
+
+Dims extents_of(const MXFP4& q) {
+  Dims result = extents_of(q.codes);
+  result[2] *= 2;
+  return result;
+}
+
 void decode_row(const MXFP4& q, std::int64_t group, std::int64_t row, std::span<double> out) {
   double scale = 0;
   for (std::int64_t col = 0; col < std::ssize(out); ++col) {
@@ -81,6 +104,12 @@ void decode_row(const MXFP4& q, std::int64_t group, std::int64_t row, std::span<
     const double magnitude = kCodeValues[code & 7] * scale;
     out[col] = (magnitude >= 0x1p128 ? kInfinity : magnitude) * (code < 8 ? 1 : -1);
   }
+}
+
+// The checks have refused these.
+Dims extents_of(const Packed&) { core::unknown_case(); }
+void decode_row(const Packed&, std::int64_t, std::int64_t, std::span<double>) {
+  core::unknown_case();
 }
 
 }  // namespace
@@ -97,9 +126,14 @@ double load(const Tensor& tensor, const Dims& index) {
       return at<std::int32_t>(tensor, index);
     case DType::i64:
       return static_cast<double>(at<std::int64_t>(tensor, index));
-    default:
+    case DType::f64:
       return at<double>(tensor, index);
+    case DType::u8:
+      return at<std::uint8_t>(tensor, index);
+    case DType::mxfp4:
+      break;
   }
+  core::unknown_case();
 }
 
 void store(const MutableTensor& tensor, const Dims& index, double value) {
@@ -114,25 +148,22 @@ void store(const MutableTensor& tensor, const Dims& index, double value) {
       return put(tensor, index, static_cast<std::int32_t>(value));
     case DType::u8:
       return put(tensor, index, static_cast<std::uint8_t>(value));
-    default:
+    case DType::i64:
+      return put(tensor, index, static_cast<std::int64_t>(value));
+    case DType::f64:
       return put(tensor, index, value);
+    case DType::mxfp4:
+      break;
   }
+  core::unknown_case();
 }
 
 Dims extents(const Operand& operand) {
-  const auto* const q = std::get_if<MXFP4>(&operand);
-  const Tensor& tensor = q != nullptr ? q->codes : std::get<Tensor>(operand);
-  Dims result{1, 1, 1};
-  std::copy_n(tensor.shape.begin(), tensor.rank, result.end() - tensor.rank);
-  if (q != nullptr) result[2] *= 2;
-  return result;
+  return std::visit([](const auto& kind) { return extents_of(kind); }, operand);
 }
 
 void load_row(const Operand& operand, std::int64_t group, std::int64_t row, std::span<double> out) {
-  if (const auto* const q = std::get_if<MXFP4>(&operand)) return decode_row(*q, group, row, out);
-  const auto& tensor = std::get<Tensor>(operand);
-  for (std::int64_t col = 0; col < std::ssize(out); ++col)
-    out[col] = load(tensor, {group, row, col});
+  std::visit([&](const auto& kind) { decode_row(kind, group, row, out); }, operand);
 }
 
 }  // namespace nybl::reference

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <numeric>
 
 #include "nybl/reference.h"
+#include "reference/activation.h"
 #include "reference/checks.h"
 #include "reference/elements.h"
 
@@ -60,22 +60,36 @@ Rows linear(const Rows& x, const Operand& w, const std::optional<Tensor>& bias,
   return y;
 }
 
-/// The comparisons are written so that NaN passes through.
-double activate(double gate, double up, const Activation& activation) {
-  const double limit = activation.limit;
-  const double g = gate > limit ? limit : gate;
-  const double u = std::abs(up) > limit ? std::copysign(limit, up) : up;
-  return g / (1 + std::exp(-activation.alpha * g)) * (u + activation.up_offset);
-}
-
 Rows feed_forward(const Rows& x, const FeedForward& ffn, std::int64_t expert = 0) {
-  Rows h = linear(x, *ffn.gate, ffn.gate_bias, expert);
-  const Rows up = linear(x, ffn.up, ffn.up_bias, expert);
+  Rows h = linear(x, ffn.up, ffn.up_bias, expert);
+  const Rows gate = ffn.gate ? linear(x, *ffn.gate, ffn.gate_bias, expert) : Rows(0, 0);
   for (std::int64_t row = 0; row < h.count(); ++row) {
-    std::ranges::transform(h[row], up[row], h[row].begin(),
-                           [&](double g, double u) { return activate(g, u, ffn.activation); });
+    for (std::int64_t col = 0; col < h.length(); ++col) {
+      double& value = h[row][col];
+      value = ffn.gate ? activate(gate[row][col], ffn.activation) * up_factor(value, ffn.activation)
+                       : activate(value, ffn.activation);
+    }
   }
   return linear(h, ffn.down, ffn.down_bias, expert);
+}
+
+/// For each expert, the indices in `ids` that choose it.
+std::vector<std::vector<Dims>> choices_of(const MoeArgs& args) {
+  const std::int64_t experts = extents(args.ffn.up)[0];
+  const auto is_below = [](double index, std::int64_t count) {
+    return index >= 0 && index < static_cast<double>(count);
+  };
+  std::vector<std::vector<Dims>> choices(experts);
+  for (std::int64_t token = 0; token < args.ids.shape[0]; ++token) {
+    for (std::int64_t j = 0; j < args.ids.shape[1]; ++j) {
+      double id = load(args.ids, {0, token, j});
+      if (const std::optional<Tensor>& map = args.expert_map) {
+        id = is_below(id, map->shape[0]) ? load(*map, {0, 0, static_cast<std::int64_t>(id)}) : -1;
+      }
+      if (is_below(id, experts)) choices[static_cast<std::size_t>(id)].push_back({0, token, j});
+    }
+  }
+  return choices;
 }
 
 }  // namespace
@@ -117,24 +131,19 @@ void swiglu(const SwigluArgs& args) {
 
 void moe(const MoeArgs& args) {
   check("reference::moe", args, Options{});
-  std::vector<std::vector<Dims>> choices(extents(args.ffn.up)[0]);
-  for (std::int64_t token = 0; token < args.ids.shape[0]; ++token) {
-    for (std::int64_t j = 0; j < args.ids.shape[1]; ++j) {
-      const double id = load(args.ids, {0, token, j});
-      if (id >= 0 && id < static_cast<double>(choices.size())) {
-        choices[static_cast<std::size_t>(id)].push_back({0, token, j});
-      }
-    }
-  }
-
+  const std::vector<std::vector<Dims>> choices = choices_of(args);
   Rows sum(args.x.shape[0], args.x.shape[1]);
   for (std::int64_t expert = 0; expert < std::ssize(choices); ++expert) {
     const std::vector<Dims>& chosen = choices[expert];
     Rows x(std::ssize(chosen), sum.length());
-    for (std::int64_t row = 0; row < x.count(); ++row) load_row(args.x, 0, chosen[row][1], x[row]);
+    for (std::int64_t row = 0; row < x.count(); ++row) {
+      load_row(args.x, 0, chosen[row][1], x[row]);
+      const double weight = args.weigh_input ? load(args.weights, chosen[row]) : 1;
+      for (double& value : x[row]) value *= weight;
+    }
     const Rows y = feed_forward(x, args.ffn, expert);
     for (std::int64_t row = 0; row < y.count(); ++row) {
-      const double weight = load(args.weights, chosen[row]);
+      const double weight = args.weigh_input ? 1 : load(args.weights, chosen[row]);
       const std::span<double> total = sum[chosen[row][1]];
       for (std::int64_t col = 0; col < y.length(); ++col) total[col] += weight * y[row][col];
     }

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "nybl/reference.h"
+#include "reference/activation.h"
 #include "reference/checks.h"
 #include "reference/elements.h"
 
@@ -10,17 +11,21 @@ namespace nybl::reference {
 namespace {
 
 void turn_into_scores(std::vector<double>& values, Scoring scoring) {
-  if (scoring == Scoring::softmax) {
-    const double largest = std::ranges::max(values);
-    for (double& value : values) value = std::exp(value - largest);
-    const double sum = std::accumulate(values.begin(), values.end(), 0.0);
-    for (double& value : values) value /= sum;
-  } else if (scoring == Scoring::sigmoid) {
-    for (double& value : values) value = 1 / (1 + std::exp(-value));
-  } else {
-    for (double& value : values) {
-      value = std::sqrt(std::max(value, 0.0) + std::log1p(std::exp(-std::abs(value))));
+  switch (scoring) {
+    case Scoring::softmax: {
+      const double largest = std::ranges::max(values);
+      for (double& value : values) value = std::exp(value - largest);
+      const double sum = std::accumulate(values.begin(), values.end(), 0.0);
+      for (double& value : values) value /= sum;
+      return;
     }
+    case Scoring::sigmoid:
+      for (double& value : values) value = sigmoid(value);
+      return;
+    case Scoring::sqrt_softplus:
+      for (double& value : values) {
+        value = std::sqrt(std::max(value, 0.0) + std::log1p(std::exp(-std::abs(value))));
+      }
   }
 }
 
@@ -40,7 +45,8 @@ std::vector<int> eligible_experts(std::span<const double> biased, const Routing&
   for (int group = 0; group < routing.groups; ++group) {
     const std::span<const double> members = biased.subspan(group * size, size);
     const std::vector<int> order = ranking(members);
-    merits.push_back(members[order[0]] + members[order[1]]);
+    const double second = routing.group_score == GroupScore::top2 ? members[order[1]] : 0;
+    merits.push_back(members[order[0]] + second);
   }
   std::vector<int> kept = ranking(merits);
   kept.resize(routing.top_groups);
@@ -59,8 +65,8 @@ void route_token(const RouteArgs& args, std::int64_t token) {
   }
   if (std::ranges::any_of(biased, [](double score) { return std::isnan(score); })) {
     for (int j = 0; j < top_k; ++j) {
-      store(args.ids, {0, token, j}, -1);
-      store(args.weights, {0, token, j}, 0);
+      store(args.ids, {0, token, j}, j);
+      store(args.weights, {0, token, j}, std::nan(""));
     }
     return;
   }
@@ -68,7 +74,7 @@ void route_token(const RouteArgs& args, std::int64_t token) {
   const std::vector<int> experts = eligible_experts(biased, args.routing);
   double sum = 0;
   for (int j = 0; j < top_k; ++j) sum += scores[experts[j]];
-  const double divisor = args.routing.normalize && sum > 0 ? sum : 1;
+  const double divisor = args.routing.normalize ? sum + 1e-20 : 1;
   for (int j = 0; j < top_k; ++j) {
     store(args.ids, {0, token, j}, experts[j]);
     store(args.weights, {0, token, j}, scores[experts[j]] / divisor * args.routing.scale);
