@@ -54,7 +54,7 @@ class GemmCommand final : public OperationCommand {
     const bool on_cpu = settings_.device.type == DeviceType::cpu;
     GemmRequest request{.extents = on_cpu ? Extents{512, 5760, 2880} : Extents{8192, 8192, 8192},
                         .types = types(DType::mxfp4, DType::mxfp4),
-                        .scales = {scales_[0], scales_[1]},
+                        .distribution = {.scales = {scales_[0], scales_[1]}},
                         .bias = bias_};
     if (!shape_.empty()) request.extents = {shape_[0], shape_[1], shape_[2]};
     if (layout_) {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "cli/matrix.h"
+#include "cli/input.h"
 
 namespace nybl::cli {
 

@@ -56,6 +56,8 @@ class ModelFlags {
     add_choice(app, "--model", preset_, models(), "The layer (" + usual + ")");
     add_sizes(app, "--hidden", hidden_, "Features of the input and output");
     add_sizes(app, "--width", width_, "Features between the two products");
+    add_choice(app, "--activation", activation_, activations_by_name(), "In place of the model's");
+    app.add_flag("--no-gate", no_gate_, "Apply the activation to up, and have no gate");
     if (!routed) return;
     add_sizes(app, "--experts", experts_, "Experts", 1, kMaxExperts);
     add_sizes(app, "--top-k", top_k_, "Experts that each token goes to", 1, kMaxExperts);
@@ -67,6 +69,11 @@ class ModelFlags {
     Model model = preset_;
     model.hidden = hidden_.value_or(model.hidden);
     model.width = width_.value_or(model.width);
+    model.activation = activation_.value_or(model.activation);
+    if (no_gate_) {
+      model.gated = false;
+      model.activation.up_offset = 0;
+    }
     model.experts = routed ? experts_.value_or(model.experts) : 0;
     model.top_k = routed ? top_k_.value_or(model.top_k) : 0;
     if (model.experts != preset_.experts) model.routing.groups = model.routing.top_groups = 1;
@@ -82,6 +89,8 @@ class ModelFlags {
 
  private:
   Model preset_;
+  std::optional<Activation> activation_;
+  bool no_gate_ = false;
   std::optional<std::int64_t> hidden_;
   std::optional<std::int64_t> width_;
   std::optional<std::int64_t> experts_;
@@ -108,7 +117,7 @@ class OperationCommand : public Command {
   using Command::Command;
 
   Invocation invocation() final {
-    settings_.device = find_device(device_);
+    settings_.device = settings_.explain ? find_back_end(device_) : find_device(device_);
     const Action chosen = action();  // It may change the settings.
     return {.action = chosen, .settings = settings_, .json = json_};
   }
@@ -129,9 +138,9 @@ class OperationCommand : public Command {
 
   GemmRequest projection(const Model& model, std::int64_t tokens, bool down) const {
     return {.extents = down ? Extents{tokens, model.hidden, model.width}
-                            : Extents{tokens, 2 * model.width, model.hidden},
+                            : Extents{tokens, (model.gated ? 2 : 1) * model.width, model.hidden},
             .types = types(DType::bf16, model.weights),
-            .routed = RoutedRows{model.experts, model.top_k, model.routing}};
+            .routed = support::RouterSpec{model.experts, model.top_k, model.routing}};
   }
 
   /// Fills in the types that no flag gave, so that they go with those that one did.
@@ -163,6 +172,7 @@ class OperationCommand : public Command {
   }
 
   void add_config_flags() {
+    app_.add_flag("--explain", settings_.explain, "Say what would be launched, and run nothing");
     app_.option_defaults()->group("What the library would otherwise choose");
     Config& config = settings_.options.config;
     app_.add_flag("--batch-invariant", settings_.options.batch_invariant,

@@ -34,6 +34,13 @@ Device find_device(const std::string& name) {
   throw Error("--device: expected one of " + usable + "; got " + name + reason);
 }
 
+Device find_back_end(const std::string& name) {
+  for (const DeviceType type : {DeviceType::cuda, DeviceType::rocm}) {
+    if (name == name_of(type) && backend_of({type}).built) return {type};
+  }
+  return find_device(name);
+}
+
 BackendInfo backend_of(Device device) {
   for (const BackendInfo& backend : backends()) {
     if (backend.device_type == device.type) return backend;

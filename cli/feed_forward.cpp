@@ -3,48 +3,35 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 
-#include "cli/router.h"
 #include "cli/workload.h"
 #include "nybl/reference.h"
 
 namespace nybl::cli {
 namespace {
 
-/// Weights that keep the size of what they multiply, as a trained layer's do.
-Matrix draw_weights(DType dtype, const Shape& shape, Random& random) {
-  const double deviation = 1 / std::sqrt(std::max<std::int64_t>(shape.back(), 1));
-  if (dtype != DType::mxfp4) {
-    return Matrix::normal(dtype, shape, Order::row_major, deviation, random);
-  }
-  const auto shift =
-      static_cast<int>(std::round(std::log2(deviation / mxfp4_deviation({124, 127}))));
-  return Matrix::mxfp4(shape, Order::row_major, {124 + shift, 127 + shift}, random);
-}
-
 class FeedForwardWorkload final : public Workload {
  public:
   FeedForwardWorkload(const FeedForwardRequest& request, const Settings& settings)
-      : request_(request), model_(request.model), packed_(settings.pack), random_(settings.seed) {
-    const Device device = settings.device;
+      : request_(request), model_(request.model), packed_(settings.pack), supplier_(settings) {
     const Shape x_shape{request.tokens, model_.hidden};
     if (is_moe()) {
-      router_ = Router(request.tokens, {model_.experts, model_.top_k, model_.routing}, random_);
-      logits_ = Input(router_.logits, device);
-      ids_ = OwnedTensor(DType::i32, {request.tokens, model_.top_k}, device);
-      shares_ = OwnedTensor(DType::f32, {request.tokens, model_.top_k}, device);
+      router_ = {request.tokens, {model_.experts, model_.top_k, model_.routing}, supplier_.random};
+      logits_ = supplier_.upload(router_.logits);
+      ids_ = supplier_.output(DType::i32, {request.tokens, model_.top_k});
+      shares_ = supplier_.output(DType::f32, {request.tokens, model_.top_k});
     }
-    x_ = Input(Matrix::normal(request.types.x, x_shape, Order::row_major, 1, random_), device);
-    out_ = OwnedTensor(request.types.out, x_shape, device);
-    for (int part = 0; part < kParts; ++part) {
+    x_ = supplier_.draw(request.types.x, x_shape);
+    out_ = supplier_.output(request.types.out, x_shape);
+    for (int part = model_.gated ? kGate : kUp; part < kParts; ++part) {
       Shape shape{model_.width, model_.hidden};
       if (part == kDown) std::swap(shape[0], shape[1]);
       if (is_moe()) shape.insert(shape.begin(), model_.experts);
-      weights_[part] = Input(draw_weights(request.types.w, shape, random_), device, settings.pack);
+      weights_[part] =
+          supplier_.draw(request.types.w, shape, Distribution::of_weights(shape.back()),
+                         Order::row_major, settings.pack);
       shape.pop_back();
-      biases_[part] =
-          Input(Matrix::normal(request.types.x, shape, Order::row_major, 0.25, random_), device);
+      if (model_.biases) biases_[part] = supplier_.draw(request.types.x, shape, {0.25});
     }
   }
 
@@ -52,6 +39,8 @@ class FeedForwardWorkload final : public Workload {
     Summary summary{
         .operation = is_moe() ? "moe" : "swiglu",
         .sizes = {{"tokens", request_.tokens}, {"hidden", model_.hidden}, {"width", model_.width}},
+        .activation = model_.activation.kind,
+        .gated = model_.gated,
         .types = request_.types,
         .packed = packed_,
         .flops = 2.0 * request_.tokens * multiplications_per_token(),
@@ -74,6 +63,10 @@ class FeedForwardWorkload final : public Workload {
   std::size_t workspace_size(const Options& options) override {
     if (is_moe()) return nybl::workspace_size(routed(0), options);
     return nybl::workspace_size(dense(0), options);
+  }
+
+  std::vector<Step> explain(const Options& options) override {
+    return is_moe() ? nybl::explain(routed(0), options) : nybl::explain(dense(0), options);
   }
 
   TuningKey tuning_key(const Options& options) override {
@@ -100,13 +93,13 @@ class FeedForwardWorkload final : public Workload {
     // An output needs all of its row's hidden values, so whole rows are sampled.
     const double affordable = kCheckBudget / std::max(multiplications_per_token(), 64.0);
     const auto count = std::max<std::int64_t>(static_cast<std::int64_t>(affordable), 3);
-    Sample sample{.rows = sample_indices(0, request_.tokens, count, random_),
-                  .cols = sample_indices(0, model_.hidden, model_.hidden, random_)};
+    Sample sample{.rows = sample_indices(0, request_.tokens, count, supplier_.random),
+                  .cols = sample_indices(0, model_.hidden, model_.hidden, supplier_.random)};
     sample.expected = OwnedTensor(DType::f64, {std::ssize(sample.rows), model_.hidden});
 
     const Matrix x = x_.host().rows(0, sample.rows);
     const FeedForward ffn = layer([](Input& weight) { return weight.host().operand(); },
-                                  [](Input& bias) { return bias.host().tensor(); });
+                                  [](Input& bias) { return Tensor(bias.host().tensor()); });
     if (is_moe()) {
       const Matrix ids = router_.ids.rows(0, sample.rows);
       const Matrix shares = router_.weights.rows(0, sample.rows);
@@ -126,20 +119,21 @@ class FeedForwardWorkload final : public Workload {
   bool is_moe() const { return model_.experts > 0; }
 
   double multiplications_per_token() const {
-    return 3.0 * model_.hidden * model_.width * (is_moe() ? model_.top_k : 1);
+    return (model_.gated ? 3.0 : 2.0) * model_.hidden * model_.width *
+           (is_moe() ? model_.top_k : 1);
   }
 
   FeedForward layer(const auto& weight_of, const auto& bias_of) {
-    const auto bias = [&](Part part) {
-      return model_.biases ? std::optional(bias_of(biases_[part])) : std::nullopt;
-    };
-    return {.gate = weight_of(weights_[kGate]),
-            .up = weight_of(weights_[kUp]),
-            .down = weight_of(weights_[kDown]),
-            .gate_bias = bias(kGate),
-            .up_bias = bias(kUp),
-            .down_bias = bias(kDown),
-            .activation = model_.activation};
+    FeedForward ffn{.gate = std::nullopt,
+                    .up = weight_of(weights_[kUp]),
+                    .down = weight_of(weights_[kDown]),
+                    .activation = model_.activation};
+    if (model_.gated) ffn.gate = weight_of(weights_[kGate]);
+    if (!model_.biases) return ffn;
+    if (model_.gated) ffn.gate_bias = bias_of(biases_[kGate]);
+    ffn.up_bias = bias_of(biases_[kUp]);
+    ffn.down_bias = bias_of(biases_[kDown]);
+    return ffn;
   }
 
   FeedForward layer_on_device(int copy) {
@@ -156,8 +150,8 @@ class FeedForwardWorkload final : public Workload {
   FeedForwardRequest request_;
   Model model_;
   bool packed_;
-  Random random_;
-  Router router_;
+  Supplier supplier_;
+  support::Router router_;
   Input x_;
   Input logits_;
   std::array<Input, kParts> weights_;

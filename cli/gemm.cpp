@@ -3,7 +3,6 @@
 
 #include <cmath>
 
-#include "cli/router.h"
 #include "cli/workload.h"
 
 namespace nybl::cli {
@@ -12,26 +11,24 @@ namespace {
 class GemmWorkload final : public Workload {
  public:
   GemmWorkload(const GemmRequest& request, const Settings& settings)
-      : request_(request), packed_(settings.pack), random_(settings.seed) {
+      : request_(request), packed_(settings.pack), supplier_(settings) {
     const auto [m, n, k] = request.extents;
-    const Device device = settings.device;
     Shape w_shape{n, k};
     group_rows_ = {m};
     rows_ = m;
     if (request.routed) {
-      const Router router(m, *request.routed, random_);
+      const support::Router router(m, *request.routed, supplier_.random);
       group_rows_ = router.rows_per_expert;
       used_groups_ = router.used_experts();
       rows_ = m * request.routed->top_k;
-      ends_ = Input(Matrix(running_sums(group_rows_)), device);
+      ends_ = supplier_.upload(router.ends);
       w_shape.insert(w_shape.begin(), request.routed->experts);
     }
-    out_ = OwnedTensor(request.types.out, {rows_, n}, device);
-    x_ = Input(draw(request.types.x, {rows_, k}, request.x_order), device);
-    w_ = Input(draw(request.types.w, w_shape, request.w_order), device, settings.pack);
-    if (request.bias) {
-      bias_ = Input(Matrix::normal(DType::f32, {n}, Order::row_major, typical(), random_), device);
-    }
+    const Types& types = request.types;
+    out_ = supplier_.output(types.out, {rows_, n});
+    x_ = supplier_.draw(types.x, {rows_, k}, request.distribution, request.x_order);
+    w_ = supplier_.draw(types.w, w_shape, request.distribution, request.w_order, settings.pack);
+    if (request.bias) bias_ = supplier_.draw(DType::f32, {n}, {typical()});
   }
 
   Summary summary() const override {
@@ -62,6 +59,10 @@ class GemmWorkload final : public Workload {
     return nybl::workspace_size(dense(0), options);
   }
 
+  std::vector<Step> explain(const Options& options) override {
+    return request_.routed ? nybl::explain(grouped(0), options) : nybl::explain(dense(0), options);
+  }
+
   TuningKey tuning_key(const Options& options) override {
     return request_.routed ? nybl::tuning_key(grouped(0), options)
                            : nybl::tuning_key(dense(0), options);
@@ -81,8 +82,8 @@ class GemmWorkload final : public Workload {
     std::int64_t first_row = 0;
     for (std::int64_t group = 0; group < std::ssize(group_rows_); ++group) {
       const Extents extents{group_rows_[group], n, k};
-      output.samples.push_back(
-          sample_product(x_.host(), w_.host(), group, first_row, extents, budget, random_));
+      output.samples.push_back(sample_product(x_.host(), w_.host(), group, first_row, extents,
+                                              budget, supplier_.random));
       if (request_.bias) add_bias(output.samples.back());
       first_row += extents.m;
     }
@@ -94,33 +95,17 @@ class GemmWorkload final : public Workload {
   }
 
  private:
-  static OwnedTensor running_sums(const Indices& counts) {
-    OwnedTensor sums(DType::i32, {std::ssize(counts)});
-    double sum = 0;
-    for (std::int64_t i = 0; i < std::ssize(counts); ++i) {
-      sum += static_cast<double>(counts[i]);
-      support::set(sums.view(), {i}, sum);
-    }
-    return sums;
-  }
-
-  Matrix draw(DType dtype, const Shape& shape, Order order) {
-    if (dtype == DType::mxfp4) return Matrix::mxfp4(shape, order, request_.scales, random_);
-    return Matrix::normal(dtype, shape, order, 1, random_);
-  }
-
   double typical() const {
-    const auto deviation = [&](DType dtype) {
-      return dtype == DType::mxfp4 ? mxfp4_deviation(request_.scales) : 1;
-    };
-    return deviation(request_.types.x) * deviation(request_.types.w) *
+    const Distribution& drawn = request_.distribution;
+    return drawn.root_mean_square(request_.types.x) * drawn.root_mean_square(request_.types.w) *
            std::sqrt(request_.extents.k);
   }
 
   /// Whether the library promises the float64 result, rounded once.
   bool is_exact(Precision precision) const {
+    const auto [low, high] = request_.distribution.scales;
     return precision == Precision::full && request_.types.x == DType::mxfp4 && !request_.bias &&
-           request_.scales[0] >= 124 && request_.scales[1] <= 127;
+           low >= 124 && high <= 127;
   }
 
   void add_bias(const Sample& sample) const {
@@ -146,7 +131,7 @@ class GemmWorkload final : public Workload {
 
   GemmRequest request_;
   bool packed_;
-  Random random_;
+  Supplier supplier_;
   Indices group_rows_;
   std::int64_t rows_ = 0;
   std::int64_t used_groups_ = 1;

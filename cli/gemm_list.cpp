@@ -7,34 +7,18 @@
 namespace nybl::cli {
 namespace {
 
-DeviceListProblem as_plain_data(const ListProblem& problem) {
-  const auto& [x, w, out, alpha, beta] = problem;
-  return {.x = x.data,
-          .w = w.data,
-          .out = out.data,
-          .x_strides = {x.strides[0], x.strides[1]},
-          .w_strides = {w.strides[0], w.strides[1]},
-          .out_strides = {out.strides[0], out.strides[1]},
-          .m = static_cast<std::int32_t>(x.shape[0]),
-          .n = static_cast<std::int32_t>(w.shape[0]),
-          .k = static_cast<std::int32_t>(x.shape[1]),
-          .alpha = alpha,
-          .beta = beta};
-}
-
 class ListWorkload final : public Workload {
  public:
   ListWorkload(const ListRequest& request, const Settings& settings)
-      : request_(request), device_(settings.device), random_(settings.seed) {
+      : request_(request), device_(settings.device), supplier_(settings) {
     for (const auto& [m, n, k] : request.problems) {
       if (request.on_device) check_alignment({m, n, k});
       problems_.push_back({.extents = {m, n, k},
-                           .x = Input(Matrix(draw(request.in, {m, k}, request.x_order)), device_),
-                           .w = Input(Matrix(draw(request.in, {n, k}, request.w_order)), device_),
-                           .out = OwnedTensor(request.out, {m, n}, device_, request.out_order),
-                           .addend = request.beta != 0
-                                         ? draw(request.out, {m, n}, request.out_order)
-                                         : OwnedTensor()});
+                           .x = supplier_.draw_integers(request.in, {m, k}, request.x_order),
+                           .w = supplier_.draw_integers(request.in, {n, k}, request.w_order),
+                           .out = supplier_.output(request.out, {m, n}, request.out_order)});
+      if (request.beta == 0) continue;
+      problems_.back().addend = supplier_.draw_integers(request.out, {m, n}, request.out_order);
     }
   }
 
@@ -44,7 +28,7 @@ class ListWorkload final : public Workload {
                     .types = {request_.in, request_.in, request_.out}};
     for (const auto& [extents, x, w, out, addend] : problems_) {
       summary.flops += 2.0 * extents.m * extents.n * extents.k;
-      summary.activation_bytes += x.host().bytes() + out.memory().size() + addend.memory().size();
+      summary.activation_bytes += x.host().bytes() + out.memory().size() + addend.host().bytes();
       summary.weight_bytes += w.host().bytes();
     }
     summary.stored_bytes = summary.weight_bytes;
@@ -58,6 +42,11 @@ class ListWorkload final : public Workload {
     return nybl::workspace_size(GemmListArgs{list(0)}, options);
   }
 
+  std::vector<Step> explain(const Options& options) override {
+    if (request_.on_device) throw Error("--explain: only the device knows a --device_list's sizes");
+    return nybl::explain(GemmListArgs{list(0)}, options);
+  }
+
   TuningKey tuning_key(const Options& /*options*/) override {
     throw Error("the tuning table has no rows for lists of problems");
   }
@@ -67,7 +56,8 @@ class ListWorkload final : public Workload {
       return [=, problems = list(copy)] { gemm_list(GemmListArgs{problems}, context, options); };
     }
     std::vector<DeviceListProblem> entries;
-    for (const ListProblem& problem : list(copy)) entries.push_back(as_plain_data(problem));
+    for (const ListProblem& problem : list(copy))
+      entries.push_back(support::as_plain_data(problem));
     const support::DeviceMemory memory(device_, entries.size() * sizeof(DeviceListProblem));
     memory.write(entries.data(), memory.size());
     return [=, this] { gemm_list(device_args(memory.data()), context, options); };
@@ -79,7 +69,7 @@ class ListWorkload final : public Workload {
       if (request_.beta == 0) {
         out.fill(kPoison);
       } else {
-        out.write(problem.addend.memory().data(), out.size());
+        out.write(problem.addend.host().tensor().data, out.size());
       }
     }
   }
@@ -97,8 +87,8 @@ class ListWorkload final : public Workload {
     for (const Problem& problem : problems_) {
       const Sample sample =
           sample_product(problem.x.host(), problem.w.host(), 0, 0, problem.extents,
-                         kCheckBudget / std::ssize(problems_), random_);
-      apply_alpha_and_beta(sample, problem.addend.view());
+                         kCheckBudget / std::ssize(problems_), supplier_.random);
+      apply_alpha_and_beta(sample, problem.addend.host().tensor());
       expectation.outputs.push_back({problem.out, {sample}});
     }
     return expectation;
@@ -110,14 +100,8 @@ class ListWorkload final : public Workload {
     Input x;
     Input w;
     OwnedTensor out;
-    OwnedTensor addend;  ///< What `out` holds before a call, if beta is not 0.
+    Input addend{};  ///< What `out` holds before a call, if beta is not 0.
   };
-
-  OwnedTensor draw(DType dtype, const Shape& shape, Order order) {
-    OwnedTensor tensor(dtype, shape, {}, order);
-    random_.fill_integers(tensor, -2, 1);
-    return tensor;
-  }
 
   /// The library cannot check a list that is on the device.
   void check_alignment(Extents extents) const {
@@ -163,7 +147,7 @@ class ListWorkload final : public Workload {
 
   ListRequest request_;
   Device device_;
-  Random random_;
+  Supplier supplier_;
   std::vector<Problem> problems_;
 };
 

@@ -29,6 +29,10 @@ int run(const Invocation& invocation) {
     for (const std::string& row : load_tuning(path)) complain(("skipped " + row).c_str());
   }
   const auto workload = make_workload(std::get<Request>(action), settings);
+  if (settings.explain) {
+    print_steps(*workload, settings, json);
+    return 0;
+  }
   const Measurement measurement = measure(*workload, settings, expectation_of(*workload, settings));
   print_measurement(workload->summary(), settings, measurement, json);
   return measurement.is_wrong() ? kExitWrongResult : 0;

@@ -47,4 +47,16 @@ const std::map<std::string, Model>& models() {
   return presets;
 }
 
+const std::map<std::string, Activation>& activations_by_name() {
+  static const std::map<std::string, Activation> activations = {
+      {"silu", {}},
+      {"gelu", {.kind = ActivationKind::gelu}},
+      {"gelu_tanh", {.kind = ActivationKind::gelu_tanh}},
+      {"relu2", {.kind = ActivationKind::relu2}},
+      {"situ", {.kind = ActivationKind::situ}},
+      {"swiglustep", {.limit = 7, .kind = ActivationKind::swiglustep}},
+  };
+  return activations;
+}
+
 }  // namespace nybl::cli

@@ -15,11 +15,13 @@ struct Model {
   std::int64_t experts = 0;
   std::int64_t top_k = 0;
   DType weights = DType::bf16;
+  bool gated = true;
   bool biases = false;
   Activation activation{};
   Routing routing{};
 };
 
 const std::map<std::string, Model>& models();
+const std::map<std::string, Activation>& activations_by_name();
 
 }  // namespace nybl::cli

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <cmath>
+#include <nlohmann/json.hpp>
 #include <string_view>
 #include <vector>
 
@@ -11,6 +11,7 @@
 namespace nybl::cli {
 namespace {
 
+using Json = nlohmann::ordered_json;
 using Texts = std::vector<std::string>;
 
 std::string join(const Texts& texts) {
@@ -19,39 +20,21 @@ std::string join(const Texts& texts) {
   return result;
 }
 
-std::string json_string(std::string_view text) {
-  std::string result = "\"";
-  for (const unsigned char symbol : text) {
-    if (symbol < ' ' || symbol == '"' || symbol == '\\') {
-      result += fmt::format("\\u{:04x}", symbol);
-    } else {
-      result += static_cast<char>(symbol);
-    }
-  }
-  return result + "\"";
+void print_json(const Json& object) {
+  // A file's name need not be UTF-8.
+  fmt::print("{}\n", object.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
-class JsonObject {
- public:
-  JsonObject& raw(std::string_view key, std::string_view json) {
-    members_.push_back(fmt::format("{}: {}", json_string(key), json));
-    return *this;
+void print_line(std::string_view label, std::string_view text) {
+  fmt::print("{:<13}{}\n", label, text);
+}
+
+std::string name_of(ActivationKind kind) {
+  for (const auto& [name, named] : activations_by_name()) {
+    if (named.kind == kind) return name;
   }
-
-  JsonObject& text(std::string_view key, std::string_view value) {
-    return raw(key, json_string(value));
-  }
-
-  JsonObject& number(std::string_view key, double value) {
-    return raw(key, std::isfinite(value) ? fmt::format("{}", value) : "null");
-  }
-
-  JsonObject& flag(std::string_view key, bool value) { return raw(key, value ? "true" : "false"); }
-  std::string str() const { return "{" + join(members_) + "}"; }
-
- private:
-  Texts members_;
-};
+  return "?";
+}
 
 std::string name_of(DType dtype) {
   for (const auto& [name, named] : dtypes_by_name()) {
@@ -71,26 +54,34 @@ double gigabytes_per_second(const Summary& summary, double seconds) {
   return (summary.activation_bytes + summary.weight_bytes) / seconds * 1e-9;
 }
 
-std::string as_json(const Verdict& verdict) {
-  return JsonObject()
-      .flag("passed", verdict.passed())
-      .text("metric", name_of(verdict.metric))
-      .number("error", verdict.error)
-      .number("tolerance", verdict.tolerance)
-      .number("compared", verdict.compared)
-      .number("elements", verdict.elements)
-      .number("unwritten", verdict.unwritten)
-      .str();
+Json as_json(const Verdict& verdict) {
+  return {{"passed", verdict.passed()},    {"metric", name_of(verdict.metric)},
+          {"error", verdict.error},        {"tolerance", verdict.tolerance},
+          {"compared", verdict.compared},  {"elements", verdict.elements},
+          {"unwritten", verdict.unwritten}};
 }
 
-JsonObject start_object(const Summary& summary) {
-  JsonObject object;
-  object.text("operation", summary.operation);
-  for (const auto& [name, size] : summary.sizes) object.number(name, size);
-  object.text("x", name_of(summary.types.x))
-      .text("w", name_of(summary.types.w))
-      .text("out", name_of(summary.types.out))
-      .flag("packed", summary.packed);
+Json as_json(const Summary& summary) {
+  Json object{{"operation", summary.operation}};
+  for (const auto& [name, size] : summary.sizes) object[name] = size;
+  if (summary.activation) {
+    object.update({{"activation", name_of(*summary.activation)}, {"gated", summary.gated}});
+  }
+  object.update({{"x", name_of(summary.types.x)},
+                 {"w", name_of(summary.types.w)},
+                 {"out", name_of(summary.types.out)},
+                 {"packed", summary.packed}});
+  return object;
+}
+
+Json call_as_json(const Summary& summary, const Settings& settings, std::size_t workspace_bytes) {
+  Json object = as_json(summary);
+  object.update({{"precision", name_of(settings.options.precision)},
+                 {"batch_invariant", settings.options.batch_invariant},
+                 {"config", to_string(settings.options.config)},
+                 {"device", cli::name_of(settings.device)},
+                 {"hardware", backend_of(settings.device).description},
+                 {"workspace_bytes", workspace_bytes}});
   return object;
 }
 
@@ -100,44 +91,27 @@ std::string sizes_of(const Summary& summary) {
   return join(sizes);
 }
 
-void print_json(const Summary& summary, const Settings& settings, const Measurement& measurement) {
-  JsonObject object = start_object(summary);
-  object.text("precision", name_of(settings.options.precision))
-      .flag("batch_invariant", settings.options.batch_invariant)
-      .text("config", to_string(settings.options.config))
-      .text("device", cli::name_of(settings.device))
-      .text("hardware", backend_of(settings.device).description)
-      .number("workspace_bytes", measurement.workspace_bytes)
-      .raw("check", measurement.verdict ? as_json(*measurement.verdict) : "null");
-  if (measurement.seconds > 0) {
-    object.number("microseconds", measurement.seconds * 1e6)
-        .number("tflops", tflops(summary, measurement.seconds))
-        .number("gigabytes_per_second", gigabytes_per_second(summary, measurement.seconds))
-        .number("weight_copies", measurement.weight_copies);
-  }
-  fmt::print("{}\n", object.str());
-}
-
-void print_line(std::string_view label, std::string_view text) {
-  fmt::print("{:<13}{}\n", label, text);
-}
-
-void print_text(const Summary& summary, const Settings& settings, const Measurement& measurement) {
+void print_call(const Summary& summary, const Settings& settings) {
   print_line(summary.operation, sizes_of(summary));
+  if (summary.activation) {
+    print_line("activation", name_of(*summary.activation) + (summary.gated ? "" : ", no gate"));
+  }
   print_line("types", fmt::format("{} x {}{} -> {}, {} precision", name_of(summary.types.x),
                                   summary.packed ? "packed " : "", name_of(summary.types.w),
                                   name_of(summary.types.out), name_of(settings.options.precision)));
   if (settings.options.config != Config{}) print_line("config", to_string(settings.options.config));
   print_line("device", fmt::format("{} ({})", cli::name_of(settings.device),
                                    backend_of(settings.device).description));
-  print_line("check", measurement.verdict ? describe(*measurement.verdict) : "skipped");
-  if (measurement.seconds == 0) return;
-  print_line("time", fmt::format("{:.1f} us, median of {}, cycling through {:.0f} MB of weights",
-                                 measurement.seconds * 1e6, settings.iterations,
-                                 measurement.weight_copies * summary.weight_bytes * 1e-6));
-  print_line("speed",
-             fmt::format("{:.4g} TFLOP/s, {:.4g} GB/s", tflops(summary, measurement.seconds),
-                         gigabytes_per_second(summary, measurement.seconds)));
+}
+
+std::string describe(const Step& step) {
+  Texts parts{step.kernel};
+  if (!step.tier.empty()) parts.push_back("tier " + step.tier);
+  if (step.config != Config{}) parts.push_back(to_string(step.config));
+  if (!step.reduction.empty()) parts.push_back("reduction " + step.reduction);
+  if (step.blocks != 0) parts.push_back(fmt::format("blocks {}", step.blocks));
+  if (step.is_conditional) parts.emplace_back("conditional");
+  return join(parts);
 }
 
 }  // namespace
@@ -160,55 +134,88 @@ std::string describe(const Verdict& verdict) {
 }
 
 void print_info(bool json) {
-  Texts objects;
+  Json objects = Json::array();
   if (!json) print_line("nybl", version());
   for (const BackendInfo& backend : backends()) {
     Texts devices;
-    for (const Device device : backend.devices) {
-      devices.push_back(json ? json_string(name_of(device)) : name_of(device));
-    }
+    for (const Device device : backend.devices) devices.push_back(name_of(device));
     if (json) {
-      objects.push_back(JsonObject()
-                            .text("name", backend.name)
-                            .flag("built", backend.built)
-                            .raw("devices", "[" + join(devices) + "]")
-                            .text("description", backend.description)
-                            .str());
+      objects.push_back({{"name", backend.name},
+                         {"built", backend.built},
+                         {"devices", devices},
+                         {"description", backend.description}});
     } else {
       const std::string state = devices.empty() ? "built, no device" : "runs on " + join(devices);
       print_line(backend.name, (backend.built ? state : "not built") + ": " + backend.description);
     }
   }
-  if (!json) return;
-  JsonObject object;
-  object.text("version", version()).raw("backends", "[" + join(objects) + "]");
-  fmt::print("{}\n", object.str());
+  if (json) print_json({{"version", version()}, {"backends", objects}});
 }
 
 void print_measurement(const Summary& summary, const Settings& settings,
                        const Measurement& measurement, bool json) {
-  (json ? print_json : print_text)(summary, settings, measurement);
+  const auto& [verdict, seconds, workspace_bytes, weight_copies] = measurement;
+  if (json) {
+    Json object = call_as_json(summary, settings, workspace_bytes);
+    object["check"] = verdict ? as_json(*verdict) : Json();
+    if (seconds > 0) {
+      object.update({{"microseconds", seconds * 1e6},
+                     {"tflops", tflops(summary, seconds)},
+                     {"gigabytes_per_second", gigabytes_per_second(summary, seconds)},
+                     {"weight_copies", weight_copies}});
+    }
+    return print_json(object);
+  }
+  print_call(summary, settings);
+  print_line("check", verdict ? describe(*verdict) : "skipped");
+  if (seconds == 0) return;
+  print_line("time", fmt::format("{:.1f} us, median of {}, cycling through {:.0f} MB of weights",
+                                 seconds * 1e6, settings.iterations,
+                                 weight_copies * summary.weight_bytes * 1e-6));
+  print_line("speed", fmt::format("{:.4g} TFLOP/s, {:.4g} GB/s", tflops(summary, seconds),
+                                  gigabytes_per_second(summary, seconds)));
+}
+
+void print_steps(Workload& workload, const Settings& settings, bool json) {
+  const std::vector<Step> steps = workload.explain(settings.options);
+  const std::size_t workspace_bytes = workload.workspace_size(settings.options);
+  if (json) {
+    Json object = call_as_json(workload.summary(), settings, workspace_bytes);
+    Json& objects = object["steps"] = Json::array();
+    for (const Step& step : steps) {
+      objects.push_back({{"kernel", step.kernel},
+                         {"tier", step.tier},
+                         {"reduction", step.reduction},
+                         {"config", to_string(step.config)},
+                         {"blocks", step.blocks},
+                         {"is_conditional", step.is_conditional}});
+    }
+    return print_json(object);
+  }
+  print_call(workload.summary(), settings);
+  print_line("workspace", fmt::format("{} bytes", workspace_bytes));
+  for (int number = 0; const Step& step : steps) {
+    print_line(fmt::format("step {}", ++number), describe(step));
+  }
 }
 
 void print_tuning(const std::vector<TunedShape>& shapes, const std::string& file, bool json) {
-  Texts objects;
+  Json objects = Json::array();
   for (const auto& [summary, row, configs, default_seconds, best_seconds] : shapes) {
     const std::string best = row.config == Config{} ? "default" : to_string(row.config);
     if (json) {
-      objects.push_back(start_object(summary)
-                            .number("configs", configs)
-                            .number("default_microseconds", default_seconds * 1e6)
-                            .number("best_microseconds", best_seconds * 1e6)
-                            .text("best", best)
-                            .str());
+      objects.push_back(as_json(summary));
+      objects.back().update({{"configs", configs},
+                             {"default_microseconds", default_seconds * 1e6},
+                             {"best_microseconds", best_seconds * 1e6},
+                             {"best", best}});
     } else {
       fmt::print("{}: {:.1f} -> {:.1f} us with {}\n", describe(summary), default_seconds * 1e6,
                  best_seconds * 1e6, best);
     }
   }
-  JsonObject object;
-  object.text("file", file).raw("shapes", "[" + join(objects) + "]");
-  fmt::print("{}\n", json ? object.str() : "Saved. Use it with NYBL_TUNING=" + file);
+  if (json) return print_json({{"file", file}, {"shapes", objects}});
+  fmt::print("Saved. Use it with NYBL_TUNING={}\n", file);
 }
 
 }  // namespace nybl::cli

@@ -18,6 +18,7 @@ std::string describe(const Verdict& verdict);
 void print_info(bool json);
 void print_measurement(const Summary& summary, const Settings& settings,
                        const Measurement& measurement, bool json);
+void print_steps(Workload& workload, const Settings& settings, bool json);
 void print_tuning(const std::vector<TunedShape>& shapes, const std::string& file, bool json);
 
 }  // namespace nybl::cli

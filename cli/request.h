@@ -1,7 +1,6 @@
 // What the command line asks for, as plain data.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -12,26 +11,16 @@
 #include "cli/problem_list.h"
 #include "nybl/options.h"
 #include "nybl/tensor.h"
-#include "support/tensors.h"
+#include "support/router.h"
 
 namespace nybl::cli {
 
 using support::Order;
 
-/// The smallest and the largest scale byte.
-using ScaleRange = std::array<int, 2>;
-
 struct Types {
   DType x = DType::bf16;
   DType w = DType::mxfp4;
   DType out = DType::bf16;
-};
-
-/// Rows sent to experts by a random router.
-struct RoutedRows {
-  std::int64_t experts = 0;
-  std::int64_t top_k = 0;
-  Routing routing{};
 };
 
 /// `gemm`, or with `routed` a `grouped_gemm` of m·top_k rows.
@@ -40,9 +29,9 @@ struct GemmRequest {
   Types types{};
   Order x_order = Order::row_major;
   Order w_order = Order::row_major;
-  ScaleRange scales{124, 127};
+  support::Distribution distribution{};
   bool bias = false;
-  std::optional<RoutedRows> routed{};
+  std::optional<support::RouterSpec> routed{};
 };
 
 struct ListRequest {
@@ -77,6 +66,7 @@ struct Settings {
   Device device{};
   Options options{};
   std::uint64_t seed = 0;
+  bool explain = false;  ///< Says what would be launched, and runs nothing.
   bool pack = true;
   bool check = true;
   bool cold = true;

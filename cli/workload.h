@@ -3,13 +3,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
-#include <variant>
 #include <vector>
 
 #include "cli/check.h"
 #include "cli/request.h"
+#include "nybl/explain.h"
 #include "nybl/tuning.h"
 
 namespace nybl::cli {
@@ -17,6 +18,8 @@ namespace nybl::cli {
 struct Summary {
   std::string operation;
   std::vector<std::pair<std::string, std::int64_t>> sizes;
+  std::optional<ActivationKind> activation{};  ///< Of a layer.
+  bool gated = false;
   Types types{};
   bool packed = false;
   double flops = 0;
@@ -33,6 +36,7 @@ class Workload {
   virtual Summary summary() const = 0;
   virtual std::vector<Config> configs() = 0;
   virtual std::size_t workspace_size(const Options& options) = 0;
+  virtual std::vector<Step> explain(const Options& options) = 0;
   virtual TuningKey tuning_key(const Options& options) = 0;
   /// One call on that copy of the weights. Running it allocates nothing, so it can be captured.
   virtual support::Work call(int copy, const Context& context, const Options& options) = 0;

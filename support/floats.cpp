@@ -69,9 +69,12 @@ double load(const void* element, DType dtype) {
       return read<std::int32_t>(element);
     case DType::i64:
       return static_cast<double>(read<std::int64_t>(element));
-    default:
+    case DType::u8:
       return read<std::uint8_t>(element);
+    case DType::mxfp4:
+      break;
   }
+  throw Error("load: expected the type of a tensor");
 }
 
 void store(void* element, DType dtype, double value) {
@@ -88,9 +91,12 @@ void store(void* element, DType dtype, double value) {
       return write(element, static_cast<std::int32_t>(value));
     case DType::i64:
       return write(element, static_cast<std::int64_t>(value));
-    default:
+    case DType::u8:
       return write(element, static_cast<std::uint8_t>(value));
+    case DType::mxfp4:
+      break;
   }
+  throw Error("store: expected the type of a tensor");
 }
 
 double round_to(DType dtype, double value) {

@@ -1,10 +1,14 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
-#include "support/tensors.h"
+#include "nybl/tensor.h"
 
 namespace nybl::support {
+
+/// The smallest and the largest scale byte.
+using ScaleRange = std::array<int, 2>;
 
 /// Seeded data that is the same with every standard library, and fast enough for gigabytes.
 class Random {
@@ -18,16 +22,25 @@ class Random {
   double uniform();
   double normal();
 
-  // These fill tensors in host memory.
-  void fill_normal(const OwnedTensor& tensor, double deviation = 1);
-  void fill_integers(const OwnedTensor& tensor, std::int64_t low, std::int64_t high);
-  void fill_bytes(const OwnedTensor& tensor);
+  // These fill views of host memory, with any strides.
+  void fill_normal(const MutableTensor& tensor, double deviation = 1);
+  void fill_integers(const MutableTensor& tensor, std::int64_t low, std::int64_t high);
+  /// Uniform codes and scale bytes.
+  void fill_mxfp4(const MutableMXFP4& q, ScaleRange scales);
 
  private:
-  template <class Draw>
-  void fill(const OwnedTensor& tensor, Draw draw);
-
   std::uint64_t state_;
+};
+
+/// How the elements of an operand are drawn.
+struct Distribution {
+  double deviation = 1;         ///< Of floats, which are normal.
+  ScaleRange scales{124, 127};  ///< Of MXFP4.
+
+  /// For weights that keep the size of the `k` values that they multiply, as trained ones do.
+  static Distribution of_weights(std::int64_t k);
+
+  double root_mean_square(DType format) const;
 };
 
 }  // namespace nybl::support

@@ -16,7 +16,8 @@ std::int64_t byte_offset(const Tensor& tensor, const Dims& index) {
 
 }  // namespace
 
-OwnedTensor::OwnedTensor(DType dtype, const Shape& shape, Device device, Order order) {
+OwnedTensor::OwnedTensor(DType dtype, const Shape& shape, Device device, Order order,
+                         Memory memory) {
   const int rank = static_cast<int>(shape.size());
   if (rank > kMaxRank) throw Error("OwnedTensor: expected at most 3 sizes");
   const int element_bytes = core::byte_size(dtype);
@@ -32,22 +33,22 @@ OwnedTensor::OwnedTensor(DType dtype, const Shape& shape, Device device, Order o
     view_.strides[rank - 2] = 1;
     view_.strides[rank - 1] = shape[rank - 2];
   }
-  memory_ = DeviceMemory(device, static_cast<std::size_t>(bytes));
+  if (memory == Memory::allocated) memory_ = DeviceMemory(device, static_cast<std::size_t>(bytes));
   view_.data = memory_.data();
   view_.dtype = dtype;
   view_.device = device;
   view_.rank = rank;
 }
 
-OwnedTensor OwnedTensor::copy_to(Device device) const {
+OwnedTensor OwnedTensor::copy_to(Device device, Memory memory) const {
   OwnedTensor copy = *this;
-  copy.memory_ = DeviceMemory(device, memory_.size());
+  copy.memory_ = DeviceMemory(device, memory == Memory::allocated ? memory_.size() : 0);
   copy.view_.data = copy.memory_.data();
   copy.view_.device = device;
   if (device.type == DeviceType::cpu) {
-    memory_.read(copy.memory_.data(), memory_.size());
+    memory_.read(copy.memory_.data(), copy.memory_.size());
   } else {
-    copy.memory_.write(memory_.data(), memory_.size());
+    copy.memory_.write(memory_.data(), copy.memory_.size());
   }
   return copy;
 }
@@ -77,6 +78,21 @@ std::vector<double> values(const Tensor& tensor) {
     }
   }
   return result;
+}
+
+DeviceListProblem as_plain_data(const ListProblem& problem) {
+  const auto& [x, w, out, alpha, beta] = problem;
+  return {.x = x.data,
+          .w = w.data,
+          .out = out.data,
+          .x_strides = {x.strides[0], x.strides[1]},
+          .w_strides = {w.strides[0], w.strides[1]},
+          .out_strides = {out.strides[0], out.strides[1]},
+          .m = static_cast<std::int32_t>(x.shape[0]),
+          .n = static_cast<std::int32_t>(w.shape[0]),
+          .k = static_cast<std::int32_t>(x.shape[1]),
+          .alpha = alpha,
+          .beta = beta};
 }
 
 }  // namespace nybl::support

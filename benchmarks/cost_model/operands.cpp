@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 
 #include "hopper/launch/launcher.h"
 #include "hopper/operands/packed_layout.h"
+#include "support/router.h"
 
 namespace nybl::cost_model {
 namespace {
@@ -23,37 +23,26 @@ std::byte* allocate() {
   return static_cast<std::byte*>(memory);
 }
 
-template <class T>
-void upload(std::byte* target, const std::vector<T>& values) {
-  check(cudaMemcpy(target, values.data(), values.size() * sizeof(T), cudaMemcpyDefault), "copy");
+void copy_bytes(void* target, const void* source, std::size_t bytes) {
+  check(cudaMemcpy(target, source, bytes, cudaMemcpyDefault), "copy");
 }
 
-template <class T>
-std::byte* filled_with(const std::vector<T>& pattern) {
+std::byte* filled_with(const support::Matrix& pattern) {
   std::byte* buffer = allocate();
-  upload(buffer, pattern);
-  for (std::size_t done = pattern.size() * sizeof(T); done < kBufferBytes; done *= 2) {
-    check(cudaMemcpy(buffer + done, buffer, std::min(done, kBufferBytes - done), cudaMemcpyDefault),
-          "copy");
+  copy_bytes(buffer, pattern.tensor().data, pattern.bytes());
+  for (std::size_t done = pattern.bytes(); done < kBufferBytes; done *= 2) {
+    copy_bytes(buffer + done, buffer, std::min(done, kBufferBytes - done));
   }
   return buffer;
 }
 
-std::vector<std::uint16_t> random_bf16(std::mt19937& random) {
-  std::normal_distribution<float> normal(0, 0.1F);
-  std::vector<std::uint16_t> values(4'000'037);
-  for (auto& value : values) value = std::bit_cast<std::uint32_t>(normal(random)) >> 16;
-  return values;
-}
-
-/// Any run of whole patches is a packed matrix.
-std::vector<std::uint8_t> random_patches(std::mt19937& random) {
-  std::vector<std::uint8_t> bytes(std::size_t{1009} * hopper::kPackedTileBytes);
-  for (std::size_t i = 0; i < bytes.size(); ++i) {
-    bytes[i] =
-        i % hopper::kPackedTileBytes < hopper::kPackedCodeBytes ? random() : 118 + random() % 4;
-  }
-  return bytes;
+/// Any run of whole packed tiles is a packed matrix.
+support::Matrix random_packed_tiles(support::Random& random) {
+  constexpr std::int64_t kSide = hopper::kPackedSide;
+  return support::Matrix::random(DType::mxfp4, {kSide, 1009 * kSide}, random,
+                                 {.scales = {118, 121}})
+      .copy_to(kGpu)
+      .packed();
 }
 
 }  // namespace
@@ -64,8 +53,8 @@ std::istream& operator>>(std::istream& in, Shape& s) {
 
 Operands::Operands(cudaStream_t stream)
     : stream_(stream),
-      bf16_(filled_with(random_bf16(random_))),
-      mxfp4_(filled_with(random_patches(random_))),
+      bf16_(filled_with(support::Matrix::random(DType::bf16, {4'000'037}, random_, {0.1}))),
+      mxfp4_(filled_with(random_packed_tiles(random_))),
       out_(allocate()),
       workspace_(allocate()),
       routing_(allocate()) {}
@@ -80,27 +69,11 @@ void Operands::prepare(const Shape& shape) {
       shape.out_rows() * row_bytes > kBufferBytes - kActivationsAt) {
     throw Error("the shape is too large");
   }
-  if (shape.experts > 0) draw_routing();
-}
-
-/// As uneven as the benchmark's.
-void Operands::draw_routing() {
-  std::normal_distribution<float> normal;
-  std::vector<float> favour(shape_.experts), logits(shape_.experts);
-  std::ranges::generate(favour, [&] { return normal(random_) / 2; });
-  std::vector<std::int32_t> order(shape_.experts), ids, ends(shape_.experts);
-  std::iota(order.begin(), order.end(), 0);
-  for (std::int64_t token = 0; token < shape_.tokens; ++token) {
-    std::ranges::transform(favour, logits.begin(), [&](float f) { return f + normal(random_); });
-    const auto chosen = order.begin() + shape_.top_k;
-    std::partial_sort(order.begin(), chosen, order.end(),
-                      [&](int a, int b) { return logits[a] > logits[b]; });
-    ids.insert(ids.end(), order.begin(), chosen);
-  }
-  for (const int id : ids) ++ends[id];
-  std::partial_sum(ends.begin(), ends.end(), ends.begin());
+  if (shape.experts == 0) return;
+  const support::Router router(shape.tokens, {shape.experts, shape.top_k}, random_);
+  const support::Matrix& routing = shape.is_layer() ? router.ids : router.ends;
   check(cudaStreamSynchronize(stream_), "wait");
-  upload(routing_, shape_.is_layer() ? ids : ends);
+  copy_bytes(routing_, routing.tensor().data, routing.bytes());
 }
 
 Packed Operands::next_weights(std::int64_t rows, std::int64_t cols) {

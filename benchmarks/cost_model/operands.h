@@ -6,11 +6,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <istream>
-#include <random>
 #include <string>
 #include <vector>
 
 #include "nybl/nybl.h"
+#include "support/random.h"
 
 namespace nybl::cost_model {
 
@@ -42,10 +42,9 @@ class Operands {
 
  private:
   Packed next_weights(std::int64_t rows, std::int64_t cols);
-  void draw_routing();
 
   cudaStream_t stream_;
-  std::mt19937 random_{0};
+  support::Random random_{0};
   Shape shape_;
   std::size_t next_weight_ = 0;
   std::byte* bf16_;  ///< Activations come from here too.

@@ -17,8 +17,9 @@ namespace {
 
 /// GGUF's blocks: the scale, then 16 bytes of which byte j holds elements j and j + 16.
 std::vector<std::uint8_t> gguf_blocks(const Gemm& gemm) {
-  const auto* codes = static_cast<const std::uint8_t*>(gemm.w.values.view().data);
-  const auto* scales = static_cast<const std::uint8_t*>(gemm.w.scales.view().data);
+  const auto w = std::get<MXFP4>(gemm.w.operand());
+  const auto* codes = static_cast<const std::uint8_t*>(w.codes.data);
+  const auto* scales = static_cast<const std::uint8_t*>(w.scales.data);
   std::vector<std::uint8_t> bytes;
   for (std::int64_t block = 0; block < gemm.shape.n * gemm.shape.k / 32; ++block) {
     const auto code = [&](int i) { return codes[block * 16 + i / 2] >> i % 2 * 4 & 15; };
@@ -62,10 +63,10 @@ class Session {
     const std::vector<std::uint8_t> blocks = gguf_blocks(gemm);
     for (ggml_tensor* w : copies) ggml_backend_tensor_set(w, blocks.data(), 0, blocks.size());
     const MutableTensor x_view(x->data, DType::f32, {}, {m, k});
-    if (gemm.x.mxfp4) {
-      dequantize(std::get<MXFP4>(gemm.x.view()), x_view);
+    if (const Operand rows = gemm.x.operand(); std::holds_alternative<MXFP4>(rows)) {
+      dequantize(std::get<MXFP4>(rows), x_view);
     } else {
-      std::ranges::copy(support::values(gemm.x.values.view()), static_cast<float*>(x->data));
+      std::ranges::copy(support::values(gemm.x.tensor()), static_cast<float*>(x->data));
     }
     run(0);
     gemm.check({ggml_graph_node(graphs_[0], -1)->data, DType::f32, {}, {m, n}}, 4e-2);

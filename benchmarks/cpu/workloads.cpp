@@ -5,54 +5,27 @@
 #include <algorithm>
 #include <cmath>
 #include <memory>
+#include <numeric>
 #include <stdexcept>
 #include <vector>
 
 #include "nybl/reference.h"
-#include "support/random.h"
+#include "support/router.h"
 
 namespace nybl::bench {
 namespace {
 
+using support::DeviceMemory;
+using support::Matrix;
 using support::OwnedTensor;
 using support::Random;
-using support::Shape;
 
 constexpr std::int64_t kColdBytes = 200'000'000;
 
-OwnedTensor normal(DType dtype, const Shape& shape, Random& random) {
-  OwnedTensor tensor(dtype, shape);
-  random.fill_normal(tensor);
-  return tensor;
-}
-
 /// MXFP4 values are small enough for a feed-forward block not to reach its limit.
-OwnedOperand random_operand(DType dtype, Shape shape, Random& random) {
-  if (dtype != DType::mxfp4) return {normal(dtype, shape, random), {}, false};
-  const std::int64_t k = shape.back();
-  shape.back() = k / 2;
-  const OwnedTensor codes(DType::u8, shape);
-  shape.back() = (k + 31) / 32;
-  const OwnedTensor scales(DType::u8, shape);
-  random.fill_bytes(codes);
-  random.fill_integers(scales, 117, 120);
-  return {codes, scales, true};
+Matrix random_operand(DType format, const support::Shape& shape, Random& random) {
+  return Matrix::random(format, shape, random, {.scales = {117, 120}});
 }
-
-struct Memory {
-  explicit Memory(std::size_t size)
-      : owner(DType::u8, {static_cast<std::int64_t>(size)}), buffer{owner.view().data, size} {}
-
-  OwnedTensor owner;
-  Buffer buffer;
-};
-
-struct OwnedPacked {
-  explicit OwnedPacked(const Operand& w) : memory(packed_size(w)), view(pack(w, memory.buffer)) {}
-
-  Memory memory;
-  Packed view;
-};
 
 /// The first and the last row.
 template <class View>
@@ -85,80 +58,77 @@ const Options kFast{.precision = Precision::fast};
 /// Its draws of the router's logits reach enough experts to keep the weights out of the caches.
 struct Layer {
   explicit Layer(std::int64_t tokens)
-      : x(normal(DType::bf16, {tokens, kWidth}, random)),
+      : x(random_operand(DType::bf16, {tokens, kWidth}, random)),
         ids(DType::i32, {tokens, kTopK}),
         weights(DType::f32, {tokens, kTopK}),
         out(DType::bf16, {tokens, kWidth}) {
     for (int i = 0; i < 3; ++i) {
       plain.push_back(random_operand(DType::mxfp4, {kExperts, kWidth, kWidth}, random));
-      packed.emplace_back(plain.back().view());
-      biases.push_back(normal(DType::bf16, {kExperts, kWidth}, random));
+      packed.push_back(plain.back().packed());
+      biases.push_back(random_operand(DType::bf16, {kExperts, kWidth}, random));
     }
-    const OwnedTensor popularity = normal(DType::f32, {kExperts}, random);
-    for (int draw = 0; draw < (tokens * kTopK < kExperts ? 16 : 1); ++draw) {
-      const OwnedTensor& drawn = logits.emplace_back(DType::f32, Shape{tokens, kExperts});
-      for (std::int64_t i = 0; i < tokens * kExperts; ++i) {
-        support::set(drawn.view(), {i / kExperts, i % kExperts},
-                     random.normal() + 0.5 * support::get(popularity.view(), {i % kExperts}));
-      }
+    const std::int64_t draws = tokens * kTopK < kExperts ? 16 : 1;
+    const support::Router router(draws * tokens, {kExperts, kTopK}, random);
+    support::Indices rows(tokens);
+    while (std::ssize(logits) < draws) {
+      std::iota(rows.begin(), rows.end(), std::ssize(logits) * tokens);
+      logits.push_back(router.logits.rows(0, rows));
     }
   }
 
-  FeedForward ffn(const Operand& gate, const Operand& up, const Operand& down) const {
-    return {gate, up, down, biases[0].view(), biases[1].view(), biases[2].view(), {1.702F, 7, 1}};
+  FeedForward ffn(const std::vector<Matrix>& w) const {
+    return {w[0].operand(),     w[1].operand(),     w[2].operand(), biases[0].tensor(),
+            biases[1].tensor(), biases[2].tensor(), {1.702F, 7, 1}};
   }
 
-  MoeArgs args() const {
-    return {x.view(), ffn(packed[0].view, packed[1].view, packed[2].view), ids.view(),
-            weights.view(), out.view()};
-  }
+  MoeArgs args() const { return {x.tensor(), ffn(packed), ids.view(), weights.view(), out.view()}; }
 
-  void choose(int draw) const { route({logits[draw].view(), ids.view(), weights.view()}); }
+  void choose(int draw) const { route({logits[draw].tensor(), ids.view(), weights.view()}); }
 
   void check() const {
-    const OwnedTensor expected(DType::f64, {sample(x.view()).shape[0], kWidth});
-    reference::moe({sample(x.view()), ffn(plain[0].view(), plain[1].view(), plain[2].view()),
-                    sample(ids.view()), sample(weights.view()), expected.view()});
+    const OwnedTensor expected(DType::f64, {sample(x.tensor()).shape[0], kWidth});
+    reference::moe({sample(x.tensor()), ffn(plain), sample(ids.view()), sample(weights.view()),
+                    expected.view()});
     expect_close(sample(out.view()), expected.view(), 8e-2);
   }
 
   Random random{1};
-  OwnedTensor x;
+  Matrix x;
   OwnedTensor ids;
   OwnedTensor weights;
   OwnedTensor out;
-  std::vector<OwnedOperand> plain;
-  std::vector<OwnedPacked> packed;
-  std::vector<OwnedTensor> biases;
-  std::vector<OwnedTensor> logits;
+  std::vector<Matrix> plain;
+  std::vector<Matrix> packed;
+  std::vector<Matrix> biases;
+  std::vector<Matrix> logits;
 };
 
 /// The products that a layer's routings ask for, with gate and up as one matrix.
 struct Products {
   explicit Products(Layer& layer)
-      : out(DType::bf16, {layer.x.view().shape[0], 2 * kWidth}), calls(layer.logits.size()) {
+      : out(DType::bf16, {layer.x.tensor().shape[0], 2 * kWidth}), calls(layer.logits.size()) {
     for (const std::int64_t features : {2 * kWidth, kWidth}) {
-      const OwnedOperand w = random_operand(DType::mxfp4, {features, kWidth}, layer.random);
-      for (int expert = 0; expert < kExperts; ++expert) packed.emplace_back(w.view());
+      const Matrix w = random_operand(DType::mxfp4, {features, kWidth}, layer.random);
+      for (int expert = 0; expert < kExperts; ++expert) packed.push_back(w.packed());
     }
     for (int draw = 0; draw < std::ssize(calls); ++draw) {
       layer.choose(draw);
       const std::vector<double> ids = support::values(layer.ids.view());
       for (int i = 0; i < std::ssize(packed); ++i) {
-        GemmArgs args{layer.x.view(), packed[i].view, out.view()};
+        GemmArgs args{layer.x.tensor(), packed[i].operand(), out.view()};
         const std::int64_t rows = std::ranges::count(ids, i % kExperts);
         if (rows == 0) continue;
         std::get<Tensor>(args.x).shape[0] = rows;
-        args.out.shape = {rows, packed[i].view.shape[0]};
+        args.out.shape = {rows, std::get<Packed>(args.w).shape[0]};
         calls[draw].push_back(args);
         workspace_bytes = std::max(workspace_bytes, workspace_size(args, kFast));
-        weight_bytes += packed[i].memory.buffer.bytes / static_cast<double>(calls.size());
+        weight_bytes += packed[i].bytes() / static_cast<double>(calls.size());
       }
     }
   }
 
   OwnedTensor out;
-  std::vector<OwnedPacked> packed;
+  std::vector<Matrix> packed;
   std::vector<std::vector<GemmArgs>> calls;
   std::size_t workspace_bytes = 0;
   double weight_bytes = 0;
@@ -166,52 +136,38 @@ struct Products {
 
 }  // namespace
 
-Operand OwnedOperand::view() const {
-  if (mxfp4) return MXFP4{values.view(), scales.view()};
-  return Tensor(values.view());
-}
-
 Gemm::Gemm(GemmShape shape, DType x_type, DType w_type) : shape(shape) {
   Random random(0);
   x = random_operand(x_type, {shape.m, shape.k}, random);
   w = random_operand(w_type, {shape.n, shape.k}, random);
 }
 
-std::int64_t Gemm::weight_bytes() const { return shape.n * shape.k * (w.mxfp4 ? 17 : 64) / 32; }
+std::int64_t Gemm::weight_bytes() const { return static_cast<std::int64_t>(w.bytes()); }
 
 int Gemm::copies() const {
   return shape.m <= 4 ? static_cast<int>(kColdBytes / weight_bytes() + 1) : 1;
 }
 
 void Gemm::check(const Tensor& out, double tolerance) const {
+  const Matrix rows =
+      x.rows(0, shape.m > 1 ? support::Indices{0, shape.m - 1} : support::Indices{0});
   const OwnedTensor expected(DType::f64, {sample(out).shape[0], shape.n});
-  Operand rows = Tensor(sample(x.values.view()));
-  if (x.mxfp4) rows = MXFP4{sample(x.values.view()), sample(x.scales.view())};
-  reference::gemm({rows, w.view(), expected.view()});
+  reference::gemm({rows.operand(), w.operand(), expected.view()});
   expect_close(sample(out), expected.view(), tolerance);
 }
 
 Contender nybl_gemm(const Gemm& problem, const Options& options, bool packed) {
   const OwnedTensor out(DType::f32, {problem.shape.m, problem.shape.n});
-  std::vector<OwnedPacked> packed_copies;
-  std::vector<OwnedOperand> plain_copies;
+  std::vector<Matrix> copies;
   std::vector<GemmArgs> calls;
   for (int copy = 0; copy < problem.copies(); ++copy) {
-    Operand w;
-    if (packed) {
-      w = packed_copies.emplace_back(problem.w.view()).view;
-    } else {
-      OwnedOperand& plain = plain_copies.emplace_back(problem.w);
-      plain.values = plain.values.copy_to({});
-      w = plain.view();
-    }
-    calls.push_back({problem.x.view(), w, out.view()});
+    copies.push_back(packed ? problem.w.packed() : problem.w.copy_to({}));
+    calls.push_back({problem.x.operand(), copies.back().operand(), out.view()});
   }
-  const Memory workspace(workspace_size(calls[0], options));
+  const DeviceMemory workspace({}, workspace_size(calls[0], options));
   // Operands are captured to keep their memory alive.
-  const auto call = [calls, workspace, options, out, problem, packed_copies,
-                     plain_copies](int copy) {
-    gemm(calls[copy], {nullptr, workspace.buffer}, options);
+  const auto call = [calls, workspace, options, out, problem, copies](int copy) {
+    gemm(calls[copy], {nullptr, workspace.buffer()}, options);
   };
   call(0);
   problem.check(out.view(), options.precision == Precision::fast ? 4e-2 : 2e-5);
@@ -221,14 +177,15 @@ Contender nybl_gemm(const Gemm& problem, const Options& options, bool packed) {
 ExpertLayer gpt_oss_layer(std::int64_t tokens) {
   const auto layer = std::make_shared<Layer>(tokens);
   const auto products = std::make_shared<Products>(*layer);
-  const Memory workspace(std::max(workspace_size(layer->args(), kFast), products->workspace_bytes));
+  const DeviceMemory workspace(
+      {}, std::max(workspace_size(layer->args(), kFast), products->workspace_bytes));
   const auto run_layer = [layer, workspace](int draw) {
     layer->choose(draw);
-    moe(layer->args(), {nullptr, workspace.buffer}, kFast);
+    moe(layer->args(), {nullptr, workspace.buffer()}, kFast);
   };
   const auto run_products = [layer, products, workspace](int draw) {
     for (const GemmArgs& args : products->calls[draw]) {
-      gemm(args, {nullptr, workspace.buffer}, kFast);
+      gemm(args, {nullptr, workspace.buffer()}, kFast);
     }
   };
   run_layer(0);

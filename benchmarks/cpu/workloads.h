@@ -5,18 +5,9 @@
 
 #include "contender.h"
 #include "nybl/nybl.h"
-#include "support/tensors.h"
+#include "support/matrix.h"
 
 namespace nybl::bench {
-
-/// A float tensor, or MXFP4 if it has scales.
-struct OwnedOperand {
-  support::OwnedTensor values;
-  support::OwnedTensor scales;
-  bool mxfp4 = false;
-
-  Operand view() const;
-};
 
 struct GemmShape {
   std::int64_t m = 0;
@@ -34,8 +25,8 @@ struct Gemm {
   void check(const Tensor& out, double tolerance) const;
 
   GemmShape shape;
-  OwnedOperand x;
-  OwnedOperand w;
+  support::Matrix x;
+  support::Matrix w;
 };
 
 Contender nybl_gemm(const Gemm& problem, const Options& options, bool packed);

@@ -125,3 +125,19 @@ def test_moe(command, target, flags, experts):
     report = command.checked(f"moe --device {target} --tokens 9 {SMALL_LAYER} {flags}")
     assert report["experts"] == experts
     assert report["top_k"] <= report["used_experts"] <= experts
+
+
+@pytest.mark.parametrize("gate", ["", "--no-gate"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu2", "situ", "swiglustep"])
+def test_activations(command, target, activation, gate):
+    flags = f"--tokens 3 {SMALL_LAYER} --activation {activation} {gate}"
+    report = command.checked(f"moe --device {target} {flags}")
+    assert (report["activation"], report["gated"]) == (activation, not gate)
+    flops = 2 * 3 * 4 * (2 if gate else 3) * 160 * 96
+    assert report["tflops"] * report["microseconds"] == pytest.approx(flops / 1e6)
+
+
+def test_a_models_own_activation_runs_without_a_gate(command):
+    layer = f"--model gpt-oss-20b --tokens 3 {SMALL_LAYER} --no-gate"
+    assert not command.checked(f"swiglu {layer}")["gated"]
+    assert command.checked(f"grouped {layer}")["n"] == 96
