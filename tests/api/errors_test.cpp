@@ -1,3 +1,4 @@
+#include <cmath>
 #include <limits>
 #include <set>
 
@@ -12,7 +13,6 @@ using enum DType;
 using Words = std::vector<std::string>;
 
 constexpr std::int64_t kHuge = std::numeric_limits<std::int64_t>::max();
-constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 Tensor& tensor(Operand& operand) { return std::get<Tensor>(operand); }
 MXFP4& blocks(Operand& operand) { return std::get<MXFP4>(operand); }
@@ -116,11 +116,12 @@ TEST_P(Errors, WorkspaceAndOptions) {
   struct A {
     Buffer workspace;
     Options options{};
+    decltype(Context::allocate) allocate{};
   };
   const Spoiler<A> spoil(
       "swiglu", {scratch.memory.buffer()},
       [&](const A& a) {
-        good.launch({nullptr, a.workspace}, a.options);
+        good.launch({nullptr, a.workspace, a.allocate}, a.options);
       },
       good.out);
   spoil(
@@ -131,6 +132,17 @@ TEST_P(Errors, WorkspaceAndOptions) {
   spoil({"", "workspace", "overlap"}, [&](A& a) { a.workspace.data = good.out.view().data; });
   spoil({"", "workspace", "overlap"},
         [&](A& a) { a.workspace.data = good.x.values().view().data; });
+  // An allocator's buffer is checked as the caller's own would be, even beside a good workspace.
+  const auto allocating = [](Buffer buffer) {
+    return [=](A& a) { a.allocate = [=](std::size_t) { return buffer; }; };
+  };
+  spoil({"workspace: expected at least"}, allocating({scratch.memory.data(), bytes - 1}));
+  spoil({"workspace: ", "null"}, allocating({nullptr, bytes}));
+  spoil({"", "workspace", "overlap"}, allocating({good.out.view().data, bytes}));
+  const Context out_of_memory{.allocate = [](std::size_t) -> Buffer { throw std::bad_alloc(); }};
+  EXPECT_THROW(good.launch(out_of_memory, {}), std::bad_alloc);
+  EXPECT_TRUE(good.out.unchanged());
+
   spoil({"config: ", "Config(tile_m=7)", "tile_m=16, tile_n=64, tile_k=64"},
         [](A& a) { a.options.config.tile_m = 7; });
   spoil({"config: ", "Config(split_k=0, cluster=3x1)"}, [](A& a) {
@@ -189,7 +201,8 @@ TEST_P(Errors, GemmList) {
 }
 
 TEST_P(Errors, Moe) {
-  FeedForwardCase good(device(), {.m = 8, .d = 64, .h = 32, .experts = 3, .bias = f32});
+  FeedForwardCase good(device(),
+                       {.m = 8, .d = 64, .h = 32, .experts = 3, .bias = f32, .all_experts = 5});
   good.upload();
   const Scratch scratch(device(), good.workspace_size({}));
   using A = MoeArgs;
@@ -207,6 +220,44 @@ TEST_P(Errors, Moe) {
   spoil({"weights: expected shape [T=8, top_k=2]"}, [](A& a) { a.weights.shape[1] = 1; });
   spoil({"", "T*top_k from 0 to 2147483647"},
         [](A& a) { a.x.shape[0] = a.ids.shape[0] = a.weights.shape[0] = 1 << 30; });
+  spoil({"expert_map: expected type i32, got i64"}, [](A& a) { a.expert_map->dtype = i64; });
+  spoil({"expert_map: expected shape", "rank 2"}, [](A& a) { a.expert_map = a.ids; });
+  spoil({"expert_map: ", "null"}, [](A& a) { a.expert_map->data = nullptr; });
+  spoil({"expert_map: expected device"}, [](A& a) { a.expert_map->device = {DeviceType::rocm}; });
+  spoil({"out: ", "overlap expert_map"}, [](A& a) { a.expert_map->data = a.out.data; });
+
+  // `out` may be x itself, and no other view of it.
+  spoil({"out: ", "overlap x"}, [](A& a) { a.x = a.out, move_by_bytes(a.x.data, 2); });
+  spoil({"out: ", "overlap x"}, [](A& a) { a.x = a.out, a.x.strides = {1, 8}; });
+  spoil({"out: ", "overlap x"}, [](A& a) { a.x = a.out, a.x.strides[0] = 0; });
+  spoil({"out: ", "overlap x"}, [](A& a) { a.x = a.out, a.out.dtype = f16; });
+  spoil({"out: ", "overlap itself"}, [](A& a) { a.out.strides[0] = 0, a.x = a.out; });
+  spoil({"out: ", "overlap weights"}, [](A& a) { a.x = a.out, a.weights.data = a.out.data; });
+}
+
+TEST_P(Errors, Swiglu) {
+  FeedForwardCase good(device(), {.m = 8, .d = 64, .h = 32, .bias = f32});
+  good.upload();
+  const Scratch scratch(device(), good.workspace_size({}));
+  using A = SwigluArgs;
+  const Spoiler<A> spoil(
+      "swiglu", good.args(), [&](const A& a) { swiglu(a, scratch.context()); }, good.out);
+  const auto with = [](const Activation& bad) { return [=](A& a) { a.ffn.activation = bad; }; };
+  spoil({"activation: ", "got 9"}, with({.kind = static_cast<ActivationKind>(9)}));
+  spoil({"limit: ", "None", "got 0"}, with({.limit = 0}));
+  spoil({"limit: ", "nan"}, with({.limit = kNan}));
+  spoil({"alpha: ", "got 2"}, with({.alpha = 2, .kind = ActivationKind::gelu}));
+  for (const float cap : std::vector<float>{0, -1, HUGE_VALF, kNan}) {
+    spoil({"gate_cap: "}, with({.kind = ActivationKind::situ, .gate_cap = cap}));
+    spoil({"up_cap: "}, with({.kind = ActivationKind::situ, .up_cap = cap}));
+  }
+  spoil({"gate_bias: ", "without a gate"}, [](A& a) { a.ffn.gate.reset(); });
+  spoil({"up_offset: ", "without a gate"}, [](A& a) {
+    a.ffn = {.gate = std::nullopt, .up = a.ffn.up, .down = a.ffn.down, .activation = kGptOss};
+  });
+  spoil({"up: expected shape [H, D=64]"}, [](A& a) {
+    a.ffn = {std::nullopt, a.ffn.down, a.ffn.down};
+  });
   spoil({"out: ", "overlap x"}, [](A& a) { a.x = a.out; });
 }
 
@@ -224,6 +275,8 @@ TEST_P(Errors, Route) {
   spoil({"groups: ", "2 experts in a group"},
         [](A& a) { a.routing = {.groups = 8, .top_groups = 4}; });
   spoil({"top_groups: ", "got 2"}, [](A& a) { a.routing.top_groups = 2; });
+  spoil({"group_score: ", "got 9"},
+        [](A& a) { a.routing.group_score = static_cast<GroupScore>(9); });
   spoil({"scale: "}, [](A& a) { a.routing.scale = kNan; });
   spoil({"weights: expected type f32"}, [](A& a) { a.weights.dtype = bf16; });
   spoil({"ids: ", "overlap weights"}, [](A& a) { a.weights.data = a.ids.data; });
@@ -253,7 +306,8 @@ TEST_P(Errors, Formats) {
       },
       {"pack: storage: expected at least"}));
   const Packed packed = pack(good.x, storage.buffer());
-  EXPECT_TRUE(fails_with([&] { packed_size(packed); }, {"pack: w: ", "packed weights"}));
+  EXPECT_EQ(packed_size(packed), storage.buffer().bytes);
+  EXPECT_TRUE(fails_with([&] { pack(packed, storage.buffer()); }, {"pack: w: ", "packed weights"}));
   EXPECT_TRUE(fails_with([&] { unpack(packed, good.q); },
                          {"unpack: packed: expected type mxfp4, got bf16"}));
 }

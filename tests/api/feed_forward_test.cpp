@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <limits>
+#include <cmath>
 
 #include "tests/support/device_test.h"
 #include "tests/support/feed_forward_case.h"
@@ -9,8 +9,6 @@ namespace {
 
 using enum DType;
 using enum Storage;
-
-constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 /// What `swiglu` and `moe` have in common is tested with no experts and with a few.
 constexpr std::optional<std::int64_t> kDenseAndRouted[] = {std::nullopt, 3};
@@ -105,6 +103,7 @@ TEST_P(FeedForwardOps, LayersLargeEnoughForEightBitActivations) {
                                       .bias = bf16,
                                       .activation = kGptOss,
                                       .row_step = 29});
+      EXPECT_TRUE(test.launches(fast_tier(), kFast));
       EXPECT_TRUE(test.passes(kFast));
     }
   }
@@ -115,7 +114,11 @@ TEST_P(FeedForwardOps, RandomShapesAndStrides) {
   for (int trial = 0; trial < 120 && !failed_enough(); ++trial) {
     const DType x = pick(random, float_types());
     FeedForwardSpec spec = random_feed_forward(random, x, pick<DType>(random, {x, mxfp4}));
-    if (trial % 2 == 1) spec.experts = random.integer(1, 6);
+    if (trial % 2 == 1) {
+      spec.experts = random.integer(1, 6);
+      if (random.integer(0, 2) == 0) spec.all_experts = random.integer(0, 12);
+      spec.weigh_input = random.integer(0, 2) == 0;
+    }
     FeedForwardCase test(device(), spec);
     EXPECT_TRUE(test.passes());
     if (HasFailure()) continue;
@@ -164,11 +167,14 @@ TEST_P(Swiglu, IronShapes) {
 TEST_P(Swiglu, LayersTooSmallForWholeSlabs) {
   for (const std::int64_t m : {33, 50, 64}) {
     for (const std::int64_t h : {sized(96, 3584), sized(61, 3501)}) {
-      FeedForwardSpec spec{.m = m, .d = sized(64, 512), .h = h};
-      EXPECT_TRUE(FeedForwardCase(device(), spec).passes());
-      spec.bias = f32;
-      spec.activation = kGptOss;
-      EXPECT_TRUE(FeedForwardCase(device(), spec).passes());
+      for (const FeedForwardSpec& spec :
+           {FeedForwardSpec{.m = m, .d = sized(64, 512), .h = h},
+            {.m = m, .d = sized(64, 512), .h = h, .bias = f32, .activation = kGptOss}}) {
+        FeedForwardCase test(device(), spec);
+        EXPECT_TRUE(test.passes());
+        if (!on_gpu()) continue;
+        EXPECT_TRUE(test.launches({.config = {.tile_n = 32}}));
+      }
     }
   }
 }
@@ -232,6 +238,127 @@ TEST_P(Moe, ExpertBiasIsWeighted) {
   set_rows(test.ids, {{0, 2}});
   set_rows(test.weights, {{0.25, 0.75}});
   EXPECT_TRUE(test.gives(2.5));
+}
+
+TEST_P(Moe, Fp16OverflowsOnlyWhereTheWeightedValueDoes) {
+  // The expert gives 131,072.
+  for (const DType w : {f16, mxfp4}) {
+    for (const std::int64_t m : {1, 70}) {
+      FeedForwardCase test(device(), {m, 64, 64, {f16}, {w}, 2, 1});
+      Random unused(0);
+      for (const auto& [matrix, power] :
+           {std::pair{test.gate, -1}, {test.up, -1}, {test.down, 1}}) {
+        matrix.fill(Data::ones, unused);
+        w == mxfp4 ? matrix.scales().fill(127 + power) : matrix.values().fill(std::exp2(power));
+      }
+      test.x.values().fill(1);
+      test.ids.fill(1);
+      test.weights.fill(0.25);
+      EXPECT_TRUE(test.gives(32768));
+      EXPECT_TRUE(test.gives(32768, {.config = {.split_k = 2}}));
+      test.weights.fill(0.5);
+      test.upload();
+      EXPECT_TRUE(test.gives(kInfinity));
+    }
+  }
+}
+
+TEST_P(Moe, AnExpertMapGivesLocalIndices) {
+  for (const DType ids : {i32, i64}) {
+    for (const Layout& layout : {Layout{}, {.offset = 1, .step = 2}, {.cols_reversed = true}}) {
+      FeedForwardCase test(device(), {.m = 6,
+                                      .d = 64,
+                                      .h = 64,
+                                      .experts = 3,
+                                      .out = f32,
+                                      .bias = f32,
+                                      .small_layout = layout,
+                                      .ids = ids,
+                                      .all_experts = 8});
+      test.down.values().fill(0);
+      test.down_bias.fill([](const Dims& index) { return std::pow(10, index[0]); });
+      const std::vector<double> map{-1, 2, 3, 0, -7, 0x1p31 - 1, 2, 1};
+      test.expert_map.fill([&](const Dims& index) { return map[index[0]]; });
+      const double wraps_to_one = ids == i64 ? 0x1p32 + 1 : -0x1p31;
+      set_rows(test.ids, {{1, 3}, {7, 0}, {2, 6}, {4, 5}, {-1, 8}, {wraps_to_one, 3}});
+      set_rows(test.weights, {{2, 3}, {2, kNan}, {kNan, 3}, {kNan, kNan}, {kNan, kNan}, {kNan, 3}});
+      EXPECT_TRUE(test.passes());
+      EXPECT_EQ(support::values(slice(test.out.host(), 1, 63, 1)),
+                (std::vector<double>{203, 20, 300, 0, 0, 3}));
+    }
+  }
+}
+
+TEST_P(Moe, ExpertMapsAndWeightedInputsAtEveryBatchSize) {
+  for (const std::int64_t m : {std::int64_t{1}, std::int64_t{40}, sized(600, 9000)}) {
+    for (const auto& [experts, all] : {std::pair{4, 16}, {40, 3}, {70, 4096}, {3, 0}}) {
+      FeedForwardCase test(device(), {.m = m,
+                                      .d = 32,
+                                      .h = 32,
+                                      .w = {mxfp4},
+                                      .experts = experts,
+                                      .top_k = 4,
+                                      .bias = bf16,
+                                      .all_experts = all,
+                                      .weigh_input = experts % 4 == 0});
+      EXPECT_TRUE(test.passes());
+    }
+  }
+}
+
+TEST_P(Moe, AWeightedInputLeavesTheBiasesAndTheResultAlone) {
+  FeedForwardCase test(
+      device(),
+      {.m = 5, .d = 32, .h = 32, .experts = 2, .out = f32, .bias = f32, .weigh_input = true});
+  test.x.values().fill(1);
+  test.gate.values().fill(4);
+  test.gate_bias.fill(32);
+  test.up.values().fill(0.25);
+  test.up_bias.fill(1);
+  test.down.values().fill(1.0 / 32);
+  test.down_bias.fill(2);
+  set_rows(test.ids, {{1, -1}});
+  set_rows(test.weights, {{0.25, kNan}});
+  EXPECT_TRUE(test.gives((32 + 32) * (2 + 1) + 2));
+}
+
+TEST_P(Moe, WeightedInputsWithEveryTypeAndTier) {
+  for (const auto& [x, w] : operand_types()) {
+    if (x == mxfp4) continue;
+    const bool rounds = w == mxfp4;
+    FeedForwardCase test(device(), {.m = sized(30, rounds ? 2200 : 275),
+                                    .d = sized(160, rounds ? 2208 : 544),
+                                    .h = sized(224, rounds ? 2272 : 608),
+                                    .x = {x},
+                                    .w = {w, packed},
+                                    .experts = 3,
+                                    .bias = bf16,
+                                    .weigh_input = true,
+                                    .row_step = sized(1, 29)});
+    EXPECT_TRUE(test.passes());
+    EXPECT_TRUE(test.passes({.config = {.split_k = 2}}));
+    if (!rounds) continue;
+    EXPECT_TRUE(test.launches(fast_tier(), kFast));
+    EXPECT_TRUE(test.passes(kFast));
+  }
+}
+
+TEST_P(Moe, TheOutputMayBeXItself) {
+  for (const std::int64_t m : {std::int64_t{1}, std::int64_t{19}, sized(300, 3000)}) {
+    for (const Layout& layout : {Layout{}, {.transposed = true, .padding = 1, .offset = 1}}) {
+      for (const std::int64_t top_k : {0, 1, 3}) {
+        FeedForwardCase test(device(), {.m = m,
+                                        .d = sized(96, 544),
+                                        .h = 128,
+                                        .w = {top_k == 1 ? bf16 : mxfp4, packed},
+                                        .experts = 4,
+                                        .top_k = top_k,
+                                        .out_layout = layout,
+                                        .weigh_input = top_k == 1});
+        EXPECT_TRUE(test.passes_in_place());
+      }
+    }
+  }
 }
 
 TEST_P(Moe, NoExpertsOrNoChoicesGiveZeros) {

@@ -1,5 +1,4 @@
 #include <cmath>
-#include <limits>
 
 #include "nybl/reference.h"
 #include "tests/support/case.h"
@@ -13,8 +12,6 @@ using enum DType;
 using testing::AssertionFailure;
 using testing::AssertionResult;
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 constexpr Rounding kRoundings[] = {Rounding::even, Rounding::floor, Rounding::rceil,
                                    Rounding::ceil};
 

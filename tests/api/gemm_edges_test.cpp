@@ -1,6 +1,5 @@
 // Inputs that are known to break other libraries. All start from ones, so that each output is K.
 #include <cmath>
-#include <limits>
 
 #include "tests/support/device_test.h"
 #include "tests/support/gemm_case.h"
@@ -60,8 +59,10 @@ TEST_P(GemmEdges, SplitKBounds) {
   for (const DType x : {bf16, mxfp4}) {
     for (const int m : {1, 31, 32, 33, 64}) {
       GemmCase test(device(), ones(m, m == 1 ? 8192 : sized(1024, 8192), 8192, x, {mxfp4}));
-      for (const int split : {2, 4, 8})
-        EXPECT_TRUE(test.gives(8192, {.config = {.split_k = split}}));
+      for (const Config& config : {Config{.split_k = 2}, {.split_k = 4}, {.split_k = 8}}) {
+        EXPECT_TRUE(test.launches({.config = config}, {.config = config}));
+        EXPECT_TRUE(test.gives(8192, {.config = config}));
+      }
       if (failed_enough()) return;
     }
   }
@@ -109,7 +110,7 @@ TEST_P(GemmEdges, ScaleDecoding) {
     EXPECT_TRUE(test.gives(4096));
     test.w.scales().fill(255);
     test.upload();
-    EXPECT_TRUE(test.gives(std::numeric_limits<double>::quiet_NaN()));
+    EXPECT_TRUE(test.gives(kNan));
   });
 }
 

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "tests/support/device_test.h"
 #include "tests/support/gemm_case.h"
 
@@ -8,6 +10,12 @@ using enum DType;
 using enum Storage;
 
 NYBL_ON_EVERY_DEVICE(Gemm);
+
+bool some_config_reduces(Case& test, const std::string& reduction) {
+  return std::ranges::any_of(test.configs(), [&](const Config& config) -> bool {
+    return test.launches({.reduction = reduction}, {.config = config});
+  });
+}
 
 TEST_P(Gemm, OneTile) {
   for (const auto& [x, w] : operand_types()) {
@@ -21,6 +29,8 @@ TEST_P(Gemm, EveryConfigWithTailsOnAllSides) {
   for (const auto& [x, w] : operand_types()) {
     GemmCase test(device(), {sized(150, 531), sized(136, 552), 2208, {x}, {w, packed}});
     EXPECT_TRUE(test.passes_with_every_config());
+    EXPECT_TRUE(some_config_reduces(test, on_gpu() ? "flagged" : "workspace"));
+    EXPECT_EQ(some_config_reduces(test, "tagged"), on_gpu());
   }
 }
 
@@ -51,6 +61,7 @@ TEST_P(Gemm, EveryConfigWithFewTilesAndALongK) {
     for (const auto& [w, out] : {std::pair{bf16, bf16}, {bf16, f32}, {mxfp4, bf16}}) {
       GemmCase test(device(), {.m = m, .n = 168, .k = 4128, .w = {w}, .out = out, .bias = f32});
       EXPECT_TRUE(test.passes_with_every_config());
+      EXPECT_TRUE(some_config_reduces(test, "cluster"));
     }
   }
 }
@@ -61,6 +72,9 @@ TEST_P(Gemm, EveryConfigAtFastPrecision) {
         device(),
         {sized(70, 1030), sized(200, 1048), 1120, {.dtype = x, .low_scale = 117}, {mxfp4, packed}});
     EXPECT_TRUE(test.passes_with_every_config(kFast));
+    if (x == mxfp4) {
+      EXPECT_TRUE(test.launches(fast_tier(), kFast));
+    }
   }
 }
 
@@ -75,6 +89,7 @@ TEST_P(Gemm, ProductsLargeEnoughForEightBitActivations) {
          .w = {.dtype = mxfp4, .storage = x == bf16 ? packed : plain, .low_scale = low_scale},
          .bias = bf16,
          .row_step = 29});
+    EXPECT_TRUE(test.launches(fast_tier(), kFast));
     EXPECT_TRUE(test.passes(kFast));
     EXPECT_TRUE(test.passes());
   }
@@ -88,6 +103,7 @@ TEST_P(Gemm, EightBitActivationsWithEveryTailAndTile) {
                              .x = {bf16, plain, {.transposed = tail == 82}},
                              .w = {mxfp4, packed},
                              .row_step = 97});
+    EXPECT_TRUE(test.launches(fast_tier(), kFast));
     EXPECT_TRUE(test.passes(kFast));
     for (const Config& config : test.configs()) {
       const bool large = config.tile_m >= 128 && config.tile_n >= 128;
@@ -118,6 +134,7 @@ TEST_P(Gemm, OneFieldOfAConfigIsEnough) {
   GemmCase test(device(), {70, 200, 1024, {bf16}, {mxfp4, packed}});
   for (const Config& config :
        {Config{.tile_m = 16}, Config{.tile_n = 64}, Config{.tile_k = 64}, Config{.split_k = 4}}) {
+    EXPECT_TRUE(test.launches({.config = config}, {.config = config}));
     EXPECT_TRUE(test.passes({.config = config}));
   }
 }

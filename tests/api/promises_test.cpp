@@ -1,5 +1,8 @@
 // What holds for every operation: the same bits each time, in graphs, and from many threads.
+#include <unistd.h>
+
 #include <algorithm>
+#include <cstdio>
 #include <memory>
 #include <thread>
 
@@ -29,7 +32,15 @@ class Promises : public DeviceTest {
     }
     for (const FeedForwardSpec& spec : {FeedForwardSpec{5, 512, 512},
                                         {19, 160, 288, {bf16}, {mxfp4, packed}, 8},
-                                        {40, 96, 128, {bf16}, {bf16}, 5}}) {
+                                        {40, 96, 128, {bf16}, {bf16}, 5},
+                                        {.m = 19,
+                                        .d = 96,
+                                        .h = 128,
+                                        .experts = 5,
+                                        .activation = {.kind = ActivationKind::relu2},
+                                        .gated = false,
+                                        .all_experts = 12,
+                                        .weigh_input = true}}) {
       all.push_back(std::make_unique<FeedForwardCase>(device(), spec));
     }
     for (const bool list_on_device : {false, true}) {
@@ -132,6 +143,63 @@ TEST_P(Promises, CallsInARowShareOneWorkspace) {
     for (const auto& test : all) test->launch(scratch.context(), {});
   }
   for (const auto& test : all) EXPECT_TRUE(test->is_right()) << test->describe();
+}
+
+TEST_P(Promises, AnAllocatorIsAskedOnceForTheWorkspace) {
+  for (const auto& test : every_operation()) {
+    const std::size_t bytes = test->workspace_size({});
+    const Scratch scratch(device(), bytes);
+    std::vector<std::size_t> requests;
+    const Context context{.stream = scratch.stream.get(), .allocate = [&](std::size_t wanted) {
+                            requests.push_back(wanted);
+                            return scratch.memory.buffer();
+                          }};
+    test->reset_outputs();
+    test->launch(context, {});
+    EXPECT_TRUE(test->is_right()) << test->describe();
+    EXPECT_TRUE(scratch.memory.bands_intact()) << test->describe();
+    EXPECT_EQ(requests, std::vector(bytes == 0 ? 0 : 1, bytes)) << test->describe();
+  }
+}
+
+/// Another thread may change the table between a caller's two steps.
+void check_workspace_outlives_its_table(Case& test, const TuningKey& key) {
+  std::vector<Config> configs = test.configs();
+  const auto bytes = [&](const Config& config) { return test.workspace_size({.config = config}); };
+  const auto [least, most] = std::ranges::minmax(configs, {}, bytes);
+  if (key.device_type == DeviceType::cpu) {
+    ASSERT_LT(bytes(least), bytes({}));
+    ASSERT_GT(bytes(most), bytes({}));
+  }
+  const std::string path = testing::TempDir() + "nybl-workspace-" + std::to_string(getpid());
+  const auto use = [&](const TuningRow& row) {
+    if (row.config == Config{}) return clear_tuning();
+    write_tuning(path, {&row, 1});
+    EXPECT_EQ(load_tuning(path), std::vector<std::string>{});
+    std::remove(path.c_str());
+  };
+  for (const auto& [before, after] : {std::pair{Config{}, most}, {least, {}}, {least, most}}) {
+    use({key, before});
+    const Scratch scratch({key.device_type}, test.workspace_size({}));
+    use({key, after});
+    test.reset_outputs();
+    EXPECT_NO_THROW(test.launch(scratch.context(), {}));
+    EXPECT_TRUE(test.is_right()) << to_string(before) << " to " << to_string(after);
+    EXPECT_TRUE(scratch.memory.bands_intact());
+  }
+  clear_tuning();
+}
+
+TEST_P(Promises, AWorkspaceStillServesAfterTheTuningTableChanges) {
+  GemmCase dense(device(), {70, 136, 512});
+  GemmCase grouped(device(), {70, 136, 512, {bf16}, {mxfp4}, std::vector{5, 70}});
+  FeedForwardCase block(device(), {70, 128, 256});
+  FeedForwardCase layer(device(), {.m = 35, .d = 128, .h = 256, .experts = 3});
+  for (Case* test : std::initializer_list<Case*>{&dense, &grouped, &block, &layer}) test->upload();
+  check_workspace_outlives_its_table(dense, tuning_key(dense.args()));
+  check_workspace_outlives_its_table(grouped, tuning_key(grouped.grouped_args()));
+  check_workspace_outlives_its_table(block, tuning_key(block.args()));
+  check_workspace_outlives_its_table(layer, tuning_key(layer.moe_args()));
 }
 
 TEST_P(Promises, ThreadsAndStreamsAtOnce) {

@@ -73,6 +73,47 @@ TEST(Reference, ReadsPreshuffledWeights) {
   EXPECT_EQ(shuffled.values, plain.values);
 }
 
+/// One token of 1, so that the weights are the activation's inputs.
+double hidden_value(const Activation& activation, std::optional<float> gate, float up) {
+  const float one = 1;
+  const auto scalar = [](const float& value) { return Tensor(&value, f32, {}, {1, 1}); };
+  FeedForward ffn{
+      .gate = std::nullopt, .up = scalar(up), .down = scalar(one), .activation = activation};
+  if (gate) ffn.gate = scalar(*gate);
+  Table out(1, 1);
+  reference::swiglu({scalar(one), ffn, out.view()});
+  return out.at(0, 0);
+}
+
+TEST(Reference, ActivationsGiveWhatTorchGivesInFloat64) {
+  using enum ActivationKind;
+  struct Known {
+    Activation activation;
+    double f_of_minus_1_5;
+    double f_of_3;
+    double h_of_3_and_minus_30;
+  };
+  for (const Known& known : {Known{{}, -0.27363828571, 2.85772238047, -85.731671414},
+                             {{.alpha = 1.5, .limit = 2, .up_offset = 1},
+                              -0.143024197349,
+                              1.90514825364,
+                              -1.90514825364},
+                             {{.kind = gelu}, -0.100210801903, 2.99595030591, -89.8785091772},
+                             {{.kind = gelu_tanh}, -0.10042842302, 2.99636260792, -89.8908782375},
+                             {{.kind = relu2}, 0, 9, -270},
+                             {{.kind = situ}, -0.261494144416, 2.42010583489, -50.4383094678},
+                             {{.limit = 2, .kind = swiglustep}, -0.27363828571, 2, -4}}) {
+    SCOPED_TRACE(static_cast<int>(known.activation.kind));
+    Activation ungated = known.activation;
+    ungated.up_offset = 0;
+    EXPECT_NEAR(hidden_value(ungated, std::nullopt, -1.5), known.f_of_minus_1_5, 1e-9);
+    EXPECT_NEAR(hidden_value(ungated, std::nullopt, 3), known.f_of_3, 1e-9);
+    EXPECT_NEAR(hidden_value(known.activation, 3, -30), known.h_of_3_and_minus_30, 1e-9);
+    EXPECT_TRUE(std::isnan(hidden_value(known.activation, kNan, 1)));
+    EXPECT_TRUE(std::isnan(hidden_value(known.activation, 1, kNan)));
+  }
+}
+
 TEST(Reference, RefusesWhatItCannotRead) {
   Table out(1, 1);
   const float x = 1;

@@ -1,11 +1,9 @@
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "nybl/reference.h"
-#include "tests/support/case.h"
 #include "tests/support/device_test.h"
-#include "tests/support/test_matrix.h"
+#include "tests/support/feed_forward_case.h"
 
 namespace nybl::test {
 namespace {
@@ -37,15 +35,20 @@ class RouteCase {
     bias.fill(Data::normal, random, 0.1);
   }
 
-  testing::AssertionResult passes() const {
+  void run() const {
     logits.upload();
     bias.upload();
+    weights.fill(-1);  // Poison would pass for a NaN that was never written.
+    weights.upload();
     const support::DeviceStream stream(logits.view().device);
     route({logits.view(), ids.view(), weights.view(), if_present(bias.view()), spec_.routing},
           stream.get());
     ids.download();
     weights.download();
+  }
 
+  testing::AssertionResult passes() const {
+    run();
     Expected want_ids{Table(spec_.tokens, spec_.top_k)};
     Expected want_weights{want_ids.want, want_ids.want};
     const TestTensor chosen({}, i32, {spec_.tokens, spec_.top_k});
@@ -65,7 +68,13 @@ class RouteCase {
                   << " scoring=" << static_cast<int>(spec_.routing.scoring)
                   << " normalize=" << spec_.routing.normalize
                   << " groups=" << spec_.routing.top_groups << '/' << spec_.routing.groups
+                  << " group_score=" << static_cast<int>(spec_.routing.group_score)
                   << (spec_.bias ? " with bias" : "");
+  }
+
+  void set_logits(std::int64_t token, const Values& row) const {
+    for (int expert = 0; expert < std::ssize(row); ++expert)
+      logits.set({token, expert}, row[expert]);
   }
 
   TestTensor logits;
@@ -84,10 +93,12 @@ NYBL_ON_EVERY_DEVICE(Route);
 TEST_P(Route, ModelPresets) {
   const Routing deepseek_v3{Scoring::sigmoid, true, 2.5, 8, 4};
   const Routing deepseek_v4{Scoring::sqrt_softplus, true, 1.5};
+  const Routing deepseek_v2{Scoring::softmax, false, 16, 8, 3, GroupScore::max};
   for (const RouteSpec& spec : {RouteSpec{300, 32, 4, {}, bf16},
                                 {300, 128, 8},
                                 {1, 8, 2},
                                 {40, 512, 10},
+                                {40, 160, 6, deepseek_v2},
                                 {40, 256, 8, deepseek_v3, f32, f32},
                                 {40, 384, 6, deepseek_v4, bf16, f32},
                                 {3, 4096, 32},
@@ -112,6 +123,7 @@ TEST_P(Route, RandomShapesAndRules) {
         pick(random, floats),
         std::nullopt,
         random_layout(random, false)};
+    spec.routing.group_score = pick<GroupScore>(random, {GroupScore::top2, GroupScore::max});
     if (trial % 4 < 2) spec.bias = pick(random, floats);
     EXPECT_TRUE(RouteCase(device(), spec).passes());
   }
@@ -127,13 +139,101 @@ TEST_P(Route, TiesGoToTheLowerId) {
   }
 }
 
-TEST_P(Route, ANanRowIsSkippedAndHarmsNoOther) {
-  for (const Scoring scoring : kScorings) {
-    const RouteCase test(device(), {8, 40, 2, {scoring}});
-    test.logits.set({7, 33}, std::numeric_limits<double>::quiet_NaN());
+TEST_P(Route, GroupsRankByTheirTwoBestOrByTheirBest) {
+  for (const auto& [rule, want] :
+       {std::pair{GroupScore::top2, Values{2, 3}}, {GroupScore::max, Values{0, 1}}}) {
+    const RouteCase test(device(), {1, 4, 2, {.groups = 2, .top_groups = 1, .group_score = rule}});
+    test.set_logits(0, {std::log(0.4), std::log(0.02), std::log(0.3), std::log(0.28)});
     EXPECT_TRUE(test.passes());
-    EXPECT_EQ(test.ids.get({7, 1}), -1);
-    EXPECT_EQ(test.weights.get({7, 0}), 0);
+    EXPECT_EQ(support::values(test.ids.host()), want);
+  }
+}
+
+TEST_P(Route, GroupsOfOneRankByTheirBest) {
+  EXPECT_TRUE(RouteCase(device(), {9, 40, 3, {Scoring::sigmoid, true, 1, 40, 5, GroupScore::max}})
+                  .passes());
+}
+
+/// With and without each step of the choice, since a back end may skip those that it does not need.
+std::vector<RouteSpec> every_rule(Scoring scoring) {
+  std::vector<RouteSpec> specs;
+  for (const bool normalize : {true, false}) {
+    specs.push_back({8, 40, 3, {scoring, normalize}});
+    specs.push_back({8, 40, 3, {scoring, normalize}, bf16, f32});
+    specs.push_back({8, 40, 3, {scoring, normalize, 2, 4, 2}});
+    specs.push_back({8, 40, 3, {scoring, normalize, 2, 4, 1, GroupScore::max}, f16, f32});
+  }
+  return specs;
+}
+
+TEST_P(Route, ANanLogitGivesNanWeightsAndHarmsNoOtherRow) {
+  for (const Scoring scoring : kScorings) {
+    for (const RouteSpec& spec : every_rule(scoring)) {
+      const RouteCase test(device(), spec);
+      test.logits.set({7, 33}, kNan);
+      test.logits.set({5, 0}, -kNan);
+      test.set_logits(2, Values(40, kNan));
+      EXPECT_TRUE(test.passes());
+      for (const int token : {2, 5, 7}) EXPECT_TRUE(std::isnan(test.weights.get({token, 2})));
+      if (failed_enough()) return;
+    }
+  }
+}
+
+TEST_P(Route, ANanBiasGivesNanWeights) {
+  const RouteCase test(device(), {3, 40, 2, {Scoring::sigmoid}, f32, f32});
+  test.bias.set({33}, kNan);
+  EXPECT_TRUE(test.passes());
+  EXPECT_TRUE(std::isnan(test.weights.get({2, 1})));
+}
+
+TEST_P(Route, InfiniteLogitsAreAFaultWhereTheFormulaMakesThemOne) {
+  for (const Scoring scoring : kScorings) {
+    for (const RouteSpec& spec : every_rule(scoring)) {
+      const RouteCase test(device(), spec);
+      test.set_logits(2, Values(40, -kInfinity));
+      if (scoring != Scoring::sqrt_softplus) test.logits.set({7, 33}, kInfinity);
+      EXPECT_TRUE(test.passes());
+      for (const int token : {2, 7}) {
+        EXPECT_EQ(std::isnan(test.weights.get({token, 0})), scoring == Scoring::softmax);
+      }
+      if (failed_enough()) return;
+    }
+  }
+}
+
+TEST_P(Route, AFaultReachesTheLayersOutput) {
+  for (const auto& [scoring, fault] : {std::pair{Scoring::softmax, kNan},
+                                       {Scoring::softmax, kInfinity},
+                                       {Scoring::sigmoid, kNan},
+                                       {Scoring::sqrt_softplus, kInfinity}}) {
+    const RouteCase router(device(), {3, 4, 2, {scoring}});
+    router.set_logits(1, {0, fault, 1, 2});
+    router.run();
+    FeedForwardCase layer(device(), {.m = 3, .d = 64, .h = 128, .experts = 4});
+    layer.ids.fill([&](const Dims& index) { return router.ids.get(index); });
+    layer.weights.fill([&](const Dims& index) { return router.weights.get(index); });
+    EXPECT_TRUE(layer.passes());
+    for (const int token : {0, 1, 2}) EXPECT_EQ(std::isnan(layer.out.get({token, 9})), token == 1);
+  }
+}
+
+TEST_P(Route, ScoresThatUnderflowWeighNothing) {
+  // At −46 a score is about the 1e-20 that joins the sum.
+  for (const auto& [logit, weight] : {std::pair{-30.0, 0.5},
+                                      {-46.0, 0.339026},
+                                      {-60.0, 8.76e-7},
+                                      {-800.0, 0.0},
+                                      {-kInfinity, 0.0}}) {
+    for (const Scoring scoring : kScorings) {
+      const RouteCase test(device(), {1, 4, 2, {scoring}, f32, f32});
+      test.set_logits(0, {logit, logit, 0, 0});
+      test.bias.fill([](const Dims& index) { return index[0] < 2 ? 5.0 - index[0] : 0; });
+      EXPECT_TRUE(test.passes()) << "logit " << logit;
+      EXPECT_EQ(support::values(test.ids.host()), (Values{0, 1}));
+      if (scoring != Scoring::sigmoid) continue;
+      EXPECT_NEAR(test.weights.get({0, 1}), weight, 1e-3 * weight + 1e-30);
+    }
   }
 }
 
@@ -141,8 +241,7 @@ TEST_P(Route, LargeAndMaskedLogits) {
   for (const Scoring scoring : {Scoring::softmax, Scoring::sqrt_softplus}) {
     const RouteCase test(device(), {6, 40, 3, {scoring}});
     test.logits.fill([&](const Dims& index) {
-      return index[1] % 3 == 0 ? -std::numeric_limits<double>::infinity()
-                               : 200 + test.logits.get(index);
+      return index[1] % 3 == 0 ? -kInfinity : 200 + test.logits.get(index);
     });
     EXPECT_TRUE(test.passes());
   }

@@ -1,4 +1,6 @@
 // Few and small launches that reach every family of kernels, to run under compute-sanitizer.
+#include <cmath>
+
 #include "tests/support/device_test.h"
 #include "tests/support/feed_forward_case.h"
 #include "tests/support/gemm_case.h"
@@ -48,7 +50,9 @@ TEST_P(Sanitize, KCutAmongAClustersBlocks) {
   GemmCase test(device(), {.m = 59, .n = 168, .k = sized(160, 4128), .out = bf16});
   EXPECT_TRUE(test.passes());
   if (on_gpu()) {
-    EXPECT_TRUE(test.passes({.config = {.tile_m = 64, .tile_n = 128, .split_k = 8}}));
+    const Options eight_ways{.config = {.tile_m = 64, .tile_n = 128, .split_k = 8}};
+    EXPECT_TRUE(test.launches({.reduction = "cluster"}, eight_ways));
+    EXPECT_TRUE(test.passes(eight_ways));
   }
 }
 
@@ -67,9 +71,12 @@ TEST_P(Sanitize, UnalignedGemm) {
 
 TEST_P(Sanitize, EightBitTiers) {
   const std::int64_t size = sized(40, 1032);
-  EXPECT_TRUE(GemmCase(device(), {size, size, 160, {mxfp4}, {mxfp4}}).passes());
+  GemmCase narrow(device(), {size, size, 160, {mxfp4}, {mxfp4}});
+  EXPECT_TRUE(narrow.launches(integer_tier()));
+  EXPECT_TRUE(narrow.passes());
   GemmCase wide(device(), {size, size, 160, {.dtype = mxfp4, .low_scale = 117}, {mxfp4}});
   EXPECT_TRUE(wide.passes());
+  EXPECT_TRUE(wide.launches(fast_tier(), kFast));
   EXPECT_TRUE(wide.passes(kFast));
 }
 
@@ -79,6 +86,7 @@ TEST_P(Sanitize, EightBitActivations) {
                            .k = sized(160, 4258),
                            .w = {mxfp4, packed},
                            .row_step = 257});
+  EXPECT_TRUE(test.launches(fast_tier(), kFast));
   EXPECT_TRUE(test.passes(kFast));
 }
 
@@ -102,13 +110,20 @@ TEST_P(Sanitize, Route) {
   const TestTensor ids(device(), i32, {5, 3});
   const TestTensor weights(device(), f32, {5, 3});
   logits.fill([](const Dims& index) { return static_cast<double>(index[1]) / 8; });
+  logits.set({2, 11}, kNan);
   logits.upload();
-  route({.logits = logits.view(),
-         .ids = ids.view(),
-         .weights = weights.view(),
-         .routing = {.groups = 4, .top_groups = 2}});
-  ids.download();
-  EXPECT_EQ(ids.get({4, 2}), 37);
+  for (const GroupScore rule : {GroupScore::top2, GroupScore::max}) {
+    weights.fill(0);
+    weights.upload();
+    route({.logits = logits.view(),
+           .ids = ids.view(),
+           .weights = weights.view(),
+           .routing = {.groups = 4, .top_groups = 2, .group_score = rule}});
+    ids.download();
+    weights.download();
+    EXPECT_EQ(ids.get({4, 2}), 37);
+    EXPECT_TRUE(std::isnan(weights.get({2, 2})));
+  }
 }
 
 TEST_P(Sanitize, GroupedGemm) {
@@ -120,6 +135,12 @@ TEST_P(Sanitize, GroupedGemm) {
                              .ends = std::vector{3, 3, 80},
                              .bias = bf16});
     check_some_configs(test);
+    if (!on_gpu()) continue;
+    for (const std::vector<int>& bad : {std::vector{40, 3, 80}, {-9, 3, 1 << 30}}) {
+      test.set_ends(bad);
+      test.upload();
+      for (const int split : {1, 2}) EXPECT_TRUE(test.gives(kNan, {.config = {.split_k = split}}));
+    }
   }
 }
 
@@ -152,6 +173,31 @@ TEST_P(Sanitize, SwigluAndMoe) {
       check_some_configs(test);
     }
   }
+}
+
+TEST_P(Sanitize, EveryActivationWithAnExpertMap) {
+  for (std::size_t turn = 0; turn < 2 * kEveryActivation.size(); ++turn) {
+    FeedForwardCase test(device(), {.m = 9,
+                                    .d = 160,
+                                    .h = 160,
+                                    .w = {turn % 3 == 0 ? bf16 : mxfp4, packed},
+                                    .experts = 3,
+                                    .bias = bf16,
+                                    .activation = kEveryActivation[turn / 2],
+                                    .gated = turn % 2 == 0,
+                                    .all_experts = 7,
+                                    .weigh_input = turn % 4 < 2});
+    if (turn < 2) {
+      check_some_configs(test);
+    } else {
+      EXPECT_TRUE(test.passes());
+    }
+  }
+}
+
+TEST_P(Sanitize, MoeInPlace) {
+  FeedForwardCase test(device(), {.m = 9, .d = 160, .h = 160, .experts = 3});
+  EXPECT_TRUE(test.passes_in_place());
 }
 
 }  // namespace

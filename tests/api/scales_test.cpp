@@ -1,6 +1,6 @@
 // A GPU multiplies MXFP4 as INT8 while a row's scales span at most 3, as FP8 while they span at
 // most 14, and as BF16 otherwise. These tests stand on both sides of each limit.
-#include <limits>
+#include <cstdlib>
 
 #include "tests/support/device_test.h"
 #include "tests/support/gemm_case.h"
@@ -13,6 +13,7 @@ using enum DType;
 class Scales : public DeviceTest {
  protected:
   static constexpr int kLength = 288;
+  static constexpr int kRowStep = 29;
 
   /// Lets `edit` change the random data, then checks small and large batches in both precisions.
   static void check(const std::vector<DType>& activations,
@@ -29,10 +30,34 @@ class Scales : public DeviceTest {
                                  .w = {mxfp4, pack ? Storage::packed : Storage::plain},
                                  .random = false});
         edit(test);
+        if (x == mxfp4 && m > 16) {
+          EXPECT_TRUE(test.launches(integer_tier()));
+          EXPECT_TRUE(test.launches(fast_tier(), kFast));
+        }
         EXPECT_TRUE(test.passes());
         EXPECT_TRUE(test.passes(kFast));
         if (failed_enough()) return;
       }
+    }
+  }
+
+  enum class Rounds : std::uint8_t { always, on_the_cpu };
+
+  /// The same for float activations and a product large enough for the FP8 tier. Only the device
+  /// knows whether the scales let it run, but the result's error tells.
+  static void check_rounding(Rounds rounds, const std::function<void(GemmCase&)>& edit) {
+    for (const DType x : {bf16, f16}) {
+      GemmCase test(device(), {.m = sized(30, 3200),
+                               .n = sized(72, 1544),
+                               .k = sized(kLength, 4128),
+                               .x = {x},
+                               .w = {mxfp4, x == bf16 ? Storage::packed : Storage::plain},
+                               .row_step = sized(1, kRowStep)});
+      edit(test);
+      EXPECT_TRUE(test.launches(fast_tier(), kFast));
+      EXPECT_TRUE(test.passes(kFast));
+      const bool is_precise = test.is_right({.precision = Precision::full});
+      EXPECT_EQ(is_precise, on_gpu() && rounds == Rounds::on_the_cpu) << test.describe();
     }
   }
 
@@ -112,9 +137,7 @@ TEST_P(Scales, NanStaysInItsRowAndColumn) {
     test.w.scales().set({3, 2}, 255);
   });
   check({mxfp4}, [](GemmCase& test) { test.x.scales().set({7, 4}, 255); });
-  check({bf16, f16}, [](GemmCase& test) {
-    test.x.values().set({7, 100}, std::numeric_limits<double>::quiet_NaN());
-  });
+  check({bf16, f16}, [](GemmCase& test) { test.x.values().set({7, 100}, kNan); });
 }
 
 TEST_P(Scales, VeryLargeMeetsVerySmall) {
@@ -135,6 +158,49 @@ TEST_P(Scales, FloatActivationsTakeScalesFarOutsideFp16) {
   }
 }
 
+TEST_P(Scales, RoundedActivationsMeetSpansUpTo11) {
+  for (const int span : {3, 11, 12, 15, 40}) {
+    SCOPED_TRACE(testing::Message() << "span " << span);
+    check_rounding(span <= 11 ? Rounds::always : Rounds::on_the_cpu,
+                   [&](GemmCase& test) { spread(test.w, test.x, span); });
+  }
+  check_rounding(Rounds::on_the_cpu, [](GemmCase& test) {
+    test.w.scales().set({last_row(test.w), 0}, 127);
+    test.w.scales().set({last_row(test.w), 8}, 127 - 12);
+  });
+}
+
+TEST_P(Scales, RoundedActivationsMeetScalesWithin2To40) {
+  for (const int shift : {-100, -30, 30, 100}) {
+    SCOPED_TRACE(testing::Message() << "weight scales shifted by " << shift);
+    check_rounding(std::abs(shift) < 40 ? Rounds::always : Rounds::on_the_cpu, [&](GemmCase& test) {
+      shift_scales(test.w, [&](const Dims&) { return shift; });
+    });
+  }
+}
+
+TEST_P(Scales, RoundedActivationsMeetZerosOfAnyScale) {
+  check_rounding(Rounds::always, [](GemmCase& test) {
+    test.w.zero_columns(64, 96);
+    shift_scales(test.w, [](const Dims& at) {
+      return at[1] != 2 ? 0 : at[0] % 2 == 0 ? 120 : -120;
+    });
+  });
+}
+
+TEST_P(Scales, RoundedActivationsKeepNanInItsRowAndColumn) {
+  check_rounding(Rounds::on_the_cpu, [](GemmCase& test) {
+    test.w.scales().set({last_row(test.w), 8}, 255);
+  });
+  check_rounding(Rounds::on_the_cpu, [](GemmCase& test) {
+    test.w.zero_columns(64, 96);
+    test.w.scales().set({3, 2}, 255);
+  });
+  check_rounding(Rounds::always, [](GemmCase& test) {
+    test.x.values().set({kRowStep, 100}, kNan);
+  });
+}
+
 TEST_P(Scales, ValuesFrom2To128AreInfinite) {
   for (const DType x : {bf16, mxfp4}) {
     for (const std::int64_t size : {std::int64_t{16}, sized(40, 1024)}) {
@@ -145,7 +211,7 @@ TEST_P(Scales, ValuesFrom2To128AreInfinite) {
       test.w.scales().fill(254);
       if (x == mxfp4) test.x.scales().fill(27);
       if (x == bf16) test.x.values().fill(0x1p-100);
-      EXPECT_TRUE(test.gives(std::numeric_limits<double>::infinity()));
+      EXPECT_TRUE(test.gives(kInfinity));
     }
   }
 }

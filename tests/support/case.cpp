@@ -1,5 +1,7 @@
 #include "tests/support/case.h"
 
+#include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace nybl::test {
@@ -7,6 +9,30 @@ namespace nybl::test {
 using testing::AssertionFailure;
 using testing::AssertionResult;
 using testing::AssertionSuccess;
+
+bool agrees(const Step& step, const Step& wanted) {
+  const auto has = [](const auto& field, const auto& value) {
+    return value == std::remove_cvref_t<decltype(value)>{} || field == value;
+  };
+  const Config& config = step.config;
+  return has(step.kernel, wanted.kernel) && has(step.tier, wanted.tier) &&
+         has(step.reduction, wanted.reduction) && has(step.blocks, wanted.blocks) &&
+         has(step.is_conditional, wanted.is_conditional) &&
+         has(config.tile_m, wanted.config.tile_m) && has(config.tile_n, wanted.config.tile_n) &&
+         has(config.tile_k, wanted.config.tile_k) && has(config.split_k, wanted.config.split_k) &&
+         has(config.cluster, wanted.config.cluster) &&
+         has(config.tensormap_update, wanted.config.tensormap_update);
+}
+
+std::string list_of(const std::vector<Step>& steps) {
+  std::string text;
+  for (const Step& step : steps) {
+    text += "\n  " + step.kernel + " tier=" + step.tier + " reduction=" + step.reduction + " " +
+            to_string(step.config) + " blocks=" + std::to_string(step.blocks) +
+            (step.is_conditional ? " conditional" : "");
+  }
+  return text;
+}
 
 void Case::upload() {
   upload_inputs();
@@ -45,13 +71,33 @@ AssertionResult Case::outputs_match(const std::vector<Expected>& expected) const
   return AssertionSuccess();
 }
 
-AssertionResult Case::is_right(const Options& options) {
-  if (expected_for_ != options.precision) expected_ = expect(options.precision);
-  expected_for_ = options.precision;
-  return outputs_match(expected_);
+const std::vector<Expected>& Case::expectation(Precision precision) {
+  if (expected_for_ != precision) expected_ = expect(precision);
+  expected_for_ = precision;
+  return expected_;
 }
 
-AssertionResult Case::run_and(const Check& check, const Options& options) {
+AssertionResult Case::is_right(const Options& options) {
+  return outputs_match(expectation(options.precision));
+}
+
+/// Poison is a NaN too, and would pass for one that was never written.
+void Case::clear_where_nan(const std::vector<Expected>& expected) const {
+  const auto is_nan = [](double value) { return std::isnan(value); };
+  for (std::size_t index = 0; const TestTensor& output : outputs()) {
+    const Expected& own = expected[index++];
+    if (std::ranges::none_of(own.want.values, is_nan)) continue;
+    output.download();
+    for (std::int64_t row = 0; row < own.want.rows; ++row) {
+      for (std::int64_t col = 0; col < own.want.cols; ++col) {
+        if (is_nan(own.want.at(row, col))) output.set({row * own.row_step, col}, 0);
+      }
+    }
+    output.upload();
+  }
+}
+
+AssertionResult Case::gives(const std::vector<Expected>& expected, const Options& options) {
   const auto failure = [&] {
     return AssertionFailure() << "\n"
                               << describe() << " " << to_string(options.config)
@@ -62,9 +108,12 @@ AssertionResult Case::run_and(const Check& check, const Options& options) {
     if (!uploaded_) upload();
     const Scratch scratch(device_, workspace_size(options));
     reset_outputs();
+    clear_where_nan(expected);
     launch(scratch.context(), options);
     scratch.stream.synchronize();
-    if (const AssertionResult result = check(); !result) return failure() << result.message();
+    if (const AssertionResult result = outputs_match(expected); !result) {
+      return failure() << result.message();
+    }
     if (!scratch.memory.bands_intact()) return failure() << "wrote outside the workspace";
     if (!std::exchange(inputs_checked_, true) && !inputs_unchanged()) {
       return failure() << "wrote in or near an input";
@@ -77,7 +126,8 @@ AssertionResult Case::run_and(const Check& check, const Options& options) {
 }
 
 AssertionResult Case::passes(const Options& options) {
-  return run_and([&] { return is_right(options); }, options);
+  if (!uploaded_) upload();
+  return gives(expectation(options.precision), options);
 }
 
 AssertionResult Case::gives(double value, const Options& options) {
@@ -85,7 +135,7 @@ AssertionResult Case::gives(double value, const Options& options) {
   for (const TestTensor& output : outputs()) {
     expected.push_back({Table(output.host().shape[0], output.host().shape[1], value)});
   }
-  return run_and([&] { return outputs_match(expected); }, options);
+  return gives(expected, options);
 }
 
 AssertionResult Case::passes_with_every_config(Options options) {
@@ -112,6 +162,16 @@ AssertionResult Case::passes_with_every_config(Options options) {
   }
   if (failures == 0) return AssertionSuccess();
   return report << "\n" << failures << " of " << all.size() << " configs failed";
+}
+
+AssertionResult Case::launches(const Step& wanted, const Options& options) {
+  if (!uploaded_) upload();
+  const std::vector<Step> steps = explain(options);
+  if (std::ranges::any_of(steps, [&](const Step& step) { return agrees(step, wanted); })) {
+    return AssertionSuccess();
+  }
+  return AssertionFailure() << describe() << " has no step like" << list_of({wanted}) << "\nbut"
+                            << list_of(steps);
 }
 
 }  // namespace nybl::test

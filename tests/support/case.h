@@ -4,7 +4,6 @@
 #include <gtest/gtest.h>
 
 #include <cstddef>
-#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,6 +15,10 @@
 namespace nybl::test {
 
 inline const Options kFast{.precision = Precision::fast};
+
+/// Whether `step` has every field that `wanted` sets, in its Config too.
+bool agrees(const Step& step, const Step& wanted);
+std::string list_of(const std::vector<Step>& steps);
 
 /// A stream, and exactly the bytes that were asked for, poisoned.
 class Scratch {
@@ -38,9 +41,10 @@ class Case {
   Case& operator=(const Case&) = delete;
 
   virtual std::string describe() const = 0;
-  /// These three need `upload`.
+  /// These four need `upload`.
   virtual std::vector<Config> configs() const = 0;
   virtual std::size_t workspace_size(const Options& options) const = 0;
+  virtual std::vector<Step> explain(const Options& options) const = 0;
   virtual void launch(const Context& context, const Options& options) const = 0;
   /// Draws new values on the host for what may change between replays of a graph.
   virtual void redraw(Random& random) = 0;
@@ -55,9 +59,13 @@ class Case {
   testing::AssertionResult is_right(const Options& options = {});
   /// Runs the call and compares it with the reference.
   testing::AssertionResult passes(const Options& options = {});
-  /// The same, where every element must be `value`.
+  /// The same, where every element must be `value`, or each output as `expected`.
   testing::AssertionResult gives(double value, const Options& options = {});
+  testing::AssertionResult gives(const std::vector<Expected>& expected,
+                                 const Options& options = {});
   testing::AssertionResult passes_with_every_config(Options options = {});
+  /// Whether the call has a step that `agrees` with `wanted`.
+  testing::AssertionResult launches(const Step& wanted, const Options& options = {});
 
  protected:
   virtual void upload_inputs() = 0;
@@ -67,9 +75,8 @@ class Case {
   virtual std::vector<Expected> expect(Precision precision) const = 0;
 
  private:
-  using Check = std::function<testing::AssertionResult()>;
-
-  testing::AssertionResult run_and(const Check& check, const Options& options);
+  const std::vector<Expected>& expectation(Precision precision);
+  void clear_where_nan(const std::vector<Expected>& expected) const;
   testing::AssertionResult outputs_match(const std::vector<Expected>& expected) const;
 
   Device device_;

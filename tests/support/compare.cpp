@@ -41,12 +41,16 @@ std::string runs(const std::vector<bool>& marked) {
   return out.str();
 }
 
-std::int64_t count_nans(const Tensor& got) {
+/// In the rows that the reference left out, but not in columns that are meant to be NaN.
+std::int64_t count_nans(const Tensor& got, const Expected& expected) {
   std::int64_t count = 0;
 #pragma omp parallel for reduction(+ : count)
   for (std::int64_t row = 0; row < got.shape[0]; ++row) {
-    for (std::int64_t col = 0; col < got.shape[1]; ++col)
-      count += std::isnan(support::get(got, {row, col})) ? 1 : 0;
+    if (row % expected.row_step == 0) continue;
+    for (std::int64_t col = 0; col < got.shape[1]; ++col) {
+      if (std::isnan(support::get(got, {row, col})) && !std::isnan(expected.want.at(0, col)))
+        ++count;
+    }
   }
   return count;
 }
@@ -104,7 +108,7 @@ testing::AssertionResult matches(const Tensor& got, const Expected& expected) {
     row_errors[row] = error == 0 ? 0 : std::sqrt(error / norm);
   }
   if (wrong != 0) return report_elements(got, expected);
-  if (const std::int64_t nans = expected.row_step > 1 ? count_nans(got) : 0; nans != 0) {
+  if (const std::int64_t nans = expected.row_step > 1 ? count_nans(got, expected) : 0; nans != 0) {
     return testing::AssertionFailure() << nans << " elements are NaN or unwritten";
   }
 

@@ -31,7 +31,8 @@ struct Expected {
   Table slack{};
   /// On ‖got − want‖ / ‖want‖ of each row; 0 for none.
   double row_limit = 0;
-  /// Above 1, `want` and `slack` hold only every so many rows, and the others must not be NaN.
+  /// Above 1, `want` and `slack` hold only every so many rows, and the others may be NaN only
+  /// where the first is.
   std::int64_t row_step = 1;
 };
 

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <string>
 #include <utility>
 #include <vector>
@@ -21,6 +22,9 @@ inline void PrintTo(const Device& device, std::ostream* out) {
 
 namespace nybl::test {
 
+inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
 class DeviceTest : public testing::TestWithParam<Device> {
  protected:
   void SetUp() override;
@@ -35,6 +39,11 @@ class DeviceTest : public testing::TestWithParam<Device> {
   static std::vector<DType> float_types();
   /// Every (activations, weights) pair of this device.
   static std::vector<std::pair<DType, DType>> operand_types();
+
+  /// For `Case::launches`: the product of two MXFP4 operands as integers, and the one in 8 bits
+  /// that only "fast" allows.
+  static Step integer_tier() { return {.tier = "int8"}; }
+  static Step fast_tier() { return {.tier = on_gpu() ? "fp8" : "int8"}; }
 };
 
 /// Loops stop here, since later failures would only repeat the first few.

@@ -16,11 +16,9 @@ Shape with_experts(const FeedForwardSpec& spec, Shape shape) {
 }
 
 TestMatrix draw_weights(Device device, MatrixSpec spec, const Shape& shape, Random& random) {
-  const double deviation =
-      1 / std::sqrt(static_cast<double>(std::max<std::int64_t>(shape.back(), 1)));
-  // Random codes under four scales have about 1.7 times the deviation of the largest scale.
-  spec.high_scale = 127 + static_cast<int>(std::lround(std::log2(deviation / 1.7)));
-  spec.low_scale = spec.high_scale - 3;
+  const auto [deviation, scales] = support::Distribution::of_weights(shape.back());
+  spec.low_scale = scales[0];
+  spec.high_scale = scales[1];
   TestMatrix matrix(device, spec, shape);
   matrix.fill(Data::normal, random, deviation);
   return matrix;
@@ -69,8 +67,10 @@ FeedForwardCase::FeedForwardCase(Device device, const FeedForwardSpec& spec)
     return bias;
   };
   const std::int64_t gate_rows = spec.fusion == Fusion::none ? spec.h : 2 * spec.h;
-  gate = draw_weights(device, spec.w, with_experts(spec, {gate_rows, spec.d}), random);
-  gate_bias = draw_bias(gate_rows);
+  if (spec.gated) {
+    gate = draw_weights(device, spec.w, with_experts(spec, {gate_rows, spec.d}), random);
+    gate_bias = draw_bias(gate_rows);
+  }
   if (spec.fusion == Fusion::none) {
     up = draw_weights(device, spec.up.value_or(spec.w), with_experts(spec, {spec.h, spec.d}),
                       random);
@@ -82,17 +82,22 @@ FeedForwardCase::FeedForwardCase(Device device, const FeedForwardSpec& spec)
     ids = TestTensor(device, spec.ids, {spec.m, spec.top_k}, spec.small_layout);
     weights = TestTensor(device, spec.weights, {spec.m, spec.top_k}, spec.small_layout);
   }
+  if (spec.all_experts) {
+    expert_map = TestTensor(device, DType::i32, {*spec.all_experts}, spec.small_layout);
+  }
   FeedForwardCase::redraw(random);
 }
 
 void FeedForwardCase::redraw(Random& random) {
   x.fill(Data::normal, random);
   if (!spec_.experts) return;
+  if (spec_.all_experts) random.fill_integers(expert_map.host(), -2, *spec_.experts);
+  const std::int64_t known = spec_.all_experts.value_or(*spec_.experts);
   for (std::int64_t token = 0; token < spec_.m; ++token) {
     for (std::int64_t j = 0; j < spec_.top_k; ++j) {
       // The smaller of two draws, so that experts are unevenly loaded.
-      const std::int64_t first = random.integer(0, *spec_.experts);
-      std::int64_t id = std::min(first, random.integer(0, *spec_.experts));
+      const std::int64_t first = random.integer(0, known);
+      std::int64_t id = std::min(first, random.integer(0, known));
       if (random.integer(0, 15) == 0) id = -1;
       ids.set({token, j}, static_cast<double>(id));
       weights.set({token, j}, 0.25 + random.uniform() / 2);
@@ -107,12 +112,16 @@ FeedForward FeedForwardCase::ffn(bool on_host) const {
   const auto bias = [&](const TestTensor& t) { return if_present(on_host ? t.host() : t.view()); };
   FeedForward result{operand(gate), operand(up),     operand(down),   bias(gate_bias),
                      bias(up_bias), bias(down_bias), spec_.activation};
+  if (!spec_.gated) {
+    result.gate.reset();
+    result.activation.up_offset = 0;
+  }
   if (spec_.fusion == Fusion::none) return result;
 
   const std::int64_t step = spec_.fusion == Fusion::halves ? 1 : 2;
   const std::int64_t first_up = spec_.fusion == Fusion::halves ? spec_.h : 1;
-  result.up = slice_rows(result.gate, first_up, spec_.h, step);
-  result.gate = slice_rows(result.gate, 0, spec_.h, step);
+  result.up = slice_rows(operand(gate), first_up, spec_.h, step);
+  result.gate = slice_rows(operand(gate), 0, spec_.h, step);
   if (const std::optional<Tensor> both = result.gate_bias) {
     result.up_bias = slice(*both, both->rank - 1, first_up, spec_.h, step);
     result.gate_bias = slice(*both, both->rank - 1, 0, spec_.h, step);
@@ -123,21 +132,27 @@ FeedForward FeedForwardCase::ffn(bool on_host) const {
 SwigluArgs FeedForwardCase::args() const { return {x.values().view(), ffn(false), out.view()}; }
 
 MoeArgs FeedForwardCase::moe_args() const {
-  return {x.values().view(), ffn(false), ids.view(), weights.view(), out.view()};
+  return {x.values().view(), ffn(false), ids.view(),
+          weights.view(),    out.view(), if_present(expert_map.view()),
+          spec_.weigh_input};
 }
 
 std::string FeedForwardCase::describe() const {
   std::ostringstream text;
   text << (spec_.experts ? "moe" : "swiglu") << " M=" << spec_.m << " D=" << spec_.d
        << " H=" << spec_.h << " x" << spec_.x << " w" << spec_.w << " out("
-       << name(out.host().dtype) << spec_.out_layout << ") limit=" << spec_.activation.limit;
+       << name(out.host().dtype) << spec_.out_layout
+       << ") activation=" << static_cast<int>(spec_.activation.kind)
+       << " limit=" << spec_.activation.limit << (spec_.gated ? "" : " no gate");
   if (spec_.up) text << " up" << *spec_.up;
   if (spec_.fusion != Fusion::none)
     text << (spec_.fusion == Fusion::halves ? " halves" : " alternate rows");
   if (spec_.bias) text << " bias(" << name(*spec_.bias) << spec_.small_layout << ')';
   if (spec_.experts) {
     text << " E=" << *spec_.experts << " top_k=" << spec_.top_k << " ids(" << name(spec_.ids)
-         << spec_.small_layout << ") weights(" << name(spec_.weights) << ')';
+         << spec_.small_layout << ") weights(" << name(spec_.weights) << ')'
+         << (spec_.weigh_input ? " weigh_input" : "");
+    if (spec_.all_experts) text << " expert_map of " << *spec_.all_experts;
   }
   return text.str();
 }
@@ -151,19 +166,36 @@ std::size_t FeedForwardCase::workspace_size(const Options& options) const {
                        : nybl::workspace_size(args(), options);
 }
 
+std::vector<Step> FeedForwardCase::explain(const Options& options) const {
+  return spec_.experts ? nybl::explain(moe_args(), options) : nybl::explain(args(), options);
+}
+
 void FeedForwardCase::launch(const Context& context, const Options& options) const {
   if (spec_.experts) return moe(moe_args(), context, options);
   swiglu(args(), context, options);
 }
 
+testing::AssertionResult FeedForwardCase::passes_in_place() {
+  upload();
+  out.fill([&](const Dims& index) { return x.values().get(index); });
+  out.upload();
+  MoeArgs args = moe_args();
+  args.x = args.out;
+  const Scratch scratch(args.x.device, nybl::workspace_size(args));
+  moe(args, scratch.context());
+  return is_right() << " of " << describe();
+}
+
 void FeedForwardCase::upload_inputs() {
   for (TestMatrix* matrix : {&x, &gate, &up, &down}) matrix->upload();
-  for (const TestTensor& tensor : {gate_bias, up_bias, down_bias, ids, weights}) tensor.upload();
+  for (const TestTensor& tensor : {gate_bias, up_bias, down_bias, ids, weights, expert_map}) {
+    tensor.upload();
+  }
 }
 
 bool FeedForwardCase::inputs_unchanged() const {
   return std::ranges::all_of(std::array{x, gate, up, down}, &TestMatrix::unchanged) &&
-         std::ranges::all_of(std::array{gate_bias, up_bias, down_bias, ids, weights},
+         std::ranges::all_of(std::array{gate_bias, up_bias, down_bias, ids, weights, expert_map},
                              &TestTensor::unchanged);
 }
 
@@ -174,19 +206,25 @@ double FeedForwardCase::row_limit(Precision precision) const {
   return std::max((spec_.experts ? 6e-3 : 4e-3) * coarsest / unit_roundoff(DType::bf16), 2e-5);
 }
 
+Table FeedForwardCase::reference() const {
+  Table want(core::ceil_div(spec_.m, spec_.row_step), spec_.d);
+  const auto sample = [&](const TestTensor& all) {
+    return slice(all.host(), 0, 0, want.rows, spec_.row_step);
+  };
+  if (spec_.experts) {
+    reference::moe({sample(x.values()), ffn(true), sample(ids), sample(weights), want.view(),
+                    if_present(expert_map.host()), spec_.weigh_input});
+  } else {
+    reference::swiglu({sample(x.values()), ffn(true), want.view()});
+  }
+  return want;
+}
+
 std::vector<Expected> FeedForwardCase::expect(Precision precision) const {
   std::vector<Expected> result(1);
   auto& [want, slack, limit_of_rows, step] = result[0];
   step = spec_.row_step;
-  want = slack = Table(core::ceil_div(spec_.m, step), spec_.d);
-  const auto sample = [&](const TestTensor& all) {
-    return slice(all.host(), 0, 0, result[0].want.rows, spec_.row_step);
-  };
-  if (spec_.experts) {
-    reference::moe({sample(x.values()), ffn(true), sample(ids), sample(weights), want.view()});
-  } else {
-    reference::swiglu({sample(x.values()), ffn(true), want.view()});
-  }
+  want = slack = reference();
 
   // An element may be off by six times the error that its row may have on average. Short rows
   // tell little about that average, and are taken to be no smaller than is usual.

@@ -10,6 +10,15 @@ namespace nybl::test {
 
 inline constexpr Activation kGptOss{.alpha = 1.702F, .limit = 7, .up_offset = 1};
 
+/// One of each kind. Limits and caps are low enough for values of about 1 to feel them.
+inline const std::vector<Activation> kEveryActivation{
+    {.alpha = 1.702F, .limit = 1.5, .up_offset = 1},
+    {.kind = ActivationKind::gelu},
+    {.kind = ActivationKind::gelu_tanh},
+    {.kind = ActivationKind::relu2},
+    {.kind = ActivationKind::situ, .gate_cap = 1.5, .up_cap = 2},
+    {.limit = 1, .kind = ActivationKind::swiglustep}};
+
 /// How gate and up, and their biases, share one tensor.
 enum class Fusion : std::uint8_t { none, halves, alternate_rows };
 
@@ -25,11 +34,14 @@ struct FeedForwardSpec {
   std::optional<DType> out{};      ///< Where it differs from x's.
   Layout out_layout{};
   std::optional<DType> bias{};
-  Layout small_layout{};  ///< Of the biases, ids and weights.
+  Layout small_layout{};  ///< Of the biases, ids, weights and expert map.
   Fusion fusion = Fusion::none;
   Activation activation{};
+  bool gated = true;  ///< If not, `fusion` must be none, and `up_offset` is ignored.
   DType ids = DType::i32;
   DType weights = DType::f32;
+  std::optional<std::int64_t> all_experts{};  ///< The length of an `expert_map`.
+  bool weigh_input = false;
   /// The reference takes every so many rows, where all of them would take too long.
   std::int64_t row_step = 1;
 };
@@ -43,10 +55,15 @@ class FeedForwardCase : public Case {
 
   SwigluArgs args() const;
   MoeArgs moe_args() const;
+  /// Of every `row_step`th row.
+  Table reference() const;
+  /// As `passes`, for a `moe` that reads x from `out`.
+  testing::AssertionResult passes_in_place();
 
   std::string describe() const override;
   std::vector<Config> configs() const override;
   std::size_t workspace_size(const Options& options) const override;
+  std::vector<Step> explain(const Options& options) const override;
   void launch(const Context& context, const Options& options) const override;
   void redraw(Random& random) override;
 
@@ -57,8 +74,9 @@ class FeedForwardCase : public Case {
   TestTensor gate_bias;
   TestTensor up_bias;
   TestTensor down_bias;
-  TestTensor ids;  ///< Drawn with repeats, and now and then −1 or E.
+  TestTensor ids;  ///< Drawn with repeats, and now and then one too low or too high.
   TestTensor weights;
+  TestTensor expert_map;  ///< Drawn from −2 to E.
   TestTensor out;
 
  private:

@@ -114,6 +114,10 @@ std::size_t GemmCase::workspace_size(const Options& options) const {
                     : nybl::workspace_size(args(), options);
 }
 
+std::vector<Step> GemmCase::explain(const Options& options) const {
+  return spec_.ends ? nybl::explain(grouped_args(), options) : nybl::explain(args(), options);
+}
+
 void GemmCase::launch(const Context& context, const Options& options) const {
   if (spec_.ends) return grouped_gemm(grouped_args(), context, options);
   gemm(args(), context, options);
@@ -143,15 +147,11 @@ Table GemmCase::multiply(const Operand& all_rows, const Operand& right,
     reference::gemm({left, right, result.view(), addend});
     return result;
   }
-  std::vector<std::int32_t> clamped;
+  std::vector<std::int32_t> sampled;
   for (const double end : support::values(ends.host())) {
-    const double previous = clamped.empty() ? 0 : clamped.back();
-    clamped.push_back(
-        static_cast<std::int32_t>(std::clamp(end, previous, static_cast<double>(spec_.m))));
+    sampled.push_back(core::ceil_div(static_cast<std::int32_t>(end), spec_.row_step));
   }
-  for (std::int32_t& end : clamped)
-    end = static_cast<std::int32_t>(core::ceil_div(end, spec_.row_step));
-  const Tensor view(clamped.data(), DType::i32, {}, {std::ssize(clamped)});
+  const Tensor view(sampled.data(), DType::i32, {}, {std::ssize(sampled)});
   reference::grouped_gemm({left, right, view, result.view(), addend});
   return result;
 }

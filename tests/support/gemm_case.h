@@ -37,12 +37,15 @@ class GemmCase : public Case {
  public:
   GemmCase(Device device, const GemmSpec& spec);
 
+  /// On the host.
+  void set_ends(const std::vector<int>& values) const;
   GemmArgs args() const;
   GroupedGemmArgs grouped_args() const;
 
   std::string describe() const override;
   std::vector<Config> configs() const override;
   std::size_t workspace_size(const Options& options) const override;
+  std::vector<Step> explain(const Options& options) const override;
   void launch(const Context& context, const Options& options) const override;
   void redraw(Random& random) override;
 
@@ -58,7 +61,6 @@ class GemmCase : public Case {
   std::vector<TestTensor> outputs() const override { return {out}; }
   std::vector<Expected> expect(Precision precision) const override;
 
-  void set_ends(const std::vector<int>& values) const;
   bool is_exact(Precision precision) const;
   Table multiply(const Operand& all_rows, const Operand& right,
                  const std::optional<Tensor>& addend) const;

@@ -10,20 +10,6 @@
 namespace nybl::test {
 namespace {
 
-DeviceListProblem entry_of(const ListProblem& p) {
-  return {p.x.data,
-          p.w.data,
-          p.out.data,
-          {p.x.strides[0], p.x.strides[1]},
-          {p.w.strides[0], p.w.strides[1]},
-          {p.out.strides[0], p.out.strides[1]},
-          static_cast<std::int32_t>(p.x.shape[0]),
-          static_cast<std::int32_t>(p.w.shape[0]),
-          static_cast<std::int32_t>(p.x.shape[1]),
-          p.alpha,
-          p.beta};
-}
-
 Table evaluate(const Tensor& x, const Tensor& w, Table out, float alpha, float beta) {
   const ListProblem problem{x, w, out.view(), alpha, beta};
   reference::gemm_list({{&problem, 1}});
@@ -46,7 +32,7 @@ ListCase::ListCase(Device device, const ListSpec& spec) : Case(device), spec_(sp
       for (double& value : o.initial.values) value = static_cast<double>(random.integer(-8, 8));
     }
     problems_.push_back({o.x.values().view(), o.w.values().view(), o.out.view(), p.alpha, p.beta});
-    entries.push_back(entry_of(problems_.back()));
+    entries.push_back(support::as_plain_data(problems_.back()));
   }
   entries_ = GuardedMemory(device, std::span(entries).size_bytes(), 0, kBufferAlignment);
   entries_.write(entries.data());
@@ -71,6 +57,10 @@ std::vector<Config> ListCase::configs() const { return nybl::configs(GemmListArg
 std::size_t ListCase::workspace_size(const Options& options) const {
   return spec_.list_on_device ? nybl::workspace_size(device_args_, options)
                               : nybl::workspace_size(GemmListArgs{problems_}, options);
+}
+
+std::vector<Step> ListCase::explain(const Options& options) const {
+  return nybl::explain(GemmListArgs{problems_}, options);
 }
 
 void ListCase::launch(const Context& context, const Options& options) const {

@@ -35,6 +35,7 @@ class ListCase : public Case {
   std::string describe() const override;
   std::vector<Config> configs() const override;
   std::size_t workspace_size(const Options& options) const override;
+  std::vector<Step> explain(const Options& options) const override;
   void launch(const Context& context, const Options& options) const override;
   void redraw(Random& random) override;
   void reset_outputs() const override;

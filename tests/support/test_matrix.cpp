@@ -80,8 +80,7 @@ void TestMatrix::fill(Data data, Random& random, double deviation) const {
     values_.fill(0x22);
     scales_.fill(127);
   } else {
-    values_.fill_integers(random, 0, 255);
-    scales_.fill_integers(random, spec_.low_scale, spec_.high_scale);
+    random.fill_mxfp4({values_.host(), scales_.host()}, {spec_.low_scale, spec_.high_scale});
   }
 }
 

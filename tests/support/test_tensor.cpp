@@ -128,25 +128,10 @@ void TestTensor::fill(const std::function<double(const Dims&)>& value) const {
   });
 }
 
-template <class Draw>
-void TestTensor::fill_randomly(Random& random, Draw draw) const {
-  const std::uint64_t seed = random.bits();
-  for_each_row([&](const Row& row) {
-    Random own(Random(seed + row.number).bits());
-    for (std::int64_t k = 0; k < row.length; ++k) {
-      support::store(row.first + k * row.step, host_.dtype, draw(own));
-    }
-  });
-}
-
-void TestTensor::fill_integers(Random& random, std::int64_t low, std::int64_t high) const {
-  fill_randomly(random, [&](Random& own) { return static_cast<double>(own.integer(low, high)); });
-}
-
 void TestTensor::fill(Data data, Random& random, double deviation) const {
   if (data == Data::ones) return fill(1.0);
-  if (data == Data::integers) return fill_integers(random, -2, 1);
-  fill_randomly(random, [&](Random& own) { return own.normal() * deviation; });
+  if (data == Data::integers) return random.fill_integers(host_, -2, 1);
+  random.fill_normal(host_, deviation);
 }
 
 Bytes TestTensor::bytes() const {

@@ -69,7 +69,6 @@ class TestTensor {
   void fill(double value) const;
   void fill(const std::function<double(const Dims&)>& value) const;
   void fill(Data data, Random& random, double deviation = 1) const;
-  void fill_integers(Random& random, std::int64_t low, std::int64_t high) const;
   /// The elements' bytes, in row-major order.
   Bytes bytes() const;
 
@@ -81,8 +80,6 @@ class TestTensor {
  private:
   template <class Visit>
   void for_each_row(Visit visit) const;
-  template <class Draw>
-  void fill_randomly(Random& random, Draw draw) const;
 
   GuardedMemory memory_;
   std::shared_ptr<Bytes> image_;

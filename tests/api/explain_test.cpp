@@ -1,0 +1,191 @@
+// `explain` follows no pointer and needs no device, so these run for every back end that is built.
+#include <set>
+
+#include "tests/support/device_test.h"
+#include "tests/support/feed_forward_case.h"
+
+namespace nybl::test {
+namespace {
+
+using enum DType;
+using Names = std::vector<std::string>;
+using Steps = std::vector<Step>;
+
+constexpr Device kCpu{};
+constexpr Device kCuda{DeviceType::cuda};
+
+/// Those of the back ends that this build has.
+std::vector<Device> built(std::vector<Device> devices = {kCpu, kCuda}) {
+  for (const BackendInfo& backend : backends()) {
+    if (!backend.built) std::erase(devices, Device{backend.device_type});
+  }
+  return devices;
+}
+
+Operand plain(Device device, DType dtype, std::int64_t rows, std::int64_t cols) {
+  if (dtype != mxfp4) return Tensor(nullptr, dtype, device, {rows, cols});
+  return MXFP4{{nullptr, u8, device, {rows, cols / 2}}, {nullptr, u8, device, {rows, cols / 32}}};
+}
+
+GemmArgs product(Device device, DType x, DType w, const Dims& sizes) {
+  const auto [m, n, k] = sizes;
+  return {plain(device, x, m, k),
+          Packed{nullptr, w, device, 2, {n, k}},
+          {nullptr, bf16, device, {m, n}}};
+}
+
+MoeArgs layer(Device device, std::int64_t tokens) {
+  const Packed w{nullptr, mxfp4, device, 3, {32, 2880, 2880}};
+  const MutableTensor x(nullptr, bf16, device, {tokens, 2880});
+  return {
+      x, {w, w, w}, {nullptr, i32, device, {tokens, 4}}, {nullptr, f32, device, {tokens, 4}}, x};
+}
+
+Names kernels(const Steps& steps) {
+  Names names;
+  for (const Step& step : steps) names.push_back(step.kernel);
+  return names;
+}
+
+Steps products(Steps steps) {
+  std::erase_if(steps, [](const Step& step) { return step.kernel != "gemm"; });
+  return steps;
+}
+
+Names tiers(const Steps& steps) {
+  Names names;
+  for (const Step& step : products(steps)) names.push_back(step.tier);
+  return names;
+}
+
+TEST(Explain, NamesTheConfigThatWasAskedFor) {
+  for (const Device device : built()) {
+    const GemmArgs args = product(device, mxfp4, mxfp4, {512, 1024, 8192});
+    for (const Config& config : configs(args)) {
+      const Steps steps = products(explain(args, {.config = config}));
+      ASSERT_EQ(steps.size(), 1) << list_of(steps);
+      ASSERT_TRUE(agrees(steps[0], {.config = config})) << to_string(config) << list_of(steps);
+      ASSERT_EQ(steps[0].reduction.empty(), steps[0].config.split_k == 1) << list_of(steps);
+      ASSERT_GT(steps[0].blocks, 0);
+    }
+  }
+}
+
+TEST(Explain, NamesEveryPartOfTheLibrarysOwnChoice) {
+  for (const Device device : built()) {
+    const Steps steps = explain(product(device, bf16, bf16, {300, 1024, 4096}));
+    ASSERT_EQ(kernels(steps), Names{"gemm"});
+    const Config& config = steps[0].config;
+    EXPECT_TRUE(config.tile_m && config.tile_n && config.tile_k && config.split_k)
+        << list_of(steps);
+    EXPECT_FALSE(steps[0].is_conditional);
+  }
+}
+
+TEST(Explain, HasNoStepsForAnEmptyOutput) {
+  for (const Device device : built()) {
+    EXPECT_EQ(explain(product(device, bf16, bf16, {0, 64, 64})), Steps{});
+    EXPECT_EQ(explain(layer(device, 0)), Steps{});
+  }
+  EXPECT_EQ(explain(GemmListArgs{}), Steps{});
+}
+
+TEST(Explain, RefusesWhatTheCallWouldRefuse) {
+  GemmArgs args = product(kCpu, bf16, bf16, {8, 64, 64});
+  EXPECT_TRUE(fails_with([&] { explain(args, {.config = {.tile_m = 7}}); }, {"gemm: config: "}));
+  args.out.shape[1] = 63;
+  EXPECT_TRUE(fails_with([&] { explain(args); }, {"gemm: out: expected shape"}));
+}
+
+TEST(Explain, GroupsAndListsAreOneProduct) {
+  for (const Device device : built()) {
+    const MutableTensor square(nullptr, bf16, device, {256, 256});
+    const GroupedGemmArgs grouped{
+        square, Tensor(nullptr, bf16, device, {8, 256, 256}), {nullptr, i32, device, {8}}, square};
+    EXPECT_EQ(kernels(explain(grouped)), Names{"gemm"});
+    const std::vector<ListProblem> list(3, {square, square, square});
+    const Steps steps = explain(GemmListArgs{list});
+    EXPECT_FALSE(products(steps).empty());
+    if (device == kCuda) {
+      EXPECT_EQ(tiers(steps), Names{"bf16"});
+    }
+  }
+}
+
+TEST(Explain, ALayersOptionsAddNoLaunch) {
+  for (const Device device : built()) {
+    for (const std::int64_t tokens : {1, 64, 8192}) {
+      MoeArgs args = layer(device, tokens);
+      const Steps usual = explain(args);
+      ASSERT_EQ(products(usual).size(), 2) << list_of(usual);
+      EXPECT_TRUE(usual.front().kernel.starts_with("sort")) << list_of(usual);
+      EXPECT_EQ(usual.back().kernel, "combine");
+      args.expert_map = Tensor(nullptr, i32, device, {128});
+      args.weigh_input = true;
+      for (const Activation& activation : kEveryActivation) {
+        args.ffn.activation = activation;
+        EXPECT_EQ(kernels(explain(args)), kernels(usual));
+      }
+      args.ffn.gate.reset();
+      EXPECT_EQ(kernels(explain(args)), kernels(usual));
+    }
+  }
+}
+
+TEST(Explain, TheCpuTakesIntegersForMxfp4OrWhenFast) {
+  const Dims sizes{16, 256, 256};
+  EXPECT_EQ(tiers(explain(product(kCpu, f32, f32, sizes), kFast)), Names{"f32"});
+  EXPECT_EQ(tiers(explain(product(kCpu, f32, mxfp4, sizes))), Names{"f32"});
+  EXPECT_EQ(tiers(explain(product(kCpu, f32, mxfp4, sizes), kFast)), Names{"int8"});
+  EXPECT_EQ(tiers(explain(product(kCpu, mxfp4, mxfp4, sizes))).front(), "int8");
+}
+
+class ExplainHopper : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (built({kCuda}).empty()) GTEST_SKIP() << "this build has no Hopper back end";
+  }
+};
+
+TEST_F(ExplainHopper, FewTokensPrepareOnlyWhatTheyMust) {
+  const Dims sizes{16, 4096, 4096};
+  EXPECT_EQ(tiers(explain(product(kCuda, f16, f16, sizes))), Names{"f16"});
+  for (const auto& [x, want] : {std::pair{bf16, Names{"gemm"}},
+                                {f16, Names{"split_f16", "gemm"}},
+                                {mxfp4, Names{"dequantize", "gemm"}}}) {
+    const Steps steps = explain(product(kCuda, x, mxfp4, sizes), kFast);
+    EXPECT_EQ(kernels(steps), want);
+    EXPECT_EQ(tiers(steps), Names{"bf16"});
+  }
+  GemmArgs unpacked = product(kCuda, bf16, mxfp4, sizes);
+  unpacked.w = plain(kCuda, mxfp4, 4096, 4096);
+  EXPECT_EQ(kernels(explain(unpacked)), (Names{"pack", "gemm"}));
+}
+
+TEST_F(ExplainHopper, LargeProductsLaunchEveryTierThatThePrecisionAllows) {
+  const Options invariant{.precision = Precision::fast, .batch_invariant = true};
+  for (const auto& [x, options, want] : {std::tuple{mxfp4, Options{}, Names{"int8", "bf16"}},
+                                         {mxfp4, kFast, Names{"int8", "fp8", "bf16"}},
+                                         {mxfp4, invariant, Names{"bf16"}},
+                                         {bf16, Options{}, Names{"bf16"}},
+                                         {bf16, kFast, Names{"fp8", "bf16"}},
+                                         {bf16, invariant, Names{"bf16"}}}) {
+    const Steps steps = explain(product(kCuda, x, mxfp4, {8192, 8192, 8192}), options);
+    EXPECT_EQ(tiers(steps), want);
+    for (const Step& step : products(steps)) EXPECT_EQ(step.is_conditional, want.size() > 1);
+  }
+}
+
+TEST_F(ExplainHopper, ConfigsReachEveryReduction) {
+  std::set<std::string> reductions;
+  for (const std::int64_t m : {7, 59, 150}) {
+    const GemmArgs args = product(kCuda, bf16, bf16, {m, 168, 4128});
+    for (const Config& config : configs(args)) {
+      reductions.insert(explain(args, {.config = config}).back().reduction);
+    }
+  }
+  EXPECT_EQ(reductions, (std::set<std::string>{"", "cluster", "flagged", "tagged"}));
+}
+
+}  // namespace
+}  // namespace nybl::test
