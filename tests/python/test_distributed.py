@@ -1,8 +1,11 @@
 """torchrun runs this file itself on each rank."""
 
+import dataclasses
 import os
+import pickle
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -46,6 +49,66 @@ def check_group(group):
         ExpertParallel(feed_forward(8, 32, 32, device="cpu"), 8, group)
 
 
+def check_disagreements():
+    """The last rank differs. All must raise the same error, and then be able to go on."""
+    odd, ranks = dist.get_rank() == dist.get_world_size() - 1, dist.get_world_size()
+    torch.manual_seed(dist.get_rank())
+    ffn = feed_forward(2, 64, 32, device="cpu", dtype="mxfp4")
+    layer = ExpertParallel(ffn, 2 * ranks)
+    x, weights = normal(3, 64, device="cpu"), torch.rand(3, 2)
+    ids = torch.randint(2 * ranks, (3, 2))
+    expected = layer(x, ids, weights)
+
+    def refused(message, usual, unusual):
+        with pytest.raises(nybl.Error, match=f"ExpertParallel: {message}"):
+            (unusual if odd else usual)()
+        assert torch.equal(layer(x, ids, weights), expected)
+
+    last, larger = f"rank {ranks - 1}", feed_forward(3, 64, 32, device="cpu", dtype="mxfp4")
+    for message, arguments in (
+        (f"experts: .* on {last}", (larger, 2 * ranks + 1)),
+        (f"limit: .* on {last}", (dataclasses.replace(ffn, limit=7.0), 2 * ranks)),
+        (f"gate: .* on {last}", (feed_forward(2, 64, 32, device="cpu"), 2 * ranks)),
+        (f"{last}: ffn: expected this rank's", (larger, 2 * ranks)),
+        (f"{last}: .*NoneType", (None, 2 * ranks)),
+    ):
+        refused(message, partial(ExpertParallel, ffn, 2 * ranks), partial(ExpertParallel, *arguments))
+
+    usual = partial(layer, x, ids, weights)
+    for message, arguments in (
+        (f"x: .*float16 on {last}", (x.half(), ids, weights)),
+        (f"top_k: .*1 on {last}", (x, ids[:, :1], weights[:, :1])),
+        (f"{last}: moe: .*D=32", (x[:, :32], ids, weights)),
+        (f"{last}: moe: ids", (x, weights, weights)),
+        (f"{last}: x, ids, weights", (x, ids[:2], weights[:2])),
+        (f"{last}: weights: expected a tensor", (x, ids, None)),
+    ):
+        refused(message, usual, partial(layer, *arguments))
+
+    dist.broadcast_object_list(first := [layer], 0)
+    with pytest.raises(nybl.Error, match="rank 1: the layer: expected one with this rank's"):
+        first[0](x, ids, weights)
+    assert torch.equal(pickle.loads(pickle.dumps(layer))(x, ids, weights), expected)
+
+
+def check_data_parallel():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = torch.nn.Parameter(torch.ones(()))
+            ffn = feed_forward(2, 64, 32, device="cpu", gpt_oss=True)
+            self.experts = ExpertParallel(ffn, 2 * dist.get_world_size())
+
+        def forward(self, x, logits):
+            return self.gain * self.experts(x, *nybl.route(logits, 2))
+
+    torch.manual_seed(dist.get_rank())
+    model = Model().to(torch.float32)
+    inputs = torch.randn(9, 64), torch.randn(9, 2 * dist.get_world_size())
+    expected = model(*inputs)
+    assert torch.equal(torch.nn.parallel.DistributedDataParallel(model)(*inputs), expected)
+
+
 def test_two_and_four_ranks():
     loopback = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-endpoint=127.0.0.1:0"]
@@ -58,6 +121,8 @@ def test_two_and_four_ranks():
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     check_group(None)
+    check_disagreements()
+    check_data_parallel()
     pair, _ = dist.new_subgroups(2)
     check_group(pair)
     dist.destroy_process_group()
