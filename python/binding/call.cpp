@@ -14,9 +14,6 @@ Hooks hooks;
 
 constexpr Attribute kDtype("dtype");
 constexpr Attribute kFromDifferentiable("_from_differentiable");
-constexpr Attribute kIsLeaf("is_leaf");
-constexpr Attribute kIsNegated("is_neg");
-constexpr Attribute kRequiresGrad("requires_grad");
 
 template <class Items>
 nb::list list_of(const Items& items) {
@@ -92,14 +89,13 @@ Admitted Call::admit(nb::handle value, const ArgumentName& name, Access access, 
   if (!is_tensor(value)) name.reject("a tensor", value.type());
   const bool written = access == Access::write;
   Admitted admitted{keep(nb::borrow(value)), {}, {}};
-  if (!is_plain(value) || in_transform_ || kIsNegated.call(value).is(Py_True)) {
+  if (!is_plain(value) || in_transform_ || is_negated(value)) {
     admitted.tensor = keep(hooks.resolve(name.operation, name.text().c_str(), value, written));
+    if (!is_tensor(admitted.tensor)) name.reject("a plain tensor", value.type());
   }
   admitted.description = describe(admitted.tensor, name);
-  const DType dtype = admitted.description.dtype;
-  const bool is_float = dtype == DType::bf16 || dtype == DType::f16 || dtype == DType::f32;
-  if (records_gradients_ && is_float && kRequiresGrad.is_true(value)) {
-    if (written && kIsLeaf.is_true(value)) {
+  if (records_gradients_ && requires_grad(value)) {
+    if (written && nb::cast<bool>(value.attr("is_leaf"))) {
       name.reject("a tensor that needs no gradient", "one that does");
     }
     differentiable_.push_back(value);
@@ -148,7 +144,9 @@ Admitted Call::result(nb::handle out, nb::handle out_dtype, const Admitted& x, S
     if (!out_dtype.is_none()) name("out_dtype").reject("bfloat16, float16 or float32", out_dtype);
     dtype.reset();
   }
-  Admitted made{keep(new_tensor(x.tensor, x.description.device, shape, dtype)), {}, {}};
+  const nb::handle tensor = keep(new_tensor(x.tensor, x.description.device, shape, dtype));
+  if (!is_plain(tensor)) return admit(tensor, out_name, Access::write, fold);
+  Admitted made{tensor, {}, {}};
   created_.push_back(made.tensor);
   made.description = describe(made.tensor, out_name);
   made.view = needs_folding(made.description, fold) ? rows_of(made.description).value()
@@ -157,7 +155,7 @@ Admitted Call::result(nb::handle out, nb::handle out_dtype, const Admitted& x, S
 }
 
 void Call::admit_origin(nb::handle operand) {
-  if (records_gradients_ && kFromDifferentiable.is_true(operand)) {
+  if (records_gradients_ && kFromDifferentiable.of(operand).is(Py_True)) {
     differentiable_.push_back(keep(nb::borrow(operand)));
   }
 }

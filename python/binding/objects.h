@@ -34,10 +34,6 @@ class Attribute {
   void set(nb::handle self, nb::handle value) const {
     if (PyObject_GenericSetAttr(self.ptr(), key(), value.ptr()) != 0) throw nb::python_error();
   }
-  bool is_true(nb::handle self) const { return of(self).is(Py_True); }
-  nb::object call(nb::handle self) const {
-    return checked(PyObject_CallMethodNoArgs(self.ptr(), key()));
-  }
 
  private:
   PyObject* key() const {

@@ -9,10 +9,12 @@
 namespace nybl::python {
 namespace {
 
-/// The interface takes the address of an `at::Tensor`, whose one member is a tensor's `_cdata`.
-/// Each getter returns 0, unless torch threw.
+/// An `at::Tensor`, whose one member points to its `c10::TensorImpl`.
+using Handle = void* const*;
+
+/// Returns 0, unless torch threw.
 template <class Value>
-using Getter = std::int32_t (*)(void* const* tensor, Value* value);
+using Getter = std::int32_t (*)(Handle tensor, Value* value);
 
 struct Type {
   std::int32_t code;
@@ -21,18 +23,37 @@ struct Type {
 };
 
 struct Interface {
-  Getter<std::int32_t> layout, dtype, device_type, device_index;
+  Getter<std::int32_t> layout;  ///< Null in torch 2.6.
+  Getter<std::int32_t> dtype, device_type, device_index;
   Getter<std::int64_t> rank, storage_offset, storage_bytes;
   Getter<std::int64_t*> shape, strides;
   Getter<void*> data;
   std::int32_t strided, cpu, cuda;
+  nb::handle strided_object;
   std::array<Type, 7> types;
   DeviceType gpu_type;
+  std::ptrdiff_t handle_offset;  ///< In the Python object, in pointers.
+  // Outside the stable interface, so they may be null. Through Python each takes 100 ns.
+  bool (*is_negated)(Handle tensor);
+  bool (*requires_grad)(const void* implementation);
 };
 
 Interface torch;
 
-constexpr Attribute kImplementation("_cdata");
+Handle handle_of(nb::handle tensor) {
+  return reinterpret_cast<Handle>(tensor.ptr()) + torch.handle_offset;
+}
+
+/// It differs between versions of torch, so it is found in a sample.
+std::ptrdiff_t find_handle_offset(nb::handle torch_module) {
+  const nb::object sample = torch_module.attr("Tensor")();
+  const std::span words(reinterpret_cast<Handle>(sample.ptr()),
+                        Py_TYPE(sample.ptr())->tp_basicsize / sizeof(void*));
+  const auto found =
+      std::ranges::find(words, PyLong_AsVoidPtr(nb::getattr(sample, "_cdata").ptr()));
+  if (found == words.end()) throw nb::import_error("this torch's tensors have an unknown layout");
+  return found - words.begin();
+}
 
 /// Converts to any pointer to a function.
 struct Symbol {
@@ -67,7 +88,7 @@ void import_tensor_interface(nb::handle torch_module) {
   };
   const auto code = [&](const char* name) { return static_cast<std::int32_t (*)()>(find(name))(); };
   torch = {
-      .layout = find("get_layout"),
+      .layout = Symbol{dlsym(library, "aoti_torch_get_layout")},
       .dtype = find("get_dtype"),
       .device_type = find("get_device_type"),
       .device_index = find("get_device_index"),
@@ -80,6 +101,7 @@ void import_tensor_interface(nb::handle torch_module) {
       .strided = code("layout_strided"),
       .cpu = code("device_type_cpu"),
       .cuda = code("device_type_cuda"),
+      .strided_object = nb::getattr(torch_module, "strided").release(),
       .types = {{{code("dtype_bfloat16"), DType::bf16, 2},
                  {code("dtype_uint8"), DType::u8, 1},
                  {code("dtype_float16"), DType::f16, 2},
@@ -89,22 +111,37 @@ void import_tensor_interface(nb::handle torch_module) {
                  {code("dtype_float64"), DType::f64, 8}}},
       .gpu_type =
           torch_module.attr("version").attr("hip").is_none() ? DeviceType::cuda : DeviceType::rocm,
+      .handle_offset = find_handle_offset(torch_module),
+      .is_negated = Symbol{dlsym(library, "_ZN2at6native6is_negERKNS_6TensorE")},
+      .requires_grad = Symbol{dlsym(library, "_ZNK3c1010TensorImpl13requires_gradEv")},
   };
 }
 
 DeviceType gpu_type() { return torch.gpu_type; }
 
+bool is_negated(nb::handle tensor) {
+  return torch.is_negated != nullptr ? torch.is_negated(handle_of(tensor))
+                                     : tensor.attr("is_neg")().is(Py_True);
+}
+
+bool requires_grad(nb::handle tensor) {
+  return torch.requires_grad != nullptr ? torch.requires_grad(*handle_of(tensor))
+                                        : nb::getattr(tensor, "requires_grad").is(Py_True);
+}
+
 Description describe(nb::handle tensor, const ArgumentName& name) {
-  void* const implementation = PyLong_AsVoidPtr(kImplementation.of(tensor).ptr());
   const auto get = [&]<class Value>(Getter<Value> getter) {
     Value value{};
-    if (getter(&implementation, &value) != 0) {
+    if (getter(handle_of(tensor), &value) != 0) {
       name.reject("a tensor with sizes and memory of its own", "one without");
     }
     return value;
   };
 
-  if (get(torch.layout) != torch.strided) name.reject("a strided tensor", tensor.attr("layout"));
+  const bool is_strided = torch.layout != nullptr
+                              ? get(torch.layout) == torch.strided
+                              : nb::getattr(tensor, "layout").is(torch.strided_object);
+  if (!is_strided) name.reject("a strided tensor", tensor.attr("layout"));
   Description found;
   if (const std::int32_t type = get(torch.device_type); type == torch.cuda) {
     found.device = {torch.gpu_type, get(torch.device_index)};

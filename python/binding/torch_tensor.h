@@ -28,6 +28,12 @@ void import_tensor_interface(nb::handle torch_module);
 /// What torch calls "cuda", as its ROCm builds do too.
 DeviceType gpu_type();
 
+// Each of these needs an instance of `torch.Tensor`.
+
+/// Whether its values are the negatives of its memory's.
+bool is_negated(nb::handle tensor);
+bool requires_grad(nb::handle tensor);
+
 /// Refuses a type or device that nybl lacks, and elements that lie outside the tensor's memory.
 Description describe(nb::handle tensor, const ArgumentName& name);
 

@@ -81,6 +81,9 @@ def forbid_traced_gradient(
 ) -> None:
     if not torch.is_grad_enabled():
         return
+    if hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting():
+        # An exported program would detach the stand-in for a lost source, with a warning.
+        inputs = [operand for operand in inputs if isinstance(operand, Tensor)]
     zeros = [torch.ops.nybl.zero_without_gradient(operation, s) for s in _sources(inputs)]
     for result in results:
         for zero in zeros if result.is_floating_point() else []:

@@ -125,8 +125,8 @@ class MXFP4(Quantized):
 
     @property
     def shape(self) -> torch.Size:
-        *rows, row_bytes = self.codes.shape
-        return torch.Size((*rows, 2 * row_bytes))
+        # A sum, as torch 2.6 cannot trace the making of a Size from sizes that vary.
+        return self.codes.shape[:-1] + (2 * self.codes.shape[-1],)  # noqa: RUF005
 
     def __repr__(self) -> str:
         order = ", preshuffled" if self.preshuffled else ""

@@ -41,6 +41,28 @@ def test_fullgraph_with_changing_batch(name):
         assert_identical(compiled(x), function(x))
 
 
+@every_operation
+def test_no_call_makes_a_size(name, monkeypatch):
+    """torch 2.6 cannot trace that once a size varies. Later versions can, and so would hide it."""
+    function, x = make_call(name, "cpu").function, normal(5, D, device="cpu")
+    expected = function(x)
+    with monkeypatch.context() as patch, Recorder():
+        patch.setattr(torch, "Size", type("Size", (), {}))  # It takes no arguments.
+        results = function(x)
+    assert_identical(results, expected)
+
+
+def test_a_block_made_while_compiling():
+    def block(x, both, down):
+        return nybl.swiglu(x, nybl.FeedForward(*both.chunk(2), down, limit=3.0, up_offset=1))
+
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    for tokens, hidden in ((5, 32), (9, 48)):
+        shapes = ((tokens, 64), (2 * hidden, 64), (64, hidden))
+        arguments = [normal(*shape, device="cpu") for shape in shapes]
+        assert_identical(compiled(*arguments), block(*arguments))
+
+
 def test_inductor_with_weights_as_arguments(device):
     def block(x, router, experts, shared):
         ids, weights = nybl.route(nybl.gemm(x, router), 2)
