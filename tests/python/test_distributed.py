@@ -72,7 +72,9 @@ def check_disagreements():
         (f"{last}: ffn: expected this rank's", (larger, 2 * ranks)),
         (f"{last}: .*NoneType", (None, 2 * ranks)),
     ):
-        refused(message, partial(ExpertParallel, ffn, 2 * ranks), partial(ExpertParallel, *arguments))
+        refused(
+            message, partial(ExpertParallel, ffn, 2 * ranks), partial(ExpertParallel, *arguments)
+        )
 
     usual = partial(layer, x, ids, weights)
     for message, arguments in (

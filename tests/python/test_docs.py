@@ -10,13 +10,10 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = re.compile(
-    r"^(?P<excuse><!-- not run.*?-->\n+)?```python\n(?P<code>.*?)^```", re.M | re.S
+    r"^(?P<excuse><!-- not run[^\n]*-->\n+)?```python\n(?P<code>.*?)^```", re.M | re.S
 )
-PAGES = [
-    page
-    for page in (*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md")))
-    if EXAMPLE.search(page.read_text(encoding="utf-8"))
-]
+EVERY_PAGE = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [page for page in EVERY_PAGE if EXAMPLE.search(page.read_text(encoding="utf-8"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -28,3 +25,11 @@ def test_examples(page, tmp_path, monkeypatch):
         code = compile(blank_lines + example["code"], str(page), "exec")
         if not example["excuse"]:
             exec(code, namespace)
+
+
+def test_no_example_is_missed():
+    """Another spelling of the fence, or an indented one, would never be run."""
+    for page in EVERY_PAGE:
+        text = page.read_text(encoding="utf-8")
+        assert len(re.findall(r"(?:```|~~~) *py", text, re.I)) == len(EXAMPLE.findall(text)), page
+    assert ROOT / "docs/torch.md" in PAGES

@@ -24,7 +24,9 @@ def green():
 
 
 def current_context():
-    assert ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(found := ctypes.c_void_p())) == 0
+    assert (
+        ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(found := ctypes.c_void_p())) == 0
+    )
     return found.value
 
 
