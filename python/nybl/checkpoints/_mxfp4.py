@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Sequence
 
-import torch
 from torch import Tensor
 
 from nybl import MXFP4, Error
@@ -38,6 +37,6 @@ def _with_scales(store: Store, codes_name: str, codes: Tensor, scales_name: str)
         store.check_shape(codes_name, codes.shape, (*scales.shape, 16))
         codes = codes.flatten(-2)
     try:
-        return MXFP4(codes.view(torch.uint8) if codes.dtype == torch.int8 else codes, scales)
+        return MXFP4(codes, scales)
     except Error as error:
         raise store.fault(codes_name, f"with {scales_name}: {error}") from None
