@@ -11,7 +11,7 @@ from nybl._gemm import gemm, gemm_list, grouped_gemm
 from nybl._info import Backend, Step, backends, configs, explain
 from nybl._operands import MXFP4, FeedForward
 from nybl.checkpoints import Checkpoint
-from nybl.integrations.transformers import Report, accelerate, load_gpt_oss
+from nybl.integrations.transformers import Report, accelerate, from_pretrained, load_gpt_oss
 from nybl.integrations.transformers import register_with_transformers as _register_with_transformers
 
 __version__ = _version()
@@ -33,6 +33,7 @@ __all__ = [
     "configs",
     "dequantize",
     "explain",
+    "from_pretrained",
     "gemm",
     "gemm_list",
     "grouped_gemm",

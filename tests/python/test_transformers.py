@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import subprocess
 import sys
 import weakref
@@ -8,17 +9,13 @@ import pytest
 import torch
 import transformers
 from checks import assert_identical, assert_rows_close
-from tiny_models import tiny_model, write_gpt_oss
+from safetensors.torch import save_file
+from tiny_models import PROMPT, accelerate, tiny_model, write_gpt_oss
 
 import nybl
 
 EXPERT_MODELS = ["gpt_oss", "qwen3_moe", "mixtral"]
-PROMPT = torch.arange(3, 23).view(2, 10)
 DOWN = "model.layers.1.mlp.experts.down_proj"
-
-
-def accelerate(model, *arguments, **options):
-    return nybl.accelerate(model, *arguments, progress=False, **options)
 
 
 @pytest.mark.parametrize("kind", EXPERT_MODELS)
@@ -40,7 +37,7 @@ def test_layer_agrees_with_transformers(device, kind):
     assert_rows_close(model.model.layers[0].mlp.experts(x, *routing), expected, 6e-3)
 
 
-@pytest.mark.parametrize("kind", ["llama", "phi3", *EXPERT_MODELS])
+@pytest.mark.parametrize("kind", ["llama", "phi3", "gemma", *EXPERT_MODELS])
 def test_accelerate_keeps_the_logits(kind):
     model = tiny_model(kind)
     expected = model(PROMPT).logits
@@ -69,9 +66,9 @@ def test_accelerate_quantizes(kind):
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
-        ("gemma", {}, "does not compute"),
+        ("gemma", {"hidden_act": "mish"}, "does not compute"),
         ("llama", {"hidden_act": "relu"}, "does not compute"),
-        ("mixtral", {"hidden_act": "gelu"}, "not SwiGLU"),
+        ("mixtral", {"hidden_act": "quick_gelu"}, "does not compute"),
     ],
 )
 def test_other_activations_are_left_alone(kind, changes, reason, capsys):
@@ -106,8 +103,7 @@ def test_accelerated_model_moves_and_copies(device):
     moved = copy.deepcopy(model).to(device, torch.bfloat16)
     prompt = PROMPT.to(device)
     assert_identical(moved(prompt).logits, converted_first(prompt).logits)
-    with pytest.raises(nybl.Error, match="packed weights"):
-        moved.state_dict()
+    assert_identical(list(moved.state_dict().values()), list(converted_first.state_dict().values()))
 
 
 @pytest.mark.parametrize("swapped", [False, True])
@@ -138,6 +134,39 @@ def test_gpt_oss_checkpoint_matches_the_dequantised_path(tmp_path):
     options = {"max_new_tokens": 8, "do_sample": False}
     assert_identical(model.generate(PROMPT, **options), widened.generate(PROMPT, **options))
     assert "MXFP4" in repr(model.model.layers[0].mlp.experts)
+
+
+@pytest.mark.parametrize("settings", [{"swiglu_limit": 0.5}, {"swiglu_alpha": 0.5}])
+def test_gpt_oss_follows_its_config(device, tmp_path, settings):
+    write_gpt_oss(tmp_path, **settings)
+    ffn = nybl.Checkpoint(tmp_path).gpt_oss_experts(0)
+    alpha, limit = settings.get("swiglu_alpha", 1.702), settings.get("swiglu_limit", 7)
+    x, (ids, weights) = 3 * torch.randn(9, 96).bfloat16(), nybl.route(torch.randn(9, 6), 4)
+    expected = float64.moe(x, dataclasses.replace(ffn, alpha=alpha, limit=limit), ids, weights)
+    experts = nybl.load_gpt_oss(tmp_path, device, progress=False).model.layers[0].mlp.experts
+    assert_rows_close(experts(*(t.to(device) for t in (x, ids, weights))).cpu(), expected, 6e-3)
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_gpt_oss_takes_the_single_file_before_an_index(tmp_path, stale):
+    """As transformers does."""
+    write_gpt_oss(tmp_path)
+    expected = nybl.load_gpt_oss(tmp_path, progress=False)(PROMPT).logits
+    checkpoint = nybl.Checkpoint(tmp_path)
+    tensors = {name: checkpoint.tensor(name).clone() for name in checkpoint.names()}
+    write_gpt_oss(tmp_path)  # Other weights.
+    if stale:
+        next(tmp_path.glob("model-*")).unlink()
+    save_file(tensors, tmp_path / "model.safetensors", metadata={"format": "pt"})
+    assert_identical(nybl.load_gpt_oss(tmp_path, progress=False)(PROMPT).logits, expected)
+
+
+def test_gpt_oss_with_a_shard_cut_short(tmp_path):
+    write_gpt_oss(tmp_path)
+    shard = next(tmp_path.glob("model-00002*"))
+    shard.write_bytes(shard.read_bytes()[:-9])
+    with pytest.raises(nybl.Error, match=shard.name):
+        nybl.load_gpt_oss(tmp_path, progress=False)
 
 
 def test_gpt_oss_generates_in_bfloat16(device, tmp_path):

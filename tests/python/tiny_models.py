@@ -7,6 +7,9 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+import nybl
+
+PROMPT = torch.arange(3, 23).view(2, 10)
 SIZES = {
     "vocab_size": 128,
     "hidden_size": 96,
@@ -24,6 +27,7 @@ EXTRAS = {
     "phi3": {},
     "gemma": {"head_dim": 16},
     "gpt_oss": {"head_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 4},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {
         "num_experts": 8,
@@ -43,6 +47,10 @@ def tiny_model(kind, dtype=torch.float32, **changes):
     return model.eval()
 
 
+def accelerate(model, *arguments, **options):
+    return nybl.accelerate(model, *arguments, progress=False, **options)
+
+
 def write_shards(folder, tensors, shards):
     files = {
         name: f"model-{index % shards + 1:05}-of-{shards:05}.safetensors"
@@ -55,8 +63,8 @@ def write_shards(folder, tensors, shards):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
-def write_gpt_oss(folder, change=lambda tensors: None):
-    model = tiny_model("gpt_oss", torch.bfloat16)
+def write_gpt_oss(folder, change=lambda tensors: None, **settings):
+    model = tiny_model("gpt_oss", torch.bfloat16, **settings)
     tensors = model.state_dict()
     for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
         q = random_data.weights(*tensors.pop(name).mT.shape, device="cpu", dtype="mxfp4")

@@ -1,23 +1,27 @@
 """Swaps a model's feed-forward layers for nybl's."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nybl import _formats
 from nybl._C import Error
 from nybl._config import Precision
 from nybl._errors import bad_argument
-from nybl._feed_forward import moe
-from nybl._layers import Experts, Layer, SwiGLU, check_precision
-from nybl._operands import FeedForward
-from nybl._outputs import FLOATS
-from nybl.integrations.transformers import _recognize
+from nybl._feed_forward import moe, swiglu
+from nybl._layers import Layer, check_precision
+from nybl._operands import MXFP4, FeedForward
+from nybl.integrations.transformers._device_map import hand_over, read_weight
+from nybl.integrations.transformers._layout import Weight
+from nybl.integrations.transformers._recognize import Recipe, find_layers, is_known, recognize
+from nybl.integrations.transformers._surroundings import check_replaceable, sizes_of, tied_to_others
 
-# What models call their feed-forward layers, so that those of other kinds can be reported.
-_LAYER_NAMES = ("mlp", "experts", "ffn", "feed_forward")
+Format = Literal["mxfp4"] | None
 
 
 @dataclass
@@ -36,89 +40,128 @@ class Report:
         return "\n".join(lines)
 
 
-def _is_known(module: nn.Module) -> bool:
-    return isinstance(module, Layer) or _recognize.is_dense(module) or _recognize.is_experts(module)
-
-
-def _candidates(model: nn.Module) -> list[str]:
-    """Names only: a reference to a module would keep its weights alive after the swap."""
-    names: list[str] = []
-    for name, module in model.named_modules(remove_duplicate=False):
-        if names and name.startswith(f"{names[-1]}."):
-            continue
-        named_as_one = name.rpartition(".")[2] in _LAYER_NAMES
-        if _is_known(module) or (named_as_one and not any(map(_is_known, module.modules()))):
-            names.append(name)
-    return names
-
-
-def _check_replaceable(module: nn.Module) -> None:
-    if isinstance(module, Layer):
-        raise Error("it is already nybl's")
-    if not _is_known(module):
-        raise Error(f"{type(module).__name__} is neither a SwiGLU block nor gated experts")
-    for part in module.modules():
-        if part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part):
-            raise Error("it has hooks, which would be lost")
-    for parameter in module.parameters():
-        if type(parameter) is not nn.Parameter or parameter.dtype not in FLOATS:
-            raise Error(f"it has weights of {type(parameter).__name__}, {parameter.dtype}")
-        if parameter.device.type not in ("cpu", "cuda"):
-            raise Error(f"its weights are on device {parameter.device}")
-
-
-def _try_experts(ffn: FeedForward, like: torch.Tensor) -> None:
+def _try(ffn: FeedForward, dtype: torch.dtype) -> None:
     """Raises now, while the original is still in place, if this device or type is unsupported."""
-    x = like.new_zeros(1, ffn.down.shape[1])
-    moe(x, ffn, x.new_zeros((1, 1), dtype=torch.int32), x.new_ones(1, 1))
+    x = torch.zeros(1, ffn.down.shape[-2], dtype=dtype, device=ffn.down.device)
+    if len(ffn.down.shape) == 2:
+        swiglu(x, ffn)
+    else:
+        moe(x, ffn, x.new_zeros((1, 1), dtype=torch.int32), x.new_ones(1, 1))
 
 
-def _replacement(module: nn.Module, quantize: str | None, precision: Precision) -> Layer:
-    _check_replaceable(module)
-    dense = _recognize.is_dense(module)
-    ffn = _recognize.dense_weights(module) if dense else _recognize.expert_weights(module)
-    if quantize:
-        ffn = ffn.map(_formats.quantize)
-    layer = (SwiGLU if dense else Experts)(ffn, precision)
-    if not dense:
-        _try_experts(layer.ffn, next(module.parameters()))
-    return layer.train(module.training)
+class Swapper:
+    """Decides about every layer first, and then replaces them one at a time.
+
+    It keeps names and ids, since a reference to a module would keep its weights alive.
+    """
+
+    def __init__(
+        self, operation: str, quantize: Format, skip: Iterable[str], precision: Precision
+    ) -> None:
+        if quantize not in (None, "mxfp4"):
+            raise bad_argument(operation, "quantize", "None or 'mxfp4'", repr(quantize))
+        check_precision(operation, precision)
+        self.operation, self.quantize, self.precision = operation, quantize, precision
+        self.skip = [skip] if isinstance(skip, str) else list(skip)
+        self.quantized: dict[str, MXFP4] = {}
+        """Matrices, by their names in the model, to take in place of its own."""
+        self._layers: dict[int, Layer] = {}
+        self._matrices: WeakValueDictionary[object, _formats.Packed] = WeakValueDictionary()
+
+    def _skipped(self, names: list[str]) -> set[str]:
+        skipped: set[str] = set()
+        for pattern in self.skip:
+            matches = {name for name in names if fnmatchcase(f"{name}.", f"{pattern}.*")}
+            if not matches:
+                expected = f"names of feed-forward layers or of what holds them, as in {names[:1]}"
+                raise bad_argument(self.operation, "skip", expected, repr(pattern))
+            skipped |= matches
+        return skipped
+
+    def plan(self, model: nn.Module) -> dict[str, Recipe | str]:
+        """Each feed-forward layer's recipe, or the reason to leave it alone."""
+        names = find_layers(model)
+        skipped = self._skipped(names)
+        plan: dict[str, Recipe | str] = dict.fromkeys(names, "it is named in `skip`")
+        for name in (name for name in names if name not in skipped):
+            try:
+                plan[name] = recognize(model.get_submodule(name))
+                check_replaceable(model, name)
+            except Error as reason:
+                plan[name] = str(reason)
+        recognized = [name for name in names if isinstance(plan[name], Recipe)]
+        for name, other in tied_to_others(model, recognized).items():
+            plan[name] = f"its weights are tied to {other}, which stays"
+        return plan
+
+    def _pack(self, module: nn.Module, name: str, recipe: Recipe) -> FeedForward:
+        layout = recipe.layout
+        weights: dict[str, Weight] = {key: read_weight(module, key) for key in layout.names}
+        for key in layout.matrices:
+            weights[key] = self.quantized.get(f"{name}.{key}", weights[key])
+        ffn = recipe.feed_forward(weights)
+        packed: dict[str, Any] = {}
+        for role, index in (("gate", 0), ("up", -2), ("down", -1)):
+            if (matrix := getattr(ffn, role)) is None:
+                continue
+            source = (id(module.get_parameter(layout.matrices[index])), role, layout)
+            matrix = self._matrices.get(source, matrix)  # Tied parameters are packed once.
+            if self.quantize and isinstance(matrix, Tensor):
+                matrix = _formats.quantize(matrix)
+            packed[role] = self._matrices[source] = _formats.pack(matrix)
+        return replace(ffn, **packed)
+
+    def _replacement(self, module: nn.Module, name: str, recipe: Recipe) -> Layer:
+        layer = recipe.layer(self._pack(module, name, recipe), self.precision)
+        _try(layer.ffn, next(module.parameters()).dtype)
+        layer.layout, layer.argument_names = recipe.layout, recipe.argument_names
+        vars(layer).update({k: v for k, v in sizes_of(module).items() if not hasattr(layer, k)})
+        hand_over(module, layer)
+        for key in recipe.layout.matrices:
+            self.quantized.pop(f"{name}.{key}", None)
+        return layer.train(module.training)
+
+    @torch.no_grad()
+    def swap(self, model: nn.Module, progress: bool) -> Report:
+        from tqdm.auto import tqdm
+
+        plan, report = self.plan(model), Report()
+        ids = {name: id(model.get_submodule(name)) for name in plan}
+        bar = tqdm(plan.items(), desc="nybl", unit="layer", disable=not progress)
+        for name, recipe in bar:
+            try:
+                if isinstance(recipe, str):
+                    raise Error(recipe)
+                if ids[name] not in self._layers:  # A block may have several names.
+                    layer = self._replacement(model.get_submodule(name), name, recipe)
+                    self._layers[ids[name]] = layer
+            except Error as reason:
+                report.left_alone[name] = str(reason)
+            else:
+                parent, _, child = name.rpartition(".")
+                setattr(model.get_submodule(parent), child, self._layers[ids[name]])
+                report.swapped.append(name)
+        if progress:
+            bar.write(str(report), file=bar.fp)
+        return report
 
 
-@torch.no_grad()
 def accelerate(
     model: nn.Module,
-    quantize: Literal["mxfp4"] | None = None,
+    quantize: Format = None,
     *,
+    skip: Iterable[str] = (),
     precision: Precision = "full",
     progress: bool = True,
 ) -> Report:
-    """Swaps SwiGLU blocks and expert layers for nybl's, in place and a layer at a time.
+    """Swaps dense blocks and expert layers for nybl's, in place and a layer at a time.
 
-    The result says what was left alone, and why. With `progress`, that and a progress bar are also
-    written to stderr. The model can then no longer be trained, or saved as a state dict.
+    A layer is swapped only if nybl's gave the same results in a trial. `skip` names layers to
+    leave, or modules that hold them, and takes wildcards. The result says what was left alone, and
+    why. With `progress`, that and a progress bar are also written to stderr.
     """
-    from tqdm.auto import tqdm
-
     if not isinstance(model, nn.Module):
         raise bad_argument("accelerate", "model", "a torch.nn.Module", type(model))
-    if _is_known(model):
+    if is_known(model):
         raise bad_argument("accelerate", "model", "a module that holds layers", "a single layer")
-    if quantize not in (None, "mxfp4"):
-        raise bad_argument("accelerate", "quantize", "None or 'mxfp4'", repr(quantize))
-    check_precision("accelerate", precision)
-
-    report = Report()
-    bar = tqdm(_candidates(model), desc="nybl", unit="layer", disable=not progress)
-    for name in bar:
-        parent, _, child = name.rpartition(".")
-        try:
-            layer = _replacement(model.get_submodule(name), quantize, precision)
-        except Error as reason:
-            report.left_alone[name] = str(reason)
-        else:
-            setattr(model.get_submodule(parent), child, layer)
-            report.swapped.append(name)
-    if progress:
-        bar.write(str(report), file=bar.fp)
-    return report
+    return Swapper("accelerate", quantize, skip, precision).swap(model, progress)

@@ -1,143 +1,132 @@
-"""Finds the FeedForward that a torch module computes. The results are views of its weights."""
+"""Finds a model's feed-forward layers, and the recipe by which nybl computes each.
 
-from functools import cache
-from types import SimpleNamespace
+Whatever is not recognised raises Error with a reason that completes "it was left alone, as ...".
+"""
+
+import inspect
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from nybl._C import Error
-from nybl._feed_forward import swiglu
+from nybl._layers import Experts, ExpertsAndIdentity, Layer, StackedExperts, SwiGLU
 from nybl._operands import FeedForward
+from nybl.integrations.transformers._layout import Layout, Weight
+from nybl.integrations.transformers._probe import find_activation
 
-_PROJECTIONS = (
-    ("gate_proj", "up_proj", "down_proj"),
-    ("gate_up_proj", "down_proj"),
-    ("w1", "w3", "w2"),
-)
-# torch rounds five times in BF16, which gives about 0.006; GELU in place of SiLU gives over 0.1.
-_PROBE_TOLERANCE = 0.02
-
-
-_SILU_CLASSES = ("SiLU", "SiLUActivation")
-
-_Gating = tuple[Any, bool, float, float | None]
-"""A class of experts, whether its gate and up rows alternate, alpha, and limit."""
-
-
-def _random(*shape: int) -> Tensor:
-    generator = torch.Generator().manual_seed(0)  # The caller's random numbers must not change.
-    return torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
+# A dense block's Linears, down last, and whether it has a gate.
+_PROJECTIONS = {
+    ("gate_proj", "up_proj", "down_proj"): True,
+    ("gate_up_proj", "down_proj"): True,
+    ("w1", "w3", "w2"): True,
+    ("input_linear", "output_linear"): True,
+    ("up_proj", "down_proj"): False,
+}
+_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+# What models call their feed-forward layers, so that those of other kinds can be reported.
+_LAYER_NAME = re.compile(r"(^|_)(mlp|expert|ffn|feed_forward|intermediate)(s|_\d+)?$")
+_LAYER_CLASS = re.compile(r"(MLP|Mlp|FFN?|FeedForward|FeedForwardNetwork|Experts?|Mo[Ee])\d*$")
 
 
-def _halves(both: Tensor, dim: int, interleaved: bool = False) -> tuple[Tensor, ...]:
-    if interleaved:
-        return torch.unflatten(both, dim, (-1, 2)).unbind(dim)
-    return both.chunk(2, dim)
+@dataclass(frozen=True)
+class Recipe:
+    layer: type[Layer]
+    layout: Layout
+    argument_names: tuple[str, ...]
+    activation: dict[str, Any]
+    """FeedForward's keywords."""
+
+    def feed_forward(self, weights: Mapping[str, Weight]) -> FeedForward:
+        return FeedForward(**self.layout.operands(weights), **self.activation)
 
 
-def _projection_names(module: nn.Module) -> tuple[str, ...]:
-    children = module._modules.keys()
+def _projections(module: nn.Module) -> tuple[str, ...]:
+    children = {name for name, child in module._modules.items() if child is not None}
     return next((names for names in _PROJECTIONS if children >= set(names)), ())
 
 
-def is_dense(module: nn.Module) -> bool:
-    return bool(_projection_names(module))
+def _is_experts(module: nn.Module) -> bool:
+    ranks = {name: p.ndim for name, p in module._parameters.items() if p is not None}
+    return ranks.get("down_proj") == ranks.get("gate_up_proj", ranks.get("up_proj")) == 3
 
 
-def is_experts(module: nn.Module) -> bool:
-    """Whether it follows transformers' interface for experts."""
-    return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "_apply_gate"))
+def is_known(module: nn.Module) -> bool:
+    return isinstance(module, Layer) or bool(_projections(module)) or _is_experts(module)
 
 
-def dense_weights(module: nn.Module) -> FeedForward:
-    linears: list[Any] = [getattr(module, name) for name in _projection_names(module)]
-    for linear in linears:
-        if type(linear) is not nn.Linear:
-            raise Error(f"it has a {type(linear).__name__} in place of a plain Linear")
-    if len(list(module.parameters())) != sum(len(list(part.parameters())) for part in linears):
-        raise Error("it has parameters besides its projections")
-    *inputs, down = linears
-    weights, biases = [part.weight for part in inputs], [part.bias for part in inputs]
-    if len(inputs) == 1:
-        weights = list(_halves(weights[0], -2))
-        biases = [None, None] if biases[0] is None else list(_halves(biases[0], -1))
-    ffn = FeedForward(weights[0], weights[1], down.weight, biases[0], biases[1], down.bias)
-    _compare_outputs(module, ffn, weights[0])
-    return ffn
+def find_layers(module: nn.Module, name: str = "") -> list[str]:
+    """The innermost feed-forward layers, of any kind, under each name that they have."""
+    prefix = name and f"{name}."
+    children = {key: child for key, child in module._modules.items() if child is not None}
+    found = [layer for key, child in children.items() for layer in find_layers(child, prefix + key)]
+    if name and is_known(module):
+        return [name, *found]
+    if found:
+        return found
+    if _LAYER_NAME.search(name.rpartition(".")[2]) or _LAYER_CLASS.search(type(module).__name__):
+        has_matrix = any(t.ndim > 1 for t in chain(module.parameters(), module.buffers()))
+        return [name] if has_matrix and name else []
+    return [prefix + key for key in ("fc1", "fc2") if key in children]  # Inline, as in OPT.
 
 
-def _compare_outputs(module: nn.Module, ffn: FeedForward, gate: Tensor) -> None:
-    """Names say nothing of activations, multipliers or clamps, so the module is run."""
-    typical_norm = float(gate[:64].float().norm(dim=-1).mean()) or 1.0
-    # Gates near 1 tell activations apart, and large ones show a clamp.
-    gate_sizes = torch.tensor([1.0, 1.0, 4.0, 16.0], device="cpu")[:, None]
-    x = (_random(1, 4, gate.shape[-1]) * gate_sizes / typical_norm).to(gate)
-    ours = swiglu(x, ffn).float()
-    try:
-        theirs = module(x)
-    except TypeError as error:
-        raise Error(f"it takes more than the activations ({error})") from error
-    if not isinstance(theirs, Tensor) or theirs.shape != ours.shape:
-        raise Error("it returns something other than the activations")
-    if not ((ours - theirs).norm(dim=-1) <= _PROBE_TOLERANCE * ours.norm(dim=-1)).all():
-        raise Error("it does not compute down(silu(gate(x)) · up(x))")
+def _dense_layout(module: nn.Module, names: tuple[str, ...]) -> Layout:
+    for name in names:
+        if (kind := type(getattr(module, name))) is not nn.Linear:
+            raise Error(
+                f"its {name} is a {kind.__module__}.{kind.__name__} and not a plain Linear; "
+                "merge an adapter, or dequantise the model, first"
+            )
+    biases = [None if getattr(module, name).bias is None else f"{name}.bias" for name in names]
+    return Layout(tuple(f"{name}.weight" for name in names), tuple(biases), _PROJECTIONS[names])
 
 
-@cache
-def _probe_gating(gating: _Gating) -> float | None:
-    kind, interleaved, alpha, limit = gating
-    stand_in = SimpleNamespace(
-        act_fn=F.silu, alpha=alpha, swiglu_alpha=alpha, limit=limit, swiglu_limit=limit
-    )
-    both = _random(16, 64) * torch.logspace(0, 2, 16, device="cpu")[:, None]
-    try:
-        expected = kind._apply_gate(stand_in, both)
-    except AttributeError:  # It has a setting that FeedForward lacks.
-        return None
-    gate, up = _halves(both, -1, interleaved)
-    if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    for up_offset in (0.0, 1.0):
-        hidden = gate * torch.sigmoid(alpha * gate) * (up + up_offset)
-        if torch.allclose(hidden, expected, rtol=1e-4, atol=1e-5):
-            return up_offset
-    return None
+def _experts_layout(module: Any) -> Layout:
+    gated = hasattr(module, "gate_up_proj")
+    names = ("gate_up_proj" if gated else "up_proj", "down_proj")
+    first, down = (getattr(module, name).shape for name in names)
+    transposed = getattr(module, "is_transposed", gated and first[1:] == (down[2], 2 * down[1]))
+    interleaved = not getattr(module, "is_concatenated", True)
+    biases = [f"{name}_bias" if hasattr(module, f"{name}_bias") else None for name in names]
+    is_gpt_oss = type(module).__name__ == "GptOssExperts" and down[1] % 32 == down[2] % 32 == 0
+    suffix = "_blocks" if is_gpt_oss else "_packed"
+    return Layout(names, tuple(biases), gated, transposed, interleaved, first[0] - down[0], suffix)
 
 
-def up_offset_of(gating: _Gating) -> float | None:
-    """The one that reproduces the class's own gating, if any does.
-
-    It takes constants and no module, so that torch.compile can call it while tracing.
-    """
-    return _probe_gating(gating)
-
-
-def _activation(experts: Any) -> tuple[float, float | None, float]:
-    def setting(name: str) -> float | None:
-        value = getattr(experts, name, None) or getattr(experts, f"swiglu_{name}", None)
-        return float(value) if value else None
-
-    alpha, limit = setting("alpha") or 1.0, setting("limit")
-    function = getattr(experts, "act_fn", F.silu)
-    if experts.has_gate and (function is F.silu or type(function).__name__ in _SILU_CLASSES):
-        up_offset = up_offset_of((type(experts), not experts.is_concatenated, alpha, limit))
-        if up_offset is not None:
-            return alpha, limit, up_offset
-    raise Error(f"the activation of {type(experts).__name__} is not SwiGLU")
+def _check_nothing_else(module: nn.Module, layout: Layout) -> None:
+    tensors = chain(module.named_parameters(remove_duplicate=False), module.named_buffers())
+    for name, _ in tensors:
+        if name not in layout.names:
+            raise Error(f"it has a tensor {name} besides its projections, which nybl would ignore")
+    for name, value in vars(module).items():
+        if name.startswith(("has_", "is_")) and name not in _FLAGS and value is True:
+            raise Error(f"it sets {name}, which nybl would ignore")
 
 
-def expert_weights(experts: Any) -> FeedForward:
-    activation = _activation(experts)
-    both, down = experts.gate_up_proj, experts.down_proj
-    if experts.is_transposed:
-        both, down = both.mT, down.mT
-    interleaved = not experts.is_concatenated
-    gate, up = _halves(both, -2, interleaved)
-    gate_bias = up_bias = down_bias = None
-    if experts.has_bias:
-        gate_bias, up_bias = _halves(experts.gate_up_proj_bias, -1, interleaved)
-        down_bias = experts.down_proj_bias
-    return FeedForward(gate, up, down, gate_bias, up_bias, down_bias, *activation)
+def recognize(module: nn.Module) -> Recipe:
+    """Reads only the shapes of the weights, so they need not be loaded."""
+    if isinstance(module, Layer):
+        raise Error("it is already nybl's")
+    layers: dict[int, type[Layer]]  # By the number of their arguments.
+    if projections := _projections(module):
+        layout, layers = _dense_layout(module, projections), {1: SwiGLU}
+    elif _is_experts(module):
+        layout = _experts_layout(module)
+        layers = {1: StackedExperts, 3: ExpertsAndIdentity if layout.spare else Experts}
+    else:
+        raise Error(
+            f"{type(module).__name__} is neither a dense block nor experts in a form that nybl "
+            "knows; docs/models.md lists the forms"
+        )
+    _check_nothing_else(module, layout)
+    _, *arguments = inspect.signature(type(module).forward).parameters.values()
+    if len(arguments) not in layers or any(a.kind != a.POSITIONAL_OR_KEYWORD for a in arguments):
+        raise Error(
+            f"it takes arguments that nybl's layer does not: {', '.join(map(str, arguments))}"
+        )
+    layer = layers[len(arguments)]
+    activation = find_activation(module, layout, layer)
+    return Recipe(layer, layout, tuple(argument.name for argument in arguments), activation)

@@ -1,4 +1,4 @@
-"""Gives transformers the experts implementation "nybl", whichever package is imported first.
+"""Connects nybl to transformers, whichever package is imported first.
 
 Importing transformers takes seconds and it may be absent, so nybl waits for the user to do it.
 """
@@ -9,47 +9,53 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from nybl._feed_forward import moe
-from nybl.integrations.transformers._recognize import expert_weights, up_offset_of
-
-_REGISTRY_MODULE = "transformers.integrations.moe"
-
-
-def _experts_forward(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    return moe(hidden_states, expert_weights(experts), top_k_index, top_k_weights)
+from nybl.integrations.transformers._in_place import (
+    checking_on_choice,
+    checking_on_load,
+    experts_forward,
+)
+from nybl.integrations.transformers._saving import saving_layers
 
 
-def _register(module: ModuleType) -> None:
+def _register_experts(module: ModuleType) -> None:
     if hasattr(module, "ExpertsInterface"):  # Older releases have none.
-        # Not a decorator, since it imports torch's compiler, which transformers does anyway.
-        torch.compiler.assume_constant_result(up_offset_of)
-        module.ExpertsInterface.register("nybl", _experts_forward)
+        module.ExpertsInterface.register("nybl", experts_forward)
+
+
+def _wrap_methods(module: ModuleType) -> None:
+    """transformers has no hook at these points. The wrappers pass over models without nybl."""
+    base = module.PreTrainedModel
+    if hasattr(base, "set_experts_implementation"):
+        base.post_init = checking_on_load(base.post_init)
+        base.set_experts_implementation = checking_on_choice(base.set_experts_implementation)
+    base.save_pretrained = saving_layers(base.save_pretrained)
+
+
+_AFTER_IMPORT = {
+    "transformers.integrations.moe": _register_experts,
+    "transformers.modeling_utils": _wrap_methods,
+}
 
 
 class _RegisterOnImport:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name == _REGISTRY_MODULE else None
+        spec: Any = PathFinder.find_spec(name, path) if name in _AFTER_IMPORT else None
         if spec is None:
             return None
         execute = spec.loader.exec_module
 
         def execute_and_register(module: ModuleType) -> None:
             execute(module)
-            _register(module)
+            _AFTER_IMPORT[name](module)
 
         spec.loader.exec_module = execute_and_register
         return spec  # type: ignore[no-any-return]
 
 
 def register_with_transformers() -> None:
-    if _REGISTRY_MODULE in sys.modules:
-        _register(sys.modules[_REGISTRY_MODULE])
-    else:
-        sys.meta_path.insert(0, _RegisterOnImport())
+    for name, register in _AFTER_IMPORT.items():
+        if name in sys.modules:
+            register(sys.modules[name])
+    sys.meta_path.insert(0, _RegisterOnImport())
