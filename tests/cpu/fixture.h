@@ -8,6 +8,7 @@
 
 #include "nybl/nybl.h"
 #include "support/random.h"
+#include "support/tensors.h"
 #include "tests/support/guarded_memory.h"
 
 namespace nybl::cpu_test {
