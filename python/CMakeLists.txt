@@ -18,14 +18,15 @@ set_target_properties(nybl_binding PROPERTIES
   BUILD_WITH_INSTALL_RPATH ON
   INSTALL_RPATH $ORIGIN)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/nybl
-  nybl/*.py nybl/*.pyi nybl/py.typed)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
+  nybl/*.py nybl/*.pyi nybl/py.typed nybl_plugins/*.py)
 set(copies)
 foreach(source IN LISTS sources)
-  set(original ${CMAKE_CURRENT_SOURCE_DIR}/nybl/${source})
-  add_custom_command(OUTPUT ${package}/${source} DEPENDS ${original}
-    COMMAND ${CMAKE_COMMAND} -E copy ${original} ${package}/${source})
-  list(APPEND copies ${package}/${source})
+  set(original ${CMAKE_CURRENT_SOURCE_DIR}/${source})
+  set(copy ${CMAKE_CURRENT_BINARY_DIR}/${source})
+  add_custom_command(OUTPUT ${copy} DEPENDS ${original}
+    COMMAND ${CMAKE_COMMAND} -E copy ${original} ${copy})
+  list(APPEND copies ${copy})
 endforeach()
 add_custom_target(nybl_python ALL DEPENDS ${copies}
   COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:nybl> ${package}/${library_name})
