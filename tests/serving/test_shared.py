@@ -1,0 +1,98 @@
+"""What the plug-ins share, without an engine."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import single_layers
+import torch
+from single_layers import EXPERTS, HIDDEN, Layer
+
+import nybl_plugins
+from nybl.integrations._serving import (
+    Activation,
+    Declined,
+    Names,
+    PackedExperts,
+    mxfp4_shard_width,
+)
+
+
+@pytest.mark.parametrize("switch", [None, "", "0"])
+def test_switched_off_nothing_is_imported(switch):
+    os.environ.pop("NYBL_SERVE")
+    environment = os.environ | ({} if switch is None else {"NYBL_SERVE": switch})
+    program = (
+        "import importlib, sys; before = set(sys.modules); import nybl_plugins as p; "
+        "p.vllm(); p.sglang(); print(*set(sys.modules) - before)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert output.split() == ["nybl_plugins"]
+
+
+@pytest.mark.parametrize("entry_point", [nybl_plugins.vllm, nybl_plugins.sglang])
+def test_an_unknown_precision_stops_the_start(entry_point):
+    os.environ["NYBL_PRECISION"] = "fp8"
+    with pytest.raises(SystemExit, match='NYBL_PRECISION: expected "full" or "fast", got \'fp8\''):
+        entry_point()
+
+
+def test_an_engine_without_a_module_that_is_needed():
+    sys.modules["nybl.integrations.vllm._hooks"] = None
+    with pytest.raises(SystemExit, match=r"tested with vLLM 0\.36\.0"):
+        nybl_plugins.vllm()
+
+
+def test_shard_widths():
+    def widths(width, ranks, by_blocks):
+        return [mxfp4_shard_width(2880, width, rank, ranks, by_blocks) for rank in range(ranks)]
+
+    assert widths(2880, 4, by_blocks=True) == [736, 736, 736, 672]
+    assert widths(2880, 16, by_blocks=True) == [192] * 15 + [0]
+    assert widths(2048, 4, by_blocks=False) == [512] * 4
+    with pytest.raises(Declined, match="split an MXFP4 block"):
+        widths(2880, 4, by_blocks=False)
+
+
+def packed_layer(source, rows):
+    first = [source.matrices[name] for name in ("w1", "w3")[: 1 if rows == "no gate" else 2]]
+    layer, down = torch.nn.Module(), source.matrices["w2"]
+    for name, part in (("weight", "codes"), ("weight_scale", "scales")):
+        joined = torch.stack([getattr(m, part) for m in first], 2 if rows == "alternate" else 1)
+        setattr(layer, f"w13_{name}", torch.nn.Parameter(joined.flatten(1, 2), False))
+        setattr(layer, f"w2_{name}", torch.nn.Parameter(getattr(down, part).clone(), False))
+    experts = PackedExperts(Names(), Activation("relu2", rows), "full", batch_invariant=False)
+    experts.adopt(layer)
+    return layer, experts
+
+
+@pytest.mark.parametrize("rows", ["halves", "alternate", "no gate"])
+def test_plain_and_packed_weights_share_one_buffer(rows):
+    source = Layer.random(mxfp4=True)
+    layer, experts = packed_layer(source, rows)
+    loaded = [parameter.clone() for parameter in layer.parameters()]
+    for _ in range(2):  # Engines repeat either step.
+        experts.finish_loading(layer)
+    matrices = [m.storage for m in (experts.ffn.gate, experts.ffn.up, experts.ffn.down) if m]
+    (size,) = {t.untyped_storage().nbytes() for t in (*matrices, *layer.parameters())}
+    assert size < 1.05 * sum(tensor.nbytes for tensor in loaded)
+    assert len({t.untyped_storage().data_ptr() for t in (*matrices, *layer.parameters())}) == 1
+
+    def activate(g, u):
+        return single_layers.relu2_alone(g, u) * (1 if rows == "no gate" else u)
+
+    source.assert_result(experts(source.x, source.ids, source.weights), activate)
+    for _ in range(2):
+        experts.start_loading(layer)
+    assert all(map(torch.equal, layer.parameters(), loaded))
+
+
+def test_a_rank_that_is_left_no_columns_gives_zeros():
+    source = Layer.random(mxfp4=True)
+    shapes = {"w1": (0, HIDDEN), "w3": (0, HIDDEN), "w2": (HIDDEN, 0)}
+    source.matrices = {n: single_layers.random_mxfp4(EXPERTS, *s) for n, s in shapes.items()}
+    layer, experts = packed_layer(source, "alternate")
+    experts.finish_loading(layer)
+    out = torch.full_like(source.x, torch.nan)
+    assert not experts(source.x, source.ids, source.weights, out=out).any()
