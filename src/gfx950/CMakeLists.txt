@@ -5,9 +5,10 @@ if(NOT NYBL_AMDGPU_CLANG OR NOT NYBL_AMDGPU_LLD)
   return()
 endif()
 
-set(headers arguments.h kernels/device.h kernels/operand.h kernels/output.h)
+set(headers arguments.h tiles.h kernels/copy.h kernels/device.h kernels/elements.h
+  kernels/operand.h kernels/output.h kernels/product.h)
 set(code_objects)
-foreach(name IN ITEMS gemm reduce relayout)
+foreach(name IN ITEMS gemm reduce relayout convert)
   set(code_object ${CMAKE_CURRENT_BINARY_DIR}/${name}.hsaco)
   add_custom_command(OUTPUT ${code_object}
     COMMAND ${NYBL_AMDGPU_CLANG} --target=amdgcn-amd-amdhsa -mcpu=gfx950 -nogpulib -ffreestanding
@@ -21,7 +22,7 @@ endforeach()
 add_custom_target(nybl_gfx950_kernels DEPENDS ${code_objects})
 add_dependencies(nybl nybl_gfx950_kernels)
 
-target_sources(nybl PRIVATE backend.cpp gemm.cpp launch.cpp layout.cpp plan.cpp)
+target_sources(nybl PRIVATE backend.cpp convert.cpp gemm.cpp launch.cpp layout.cpp plan.cpp)
 set_source_files_properties(launch.cpp TARGET_DIRECTORY nybl PROPERTIES
   COMPILE_DEFINITIONS NYBL_HSACO_DIR="${CMAKE_CURRENT_BINARY_DIR}"
   OBJECT_DEPENDS "${code_objects}")

@@ -3,62 +3,55 @@
 
 #include <stdint.h>
 
-// Every tile, as (tokens, output features).
-// clang-format off
-#define NYBL_GFX950_TILES(X)                                               \
-  X(256, 256) X(256, 224) X(256, 192) X(256, 160) X(128, 256) X(128, 128)  \
-  X(64, 192) X(64, 128) X(64, 64) X(256, 32) X(32, 256)
-// clang-format on
-
 namespace nybl::gfx950 {
 
 inline constexpr int kLanes = 64;
 inline constexpr int kWaves = 8;
 inline constexpr int kThreads = kWaves * kLanes;
 
-// The kernel walks K in steps of 8 blocks of 32 elements.
+// MXFP4 goes in steps of 8 blocks of 32 elements.
+inline constexpr int kBlockElements = 32;
 inline constexpr int kBlockBytes = 16;
-inline constexpr int kStepBlocks = 8;
+inline constexpr int kHalfBlocks = 4;
+inline constexpr int kStepBlocks = 2 * kHalfBlocks;
 inline constexpr int kStepBytes = kStepBlocks * kBlockBytes;
-inline constexpr int kStepElements = 2 * kStepBytes;
+inline constexpr int kStepElements = kStepBlocks * kBlockElements;
+/// The codes in 32 bits, and also the 16-bit floats in as many bytes as a block of codes has.
+inline constexpr int kWordElements = 8;
 
 /// One MFMA multiplies two fragments of this many rows.
 inline constexpr int kFragmentRows = 16;
-/// aiter's shuffle keeps the scales of this many rows and of one step together.
-inline constexpr int kScaleRows = 32;
-inline constexpr int kScaleGroupBytes = kScaleRows * kStepBlocks;
+/// aiter's shuffle keeps the scales of a pair of fragments and of one step together.
+inline constexpr int kPairRows = 2 * kFragmentRows;
 
-/// Neighbouring output features that one thread stores together.
+/// Neighbouring output features that an MFMA gives one lane.
 inline constexpr int kQuad = 4;
 
-struct WaveGrid {
-  int m;
-  int n;
-};
-
-/// 4 × 2, but a side of 32 holds only two fragments, and so at most two waves.
-constexpr WaveGrid wave_grid(int tile_m) { return tile_m == 32 ? WaveGrid{2, 4} : WaveGrid{4, 2}; }
-
-/// Whether each wave gets whole fragments. 32 × 32 has four fragments for eight waves.
-constexpr bool fits_waves(int tile_m, int tile_n) {
-  const WaveGrid grid = wave_grid(tile_m);
-  return tile_m % (grid.m * kFragmentRows) == 0 && tile_n % (grid.n * kFragmentRows) == 0;
-}
-
-/// Where the bytes of a matrix of codes or of scales lie. Addresses are integers because a pointer
-/// inside a kernel's argument would be taken for one that may also point into LDS.
+/// Where a matrix's blocks lie, whether it is strided, preshuffled or packed. A block is 16 bytes
+/// of codes or of floats, or one scale. Strides count bytes. Addresses are integers because a
+/// pointer inside a kernel's argument would be taken for one that may also point into LDS.
 struct Layout {
   uint64_t address;
-  int64_t fragment_stride;  ///< Between runs of 16 rows; for shuffled scales, of 32 rows.
-  int64_t row_stride;       ///< Within such a run.
+  int64_t pair_stride;
+  int64_t fragment_stride;  ///< Within a pair.
+  int64_t row_stride;       ///< Within a fragment.
   int64_t step_stride;
-  int64_t block_stride;  ///< Within a step.
-  int64_t byte_stride;   ///< Within a block of codes.
+  int64_t half_stride;   ///< Within a step.
+  int64_t block_stride;  ///< Within half a step.
+  int64_t item_stride;   ///< Between the bytes or floats of a block.
+
+  template <class Int = int64_t>
+  constexpr Int offset(unsigned row, unsigned block) const {
+    return row / kPairRows * Int(pair_stride) + row / kFragmentRows % 2 * Int(fragment_stride) +
+           row % kFragmentRows * Int(row_stride) + block / kStepBlocks * Int(step_stride) +
+           block / kHalfBlocks % 2 * Int(half_stride) + block % kHalfBlocks * Int(block_stride);
+  }
 };
 
+/// Blocks are contiguous and aligned, and those of a tile's step lie within 2 GiB of its first.
 struct OperandArguments {
-  Layout codes;   ///< Blocks are contiguous and aligned, and a tile's step spans under 2 GiB.
-  Layout scales;  ///< Shuffled.
+  Layout values;
+  Layout scales;  ///< Of MXFP4.
   int32_t rows;
 };
 
@@ -66,7 +59,7 @@ enum class FloatType : int32_t { bf16, f16, f32 };
 
 struct OutputArguments {
   uint64_t address;
-  int64_t row_stride;  ///< Strides count elements.
+  int64_t row_stride;  ///< Strides count bytes.
   int64_t col_stride;
   uint64_t bias;  ///< 0 for none.
   int64_t bias_stride;
@@ -76,14 +69,14 @@ struct OutputArguments {
   int32_t cols;
 };
 
-/// The grid is (tiles, slices of K, 1).
+/// The grid is (tiles, slices of K, 1), or (tiles, 1, 1) if the tile's waves take a slice each.
 struct GemmArguments {
   OperandArguments x;
   OperandArguments w;
   OutputArguments out;
   int64_t slice_stride;  ///< Bytes between the outputs of two slices.
-  int32_t blocks;        ///< Along all of K.
-  int32_t slice_steps;
+  int32_t k;
+  int32_t slice_k;  ///< Whole steps, or all of K.
 };
 
 /// The grid is (rows, runs of kThreads quads in a row, 1).
@@ -95,22 +88,46 @@ struct ReduceArguments {
   int32_t slices;
 };
 
+// The kernels below give each thread a cell, and each workgroup patches of cells. The grid's first
+// dimension is `workgroups`, which may be any number: they loop.
 inline constexpr int kPatchRows = 32;
 inline constexpr int kPatchCols = kThreads / kPatchRows;
 
-enum class Content : int32_t { codes, scales, shuffled_scales };
-
-/// Copies `rows` × `cols` bytes, and pads each row with zeros up to `padded_cols`. The grid is
-/// one-dimensional, of any size.
-struct RelayoutArguments {
+/// Copies `rows` × `cols` items, and pads each row with zeros up to `padded_cols`.
+struct Relayout {
   Layout from;
   Layout to;
-  Content from_content;
-  Content to_content;
+  int32_t item_bytes;   ///< 1 or 2.
+  int32_t block_shift;  ///< A block has 2^block_shift items.
   int32_t rows;
-  int32_t cols;
-  int32_t padded_cols;
+  uint32_t cols;
+  uint32_t padded_cols;
+};
+
+/// Values and scales of both operands.
+inline constexpr int kMaxRelayouts = 4;
+
+/// The grid is (workgroups, jobs, 1).
+struct RelayoutArguments {
+  Relayout jobs[kMaxRelayouts];
   int32_t workgroups;
+};
+
+/// For `quantize` and `dequantize`. The grid is (workgroups, `groups_at_once`, 1).
+struct ConvertArguments {
+  Layout floats;  ///< With 8 to a block, also if they are FP32.
+  Layout codes;
+  Layout scales;
+  int64_t float_group_stride;
+  int64_t code_group_stride;
+  int64_t scale_group_stride;
+  FloatType type;
+  uint32_t carry;  ///< What the rounding rule adds to the bits of a block's largest magnitude.
+  int32_t groups;
+  int32_t rows;
+  int32_t k;
+  int32_t workgroups;
+  int32_t groups_at_once;
 };
 
 }  // namespace nybl::gfx950

@@ -1,6 +1,7 @@
 #include "core/backend.h"
 
 #include "core/text.h"
+#include "gfx950/convert.h"
 #include "gfx950/gemm.h"
 #include "gfx950/launch.h"
 #include "gfx950/layout.h"
@@ -11,19 +12,36 @@ namespace {
 
 using core::concat;
 
-void expect_mxfp4(const char* operation, const char* name, const core::Matrix& matrix) {
-  if (core::row_of(matrix.format).dtype == DType::mxfp4) return;
-  throw Error(concat(operation, ": ", name, ": expected MXFP4, the one type that the gfx950 back ",
-                     "end multiplies, got ", core::row_of(matrix.format).dtype));
+void expect_mxfp4(const char* operation, const core::Matrix& w) {
+  if (w.format == core::Format::mxfp4) return;
+  throw Error(concat(operation, ": w: expected MXFP4, the one type of weights that the gfx950 ",
+                     "back end multiplies, got ", core::row_of(w.format).dtype));
+}
+
+bool takes_activations(core::Format format) {
+  switch (format) {
+    case core::Format::bf16:
+    case core::Format::f16:
+    case core::Format::mxfp4:
+      return true;
+    case core::Format::f32:
+      return false;
+  }
+  core::unknown_case();
 }
 
 void expect_supported(const core::GemmProblem& problem) {
-  if (problem.grouped || problem.gated) {
-    const char* operation = !problem.gated ? "grouped_gemm" : problem.grouped ? "moe" : "swiglu";
+  if (problem.grouped || problem.activation) {
+    const char* operation = !problem.activation ? "grouped_gemm"
+                            : problem.grouped   ? "moe"
+                                                : "swiglu";
     throw Error(concat(operation, ": the gfx950 back end has no ", operation));
   }
-  expect_mxfp4("gemm", "x", problem.x);
-  expect_mxfp4("gemm", "w", problem.w);
+  if (!takes_activations(problem.x.format)) {
+    throw Error(concat("gemm: x: expected MXFP4, bf16 or f16 on the gfx950 back end, got ",
+                       core::row_of(problem.x.format).dtype));
+  }
+  expect_mxfp4("gemm", problem.w);
 }
 
 class Gfx950Backend final : public core::Backend {
@@ -55,22 +73,32 @@ class Gfx950Backend final : public core::Backend {
     }
   }
 
+  void quantize(const core::Matrix& x, const core::Destination& out, Rounding rounding,
+                const core::Call& call) const override {
+    gfx950::quantize(x, out, rounding, call);
+  }
+
+  void dequantize(const core::Matrix& q, const core::MutableArray& out,
+                  const core::Call& call) const override {
+    gfx950::dequantize(q, out, call);
+  }
+
   std::size_t packed_size(const core::Matrix& w) const override {
-    expect_mxfp4("pack", "w", w);
+    expect_mxfp4("pack", w);
     if (w.groups != 1) {
       throw Error(concat("pack: w: expected one matrix, as the gfx950 back end has no ",
                          "grouped_gemm, got ", w.groups));
     }
-    return packed_bytes(w.rows, w.cols);
+    return packed_bytes(extent_of(w));
   }
 
   void pack(const core::Matrix& w, void* storage, const core::Call& call) const override {
-    copy(placement_of(w), packed_at(storage, w.rows, w.cols), call);
+    copy(placement_of(w), packed_at(storage, extent_of(w)), call);
   }
 
   void unpack(const core::Matrix& packed, const core::Destination& out,
               const core::Call& call) const override {
-    copy(placement_of(packed), placement_of(out, packed.rows, packed.cols), call);
+    copy(placement_of(packed), placement_of(out, extent_of(packed)), call);
   }
 
   std::vector<Config> configs(const core::GemmProblem& problem) const override {

@@ -1,4 +1,4 @@
-// The launches that make up one MXFP4 × MXFP4 product.
+// The launches that make up one product.
 #pragma once
 
 #include <cstddef>

@@ -16,6 +16,7 @@
 NYBL_EMBED(gemm)
 NYBL_EMBED(reduce)
 NYBL_EMBED(relayout)
+NYBL_EMBED(convert)
 
 namespace nybl::gfx950 {
 namespace {
@@ -44,7 +45,8 @@ class DeviceScope {
 /// A module belongs to the device that was current when it was loaded, and is never unloaded.
 hip::Function find_kernel(const Runtime& hip, int device, CodeObject code,
                           const std::string& name) {
-  static constexpr std::array kImages{+nybl_hsaco_gemm, +nybl_hsaco_reduce, +nybl_hsaco_relayout};
+  static constexpr std::array kImages{+nybl_hsaco_gemm, +nybl_hsaco_reduce, +nybl_hsaco_relayout,
+                                      +nybl_hsaco_convert};
   static std::mutex mutex;
   static std::map<std::pair<int, CodeObject>, hip::Module> modules;
   static std::map<std::pair<int, std::string>, hip::Function> functions;
@@ -92,7 +94,12 @@ std::string device_name(int device) {
 }
 
 void launch(CodeObject code, const std::string& kernel, Grid grid, void* arguments,
-            const core::Call& call) {
+            const core::Call& call, Step step) {
+  if (call.dry_run != nullptr) {
+    step.blocks = grid.x * grid.y;
+    call.dry_run->push_back(std::move(step));
+    return;
+  }
   const Runtime& hip = Runtime::get();
   const DeviceScope scope(hip, call.device.index);
   const hip::Function function = find_kernel(hip, call.device.index, code, kernel);

@@ -14,15 +14,16 @@ bool is_gfx950(int device);
 std::string device_name(int device);
 
 /// The file under kernels/ that holds a kernel.
-enum class CodeObject : std::uint8_t { gemm, reduce, relayout };
+enum class CodeObject : std::uint8_t { gemm, reduce, relayout, convert };
 
 struct Grid {
   std::int64_t x = 1;
   std::int64_t y = 1;
 };
 
-/// `arguments` points to the kernel's one parameter, which is copied before this returns.
+/// `arguments` points to the kernel's one parameter, which is copied before this returns. A dry run
+/// only notes `step`, with the size of the grid.
 void launch(CodeObject code, const std::string& kernel, Grid grid, void* arguments,
-            const core::Call& call);
+            const core::Call& call, Step step = {});
 
 }  // namespace nybl::gfx950

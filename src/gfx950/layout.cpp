@@ -1,141 +1,126 @@
 #include "gfx950/layout.h"
 
-#include <algorithm>
-
 #include "formats/mxfp4.h"
-#include "gfx950/launch.h"
 
 namespace nybl::gfx950 {
 namespace {
 
 using core::ceil_div;
 
+constexpr int kPairScaleBytes = kPairRows * kStepBlocks;
+
 std::uint64_t address_of(const void* data) { return reinterpret_cast<std::uintptr_t>(data); }
 
-/// `bytes` is the number of columns that one block takes.
+/// Reads the strides off a function from a row and an item to their offset.
+template <class Offset>
+Layout layout_from(const void* data, int block_items, Offset at) {
+  return {.address = address_of(data),
+          .pair_stride = at(kPairRows, 0),
+          .fragment_stride = at(kFragmentRows, 0),
+          .row_stride = at(1, 0),
+          .step_stride = at(0, kStepBlocks * block_items),
+          .half_stride = at(0, kHalfBlocks * block_items),
+          .block_stride = at(0, block_items),
+          .item_stride = at(0, 1)};
+}
+
 template <class Array>
-Layout strided(const Array& array, int bytes) {
-  return {.address = address_of(array.data),
-          .fragment_stride = kFragmentRows * array.row_stride,
-          .row_stride = array.row_stride,
-          .step_stride = kStepBlocks * bytes * array.col_stride,
-          .block_stride = bytes * array.col_stride,
-          .byte_stride = array.col_stride};
+Layout strided(const Array& array, int block_items) {
+  return layout_from(array.data, block_items, [&](int row, int item) {
+    return array.offset(0, row, item) * core::byte_size(array.dtype);
+  });
 }
 
 template <class Arrays>
-Placement strided(const Arrays& arrays, std::int64_t rows, std::int64_t k) {
-  return {strided(arrays.values, kBlockBytes), strided(arrays.scales, 1), Content::scales, rows, k};
+Placement strided(const Arrays& arrays, const Extent& extent) {
+  return {extent, strided(arrays.values, extent.is_float() ? kWordElements : kBlockBytes),
+          strided(arrays.scales, 1)};
 }
 
 Layout shuffled_codes(const core::Array& codes) {
-  const auto at = [&](int row, int byte) {
+  return layout_from(codes.data, kBlockBytes, [&](int row, int byte) {
     return core::shuffled_code_offset(row, byte, codes.row_stride);
-  };
-  return {address_of(codes.data), at(kFragmentRows, 0), at(1, 0),
-          at(0, kStepBytes),      at(0, kBlockBytes),   at(0, 1)};
+  });
 }
 
-Layout shuffled_scales(std::uint64_t address, std::int64_t row_blocks) {
-  return {address, kScaleRows * row_blocks, 0, kScaleGroupBytes, 0, 0};
+Layout shuffled_scales(const void* data, std::int64_t row_blocks) {
+  return layout_from(data, 1, [&](int row, int block) {
+    return core::shuffled_scale_offset(row, block, row_blocks);
+  });
 }
 
-void relayout(RelayoutArguments arguments, const core::Call& call) {
-  constexpr std::int64_t kMaxWorkgroups = 1024;  // Enough to fill the device; they loop.
-  const std::int64_t patches = ceil_div(std::int64_t{arguments.rows}, kPatchRows) *
-                               ceil_div(std::int64_t{arguments.padded_cols}, kPatchCols);
-  if (patches == 0) return;
-  arguments.workgroups = std::min(patches, kMaxWorkgroups);
-  launch(CodeObject::relayout, "nybl_relayout", {arguments.workgroups}, &arguments, call);
-}
-
-void copy_codes(const Placement& from, const Placement& to, const core::Call& call) {
-  const auto rows = static_cast<std::int32_t>(from.rows);
-  const auto bytes = static_cast<std::int32_t>(from.k / 2);
-  const std::int32_t padded = to.whole_blocks ? core::round_up(bytes, kBlockBytes) : bytes;
-  relayout({from.codes, to.codes, Content::codes, Content::codes, rows, bytes, padded, 0}, call);
-}
-
-void copy_scales(const Placement& from, const Placement& to, const core::Call& call) {
-  const auto rows = static_cast<std::int32_t>(from.rows);
-  const auto blocks = static_cast<std::int32_t>(ceil_div(from.k, core::kBlockElements));
-  relayout({from.scales, to.scales, from.scale_content, to.scale_content, rows, blocks, blocks, 0},
-           call);
-}
-
-/// The kernel loads whole, aligned blocks, at 31-bit offsets from the start of a tile's step.
-bool has_loadable_codes(const Placement& source) {
-  constexpr std::int64_t kMaxFragmentStride = (std::int64_t{1} << 31) / (256 / kFragmentRows + 1);
-  const Layout& codes = source.codes;
-  return (source.whole_blocks || source.k % core::kBlockElements == 0) && codes.byte_stride == 1 &&
-         codes.address % kBlockBytes == 0 && codes.row_stride % kBlockBytes == 0 &&
-         codes.row_stride >= 0 && codes.fragment_stride <= kMaxFragmentStride;
-}
-
-bool has_loadable_scales(const Placement& source) {
-  return source.scale_content == Content::shuffled_scales && source.scales.address % 4 == 0;
+std::int64_t packed_value_bytes(const Extent& extent) {
+  const int step_elements = kStepBlocks * (extent.is_float() ? kWordElements : kBlockElements);
+  return ceil_div(extent.k, step_elements) * extent.rows * kStepBytes;
 }
 
 }  // namespace
 
+bool Extent::is_float() const {
+  switch (format) {
+    case core::Format::bf16:
+    case core::Format::f16:
+    case core::Format::f32:
+      return true;
+    case core::Format::mxfp4:
+      return false;
+  }
+  core::unknown_case();
+}
+
 Placement Placement::slice(std::int64_t first, std::int64_t count) const {
-  const int scale_run = scale_content == Content::shuffled_scales ? kScaleRows : kFragmentRows;
   Placement result = *this;
-  result.codes.address += first / kFragmentRows * codes.fragment_stride;
-  result.scales.address += first / scale_run * scales.fragment_stride;
+  result.values.address += values.offset(first, 0);
+  result.scales.address += scales.offset(first, 0);
   result.rows = count;
   return result;
 }
 
 Placement placement_of(const core::Matrix& matrix) {
   switch (matrix.storage) {
-    case core::Storage::packed:
-      return packed_at(matrix.values.data, matrix.rows, matrix.cols);
+    case core::Storage::strided:
+      return strided(matrix, extent_of(matrix));
     case core::Storage::preshuffled:
-      return {shuffled_codes(matrix.values),
-              shuffled_scales(address_of(matrix.scales.data), matrix.scales.row_stride),
-              Content::shuffled_scales, matrix.rows, matrix.cols};
-    default:
-      return strided(matrix, matrix.rows, matrix.cols);
+      return {extent_of(matrix), shuffled_codes(matrix.values),
+              shuffled_scales(matrix.scales.data, matrix.scales.row_stride), true};
+    case core::Storage::packed:
+      return packed_at(matrix.values.data, extent_of(matrix));
   }
+  core::unknown_case();
 }
 
-Placement placement_of(const core::Destination& out, std::int64_t rows, std::int64_t k) {
-  return strided(out, rows, k);
+Placement placement_of(const core::Destination& out, const Extent& extent) {
+  return strided(out, extent);
 }
 
-Placement packed_at(const void* storage, std::int64_t rows, std::int64_t k) {
-  const std::int64_t steps = ceil_div(k, kStepElements);
-  const Layout codes{address_of(storage), kFragmentRows * kStepBytes,
-                     kStepBytes,          rows * kStepBytes,
-                     kBlockBytes,         1};
-  const Layout scales =
-      shuffled_scales(codes.address + steps * codes.step_stride, steps * kStepBlocks);
-  return {codes, scales, Content::shuffled_scales, rows, k, true};
+Placement packed_at(const void* storage, const Extent& extent) {
+  Layout values = layout_from(storage, kBlockBytes, [&](int row, int byte) {
+    return (byte / kStepBytes * extent.rows + row) * kStepBytes + byte % kStepBytes;
+  });
+  if (extent.is_float()) values.item_stride = kBlockBytes / kWordElements;
+  Layout scales = shuffled_scales(storage, kStepBlocks);
+  scales.address += packed_value_bytes(extent);
+  scales.step_stride = ceil_div(extent.rows, kPairRows) * kPairScaleBytes;
+  return {extent, values, scales, true, true};
 }
 
-std::size_t packed_bytes(std::int64_t rows, std::int64_t k) {
-  return ceil_div(k, kStepElements) *
-         (rows * kStepBytes + ceil_div(rows, kScaleRows) * kScaleGroupBytes);
+std::size_t packed_bytes(const Extent& extent) {
+  const std::int64_t pairs = extent.is_float() ? 0 : ceil_div(extent.rows, kPairRows);
+  return packed_value_bytes(extent) + ceil_div(extent.k, kStepElements) * pairs * kPairScaleBytes;
 }
 
-void copy(const Placement& from, const Placement& to, const core::Call& call) {
-  copy_codes(from, to, call);
-  copy_scales(from, to, call);
-}
-
-OperandArguments make_loadable(const Placement& source, void* scratch, const core::Call& call) {
-  const Placement packed = packed_at(scratch, source.rows, source.k);
-  OperandArguments result{source.codes, source.scales, static_cast<std::int32_t>(source.rows)};
-  if (!has_loadable_codes(source)) {
-    copy_codes(source, packed, call);
-    result.codes = packed.codes;
+FloatType float_type(DType dtype) {
+  switch (core::format_of(dtype)) {
+    case core::Format::bf16:
+      return FloatType::bf16;
+    case core::Format::f16:
+      return FloatType::f16;
+    case core::Format::f32:
+      return FloatType::f32;
+    case core::Format::mxfp4:
+      break;
   }
-  if (!has_loadable_scales(source)) {
-    copy_scales(source, packed, call);
-    result.scales = packed.scales;
-  }
-  return result;
+  core::unknown_case();
 }
 
 }  // namespace nybl::gfx950

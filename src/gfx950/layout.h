@@ -1,20 +1,32 @@
-// Where an MXFP4 matrix lies in memory, and how it gets into a form that the GEMM kernel can load.
+// Where a matrix lies in memory, whatever its storage.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "core/backend.h"
+#include "core/problem.h"
 #include "gfx950/arguments.h"
 
 namespace nybl::gfx950 {
 
-struct Placement {
-  Layout codes{};
-  Layout scales{};
-  Content scale_content = Content::shuffled_scales;
+/// What is left of a `core::Matrix` without its storage.
+struct Extent {
+  core::Format format = core::Format::mxfp4;
   std::int64_t rows = 0;
   std::int64_t k = 0;
+
+  bool is_float() const;
+};
+
+inline Extent extent_of(const core::Matrix& matrix) {
+  return {matrix.format, matrix.rows, matrix.cols};
+}
+
+/// Of one group.
+struct Placement : Extent {
+  Layout values{};
+  Layout scales{};
+  bool shuffled_scales = false;
   /// Whether a last block that K does not fill is there in full, and ends in zeros.
   bool whole_blocks = false;
 
@@ -23,16 +35,13 @@ struct Placement {
 };
 
 Placement placement_of(const core::Matrix& matrix);
-Placement placement_of(const core::Destination& out, std::int64_t rows, std::int64_t k);
+Placement placement_of(const core::Destination& out, const Extent& extent);
 
-/// The packed form: the codes step by step, so that what a tile loads at once is contiguous, and
-/// then the shuffled scales.
-Placement packed_at(const void* storage, std::int64_t rows, std::int64_t k);
-std::size_t packed_bytes(std::int64_t rows, std::int64_t k);
+/// The packed form: the values and then the shuffled scales, each step by step, so that what a tile
+/// loads at once is contiguous.
+Placement packed_at(const void* storage, const Extent& extent);
+std::size_t packed_bytes(const Extent& extent);
 
-void copy(const Placement& from, const Placement& to, const core::Call& call);
-
-/// `source` as the kernel takes it. What it cannot load in place is first packed into `scratch`.
-OperandArguments make_loadable(const Placement& source, void* scratch, const core::Call& call);
+FloatType float_type(DType dtype);
 
 }  // namespace nybl::gfx950

@@ -2,56 +2,77 @@
 
 #include <algorithm>
 #include <limits>
+#include <span>
 #include <utility>
 
 #include "core/backend.h"
-#include "gfx950/arguments.h"
+#include "gfx950/layout.h"
 
 namespace nybl::gfx950 {
 namespace {
 
 using core::ceil_div;
+using Tile = std::pair<int, int>;
 
 #define NYBL_ENTRY(m, n) {(m), (n)},
-constexpr std::pair<int, int> kTiles[] = {NYBL_GFX950_TILES(NYBL_ENTRY)};
+constexpr Tile kFp4Tiles[] = {NYBL_GFX950_FP4_TILES(NYBL_ENTRY)};
+constexpr Tile kFloatTiles[] = {NYBL_GFX950_FLOAT_TILES(NYBL_ENTRY)};
 #undef NYBL_ENTRY
 
 /// With the padding of packed panels, this keeps the workspace within its promised 64 MiB.
 constexpr std::int64_t kMaxPartialSums = (24 << 20) / sizeof(float);
 
-Plan plan_for(const Config& config, std::int64_t k) {
-  const std::int64_t steps = std::max<std::int64_t>(ceil_div(k, kStepElements), 1);
+/// Up to here launches take much of a product's time, so none is spent on adding slices.
+constexpr std::int64_t kFewRows = 32;
+
+Plan plan_for(const Config& config, const core::GemmProblem& problem) {
+  const std::int64_t steps = std::max<std::int64_t>(ceil_div(problem.k(), kStepElements), 1);
   const std::int64_t slice_steps = ceil_div(steps, *config.split_k);
-  return {*config.tile_m, *config.tile_n, ceil_div(steps, slice_steps), slice_steps};
+  Plan plan{.config = config,
+            .floats = extent_of(problem.x).is_float(),
+            .slice_k = std::min(slice_steps * kStepElements, problem.k())};
+  if (plan.waves().k == 1) plan.slices = ceil_div(steps, slice_steps);
+  return plan;
 }
 
-/// In cycles. Only the MFMA's rate is known; the other figures are guesses that rank tiles sanely.
+/// In cycles. Only the MFMA's rates are known; the other figures are guesses that rank tiles
+/// sanely.
 double estimate(const Plan& plan, const core::GemmProblem& problem) {
   constexpr int kComputeUnits = 256;
-  constexpr double kProductsPerCycle = 8192;
   constexpr double kBytesPerCycle = 32;
+  constexpr double kLeastStepCycles = 800;  // Memory's latency, shared by the steps in flight.
   constexpr double kLaunchCycles = 5000;
+  const int terms = problem.x.format == core::Format::f16 ? 2 : 1;
+  const double products_per_cycle = plan.floats ? 2048.0 / terms : 8192;
+  const double x_rows = std::min<std::int64_t>(problem.m(), plan.tile_m());
+  const double bytes_per_k = x_rows * (plan.floats ? 2 : 0.5) + plan.tile_n() * 0.5;
 
-  const double area = plan.tile_m * plan.tile_n;
-  const double step = std::max(area * kStepElements / kProductsPerCycle,
-                               (plan.tile_m + plan.tile_n) * kStepBytes / kBytesPerCycle);
-  const double store = area * sizeof(float) / kBytesPerCycle;
+  const double area = plan.tile_m() * plan.tile_n();
+  const double tile = plan.waves().k * static_cast<double>(plan.slice_k) *
+                      std::max(area / products_per_cycle, bytes_per_k / kBytesPerCycle);
+  const double store = plan.waves().k * area * sizeof(float) / kBytesPerCycle;
+  const double steps = ceil_div(plan.slice_k, tile_k(plan.floats));
   const std::int64_t workgroups =
-      ceil_div(problem.m(), plan.tile_m) * ceil_div(problem.n(), plan.tile_n) * plan.slices;
+      ceil_div(problem.m(), plan.tile_m()) * ceil_div(problem.n(), plan.tile_n()) * plan.slices;
   const double rounds = ceil_div(workgroups, kComputeUnits);
-  return rounds * (plan.slice_steps * step + store) +
+  return std::max(rounds * tile, steps * kLeastStepCycles) + rounds * store +
          (plan.slices > 1 ? kLaunchCycles + rounds * store : 0);
 }
 
 }  // namespace
 
 std::vector<Config> configs(const core::GemmProblem& problem) {
+  const bool floats = extent_of(problem.x).is_float();
   const std::int64_t sums = problem.m() * core::round_up(problem.n(), kQuad);
   std::vector<Config> result;
-  for (const auto& [tile_m, tile_n] : kTiles) {
+  for (const auto& [m, n] : floats ? std::span<const Tile>(kFloatTiles) : kFp4Tiles) {
+    if (const int waves = wave_grid(m, n, floats).k; waves > 1) {
+      result.push_back({m, n, tile_k(floats), waves});
+      continue;
+    }
     for (const int split : {1, 2, 4, 8, 16}) {
       if (split > 1 && sums > kMaxPartialSums / split) break;
-      result.push_back({tile_m, tile_n, kStepElements, split});
+      result.push_back({m, n, tile_k(floats), split});
     }
   }
   return result;
@@ -59,17 +80,23 @@ std::vector<Config> configs(const core::GemmProblem& problem) {
 
 Plan plan(const core::GemmProblem& problem) {
   // Every tile adds along K in the same order, so only a split chosen from M could change bits.
-  Config wanted = problem.options.config;
-  if (problem.options.batch_invariant && !wanted.split_k) wanted.split_k = 1;
+  const Config& wanted = problem.options.config;
+  const auto splits_unasked = [&](const Plan& plan) {
+    if (wanted.split_k) return false;
+    if (problem.options.batch_invariant) return *plan.config.split_k > 1;
+    return problem.m() <= kFewRows && plan.slices > 1;
+  };
 
+  // A plan that splits unasked is taken only if the config names a tile that always does.
   Plan best;
-  double least = std::numeric_limits<double>::infinity();
+  std::pair least{true, std::numeric_limits<double>::infinity()};
   for (const Config& config : configs(problem)) {
     if (!core::agrees(wanted, config)) continue;
-    const Plan candidate = plan_for(config, problem.k());
-    if (const double cycles = estimate(candidate, problem); cycles < least) {
+    const Plan candidate = plan_for(config, problem);
+    if (const std::pair cost{splits_unasked(candidate), estimate(candidate, problem)};
+        cost < least) {
       best = candidate;
-      least = cycles;
+      least = cost;
     }
   }
   return best;

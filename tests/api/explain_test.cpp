@@ -59,7 +59,7 @@ Names tiers(const Steps& steps) {
 }
 
 TEST(Explain, NamesTheConfigThatWasAskedFor) {
-  for (const Device device : built()) {
+  for (const Device device : built({kCpu, kCuda, {DeviceType::rocm}})) {
     const GemmArgs args = product(device, mxfp4, mxfp4, {512, 1024, 8192});
     for (const Config& config : configs(args)) {
       const Steps steps = products(explain(args, {.config = config}));

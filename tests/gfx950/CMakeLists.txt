@@ -21,8 +21,8 @@ target_compile_definitions(hip_double PUBLIC __HIP_PLATFORM_AMD__
   PRIVATE NYBL_OBJDUMP="${NYBL_OBJDUMP}" NYBL_READELF="${NYBL_READELF}")
 target_compile_options(hip_double PRIVATE -O2 -fno-semantic-interposition)
 
-set(sources backend_test.cpp code_object_test.cpp emulator_test.cpp gemm_test.cpp
-  hip_header_test.cpp schedule_test.cpp)
+set(sources backend_test.cpp code_object_test.cpp convert_test.cpp emulator_test.cpp
+  float_test.cpp gemm_test.cpp hip_header_test.cpp schedule_test.cpp)
 add_executable(gfx950_test harness.cpp ${sources})
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O0)  # The emulator does the work.
 target_compile_definitions(gfx950_test PRIVATE NYBL_HSACO_DIR="${PROJECT_BINARY_DIR}/src/gfx950")
@@ -42,4 +42,6 @@ if(TARGET nybl_command)
   add_command_test(info "emulated gfx950; emulator-verified, never run on AMD hardware" info)
   add_command_test(command "rocm:0.*passed: largest difference 0 .* on 2880 of 2880 outputs.*TFLOP"
     gemm --device rocm --shape 40 72 544 --iterations 1 --warmup 0 --warm)
+  add_command_test(floats "rocm:0.*passed"
+    gemm --device rocm --x bf16 --w mxfp4 --shape 3 72 544 --iterations 0)
 endif()

@@ -12,6 +12,7 @@ namespace {
 using std::int64_t;
 using testing::Each;
 using testing::ElementsAre;
+using testing::Field;
 using testing::HasSubstr;
 
 MXFP4 shape_only(int64_t rows, int64_t k) {
@@ -19,8 +20,10 @@ MXFP4 shape_only(int64_t rows, int64_t k) {
           {nullptr, DType::u8, kRocm, {rows, (k + 31) / 32}}};
 }
 
-GemmArgs shape_only(int64_t m, int64_t n, int64_t k) {
-  return {shape_only(m, k), shape_only(n, k), {nullptr, DType::f32, kRocm, {m, n}}};
+GemmArgs shape_only(int64_t m, int64_t n, int64_t k, DType x = DType::mxfp4) {
+  GemmArgs args{shape_only(m, k), shape_only(n, k), {nullptr, DType::f32, kRocm, {m, n}}};
+  if (x != DType::mxfp4) args.x = Tensor(nullptr, x, kRocm, {m, k});
+  return args;
 }
 
 TEST_F(Gfx950, InfoListsOnlyUsableDevicesAndClaimsNoHardware) {
@@ -57,7 +60,7 @@ TEST_F(Gfx950, RunsOnTheCallersDeviceAndStreamWithoutWaitingOrAllocating) {
   test.launch({this, scratch.memory.buffer()}, options);
   EXPECT_EQ(machine().synchronizations, 0);
   EXPECT_EQ(machine().allocations, 0);
-  EXPECT_EQ(machine().launches.size(), 6);  // Codes and scales of both, the product, the sum.
+  EXPECT_EQ(machine().launches.size(), 3);  // The relayout, the product, the sum.
   for (const hip_double::Launch& launch : machine().launches) {
     EXPECT_EQ(launch.device, 1);
     EXPECT_EQ(launch.stream, this);
@@ -73,6 +76,61 @@ TEST_F(Gfx950, PreshuffledOperandsTakeOneLaunch) {
   spec.x.storage = Storage::preshuffled;
   EXPECT_TRUE(FencedGemm(spec).passes());
   EXPECT_EQ(machine().launches.size(), 1);
+}
+
+TEST_F(Gfx950, ExplainSaysWhatIsLaunched) {
+  for (const auto& [spec, config, tier, reduction] :
+       {std::tuple{exact(70, 24, 544), Config{64, 64, 256, 2}, "fp4", "workspace"},
+        {exact(3, 40, 544), Config{16, 16, 256, 8}, "fp4", "lds"},
+        {exact(DType::f16, 40, 24, 64), Config{32, 128, 128, 1}, "bf16", ""}}) {
+    FencedGemm test(spec);
+    test.upload();
+    machine().launches.clear();
+    const std::vector<Step> steps = explain(test.args(), {.config = config});
+    EXPECT_THAT(machine().launches, testing::IsEmpty());
+    ASSERT_TRUE(test.passes({.config = config}));
+    ASSERT_EQ(steps.size(), machine().launches.size());
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      EXPECT_THAT(machine().launches[i].kernel, testing::StartsWith("nybl_" + steps[i].kernel));
+      EXPECT_EQ(steps[i].blocks, machine().launches[i].workgroups);
+    }
+    EXPECT_THAT(steps, testing::Contains(testing::AllOf(
+                           Field(&Step::kernel, "gemm"), Field(&Step::tier, tier),
+                           Field(&Step::reduction, reduction), Field(&Step::config, config))));
+  }
+}
+
+TEST_F(Gfx950, FewRowsTakeAtMostTwoLaunches) {
+  machine().architectures = {};  // `explain` needs no device.
+  for (const DType x : {DType::mxfp4, DType::bf16, DType::f16}) {
+    for (const int64_t m : {1, 16, 17, 32}) {
+      for (const int64_t n : {16, 1280, 5760, 8192, 201088}) {
+        for (const int64_t k : {2880, 8192, 53248}) {
+          EXPECT_LE(explain(shape_only(m, n, k, x)).size(), n > 8192 ? 2 : 1)
+              << m << ' ' << n << ' ' << k;
+          EXPECT_EQ(explain(shape_only(m, n, k + 2, x)).size(), 2);  // Both need a relayout.
+        }
+      }
+    }
+  }
+}
+
+TEST_F(Gfx950, OneRowHasWorkForMostComputeUnits) {
+  for (const DType x : {DType::mxfp4, DType::bf16, DType::f16}) {
+    const Step product = explain(shape_only(1, 5760, 2880, x)).at(0);
+    EXPECT_GE(product.blocks, 224);
+    EXPECT_EQ(product.blocks * product.config.tile_n.value(), 5760);  // None is idle.
+  }
+}
+
+TEST_F(Gfx950, NoGridHasMoreThreadsThanHipCounts) {
+  constexpr int64_t kRows = 1 << 18;
+  int64_t tiles = 0;
+  for (const Step& step : explain(shape_only(kRows, kRows, 256), {.config = {16, 16}})) {
+    EXPECT_LT(step.blocks * 512, int64_t{1} << 32);
+    tiles += step.blocks;
+  }
+  EXPECT_EQ(tiles, kRows / 16 * kRows / 16);
 }
 
 TEST_F(Gfx950, ThreadsMayCallAtOnce) {
@@ -113,10 +171,16 @@ TEST_F(Gfx950, UnpackReturnsThePackedBytes) {
 
 TEST_F(Gfx950, OffersExactlyTheTestedTiles) {
   std::vector<Config> offered;
-  for (const Config& config : configs(shape_only(64, 64, 1024))) {
-    if (config.split_k == 1) offered.push_back({config.tile_m, config.tile_n});
+  for (const DType x : {DType::mxfp4, DType::bf16, DType::f16}) {
+    for (const Config& config : configs(shape_only(64, 64, 1024, x))) {
+      const bool is_new = offered.empty() || offered.back().tile_m != config.tile_m ||
+                          offered.back().tile_n != config.tile_n;
+      if (is_new) offered.push_back(config);
+    }
   }
-  EXPECT_EQ(offered, tiles());
+  std::vector<Config> tested;
+  for (const GemmKernel& kernel : kernels()) tested.push_back(kernel.options().config);
+  EXPECT_EQ(offered, tested);
   const Options square{.config = {32, 32}};
   EXPECT_TRUE(
       fails_with([&] { workspace_size(shape_only(64, 64, 1024), square); }, {"config", "It has"}));
@@ -125,12 +189,14 @@ TEST_F(Gfx950, OffersExactlyTheTestedTiles) {
 TEST_F(Gfx950, WorkspaceStaysWithinItsPromise) {
   constexpr int64_t kMost = (int64_t{1} << 31) - 2;
   for (const int64_t m : {int64_t{1}, int64_t{64}, int64_t{8192}, kMost}) {
-    for (const int64_t n : {int64_t{1}, int64_t{8192}, int64_t{1} << 17}) {
-      for (const int64_t k : {int64_t{2}, int64_t{258}, int64_t{8192}, kMost}) {
-        if (std::max(m, n) * k >= int64_t{1} << 47) continue;  // Past the limits.
-        const GemmArgs args = shape_only(m, n, k);
-        for (const Config& config : configs(args)) {
-          EXPECT_LE(workspace_size(args, {.config = config}), 2 * (m + n) * k + (64 << 20));
+    for (const int64_t n : {int64_t{1}, int64_t{8192}, int64_t{1} << 17, int64_t{1} << 25}) {
+      for (const int64_t k : {int64_t{2}, int64_t{128}, int64_t{258}, int64_t{8192}, kMost}) {
+        if (m * n > int64_t{1} << 48 || std::max(m, n) * k >= int64_t{1} << 47)
+          continue;  // Past the limits.
+        for (const GemmArgs& args : {shape_only(m, n, k), shape_only(m, n, k, DType::f16)}) {
+          for (const Config& config : configs(args)) {
+            EXPECT_LE(workspace_size(args, {.config = config}), 2 * (m + n) * k + (64 << 20));
+          }
         }
       }
     }
@@ -146,10 +212,9 @@ TEST_F(Gfx950, WhatItLacksIsAnErrorThatLeavesTheOutputAlone) {
   const TestTensor floats(kRocm, DType::bf16, {4, 32});
   const Tensor x = floats.view();
   const MutableTensor out = test.out.view();
-  EXPECT_TRUE(fails_with([&] { gemm({x, q, out}, {}); }, {"gemm: x: expected MXFP4", "got bf16"}));
+  EXPECT_TRUE(fails_with([&] { gemm({x, x, out}, {}); }, {"gemm: w: expected MXFP4", "got bf16"}));
   EXPECT_TRUE(fails_with([&] { gemm({q, q, out}, {}); }, {"workspace"}));
   EXPECT_TRUE(fails_with([&] { packed_size(x); }, {"pack: w: expected MXFP4"}));
-  EXPECT_TRUE(fails_with([&] { dequantize(q, floats.view()); }, {"gfx950", "no dequantize"}));
 
   const MXFP4 experts{{nullptr, DType::u8, kRocm, {2, 4, 16}},
                       {nullptr, DType::u8, kRocm, {2, 4, 1}}};

@@ -12,10 +12,10 @@ namespace {
 
 using testing::HasSubstr;
 
-/// Runs `program`, whose instructions end in semicolons, on two waves in both orders, and gives the
-/// fault. s[0:1] points to 128 readable words, which s[4:7] describes as a buffer. v1 is 4 × the
-/// thread, v2 the same for the other wave's thread, and M0 is v1 of the wave's first lane.
-std::string outcome(const std::string& program) {
+/// Runs `program`, whose instructions end in semicolons, on two waves. s[0:1] points to 128
+/// readable words, which s[4:7] describes as a buffer. v1 is 4 × the thread, v2 the same for the
+/// other wave's thread, and M0 is v1 of the wave's first lane.
+Timeline run_program(const std::string& program, WaveOrder order = WaveOrder::ascending) {
   std::istringstream text(
       "s_mov_b64 s[4:5], s[0:1]; s_mov_b32 s6, 512; s_mov_b32 s7, 0x20000;"
       "v_lshlrev_b32 v1, 2, v0; v_xor_b32 v2, 256, v1; v_readfirstlane_b32 m0, v1;" +
@@ -31,9 +31,14 @@ std::string outcome(const std::string& program) {
   const std::array<std::uint32_t, 128> words{};
   Memory memory;
   memory.map(words.data(), sizeof words, false);
+  return run(kernel, {.waves = 2, .arguments = words.data(), .order = order}, memory);
+}
+
+/// Its fault, which must be of one kind in both orders of the waves.
+std::string outcome(const std::string& program) {
   const auto attempt = [&](WaveOrder order) -> std::string {
     try {
-      run(kernel, {.waves = 2, .arguments = words.data(), .order = order}, memory);
+      run_program(program, order);
       return "fine";
     } catch (const Fault& fault) {
       return fault.what();
@@ -102,6 +107,31 @@ TEST(Emulator, AWriteNeedsTheReadersWaitAndThenABarrier) {
               HasSubstr("LDS hazard"));
   EXPECT_THAT(outcome(kFilled + kReadOwn + overwrite), HasSubstr("LDS hazard"));
   EXPECT_THAT(outcome("s_mov_b32 m0, 0;" + overwrite), HasSubstr("LDS hazard"));
+}
+
+TEST(Emulator, CountsWhatAWaveDoes) {
+  const Activity did =
+      run_program(kFilled +
+                  "v_and_b32 v2, 63, v0; v_lshlrev_b32 v2, 3, v2; ds_read_b32 v3, v2;"
+                  "s_branch 1; s_nop 0;")[1][0];
+  EXPECT_EQ(did.instructions, 5);  // With s_endpgm.
+  EXPECT_EQ(did.vector_alu, 2);
+  EXPECT_EQ(did.branches, 1);
+  EXPECT_EQ(did.bank_conflicts, 1);
+}
+
+TEST(Emulator, CountsBankConflicts) {
+  const auto conflicts = [](int bytes, auto address_of) {
+    Lanes<std::uint32_t> addresses;
+    for (int lane = 0; lane < kLanes; ++lane) addresses[lane] = address_of(lane);
+    return bank_conflicts(addresses, ~std::uint64_t{0}, bytes);
+  };
+  EXPECT_EQ(conflicts(4, [](int lane) { return 4 * lane; }), 0);
+  EXPECT_EQ(conflicts(4, [](int) { return 256; }), 0);
+  EXPECT_EQ(conflicts(4, [](int lane) { return 8 * lane; }), 1);
+  EXPECT_EQ(conflicts(16, [](int lane) { return 16 * lane; }), 0);
+  // A fragment of 128-byte rows with no swizzle: four lanes of each of the four phases collide.
+  EXPECT_EQ(conflicts(16, [](int lane) { return lane % 16 * 128 + lane / 16 * 16; }), 4 * 3);
 }
 
 TEST(Emulator, WavesMustEndTogetherAndAtRest) {

@@ -13,49 +13,76 @@ namespace {
 using std::int64_t;
 using enum DType;
 using enum Storage;
+using testing::ElementsAre;
+using testing::StartsWith;
 
 Options split(int slices) { return {.config = {.split_k = slices}}; }
 
-// 2 × 2 tiles with ragged edges, and 7 steps: each slice of a split in two still reuses a buffer.
+// 2 × 2 tiles with ragged edges, and at least 3 steps in a slice, which so reuses a buffer.
 TEST_P(EveryTile, MatchesTheReference) {
-  Config config = GetParam();
-  const std::string kernel = "nybl_gemm_" + tile_name({config, 0});
+  const GemmKernel kernel = GetParam();
+  const int64_t k = (kernel.split_k == 1 ? 6 : 18) * kernel.tile_k() + kernel.tile_k() - 64;
   for (const Storage w : {plain, preshuffled}) {
-    GemmSpec spec =
-        exact(*config.tile_m + 19, *config.tile_n + (w == plain ? 21 : 16), 6 * 256 + 192, w);
+    GemmSpec spec = exact(kernel.x, kernel.m + 19, kernel.n + (w == plain ? 21 : 16), k, w);
     spec.x.scale_layout = {.transposed = true, .padding = 5};  // Column-major, as aiter has them.
     spec.w.scale_layout = {.transposed = true};
     FencedGemm test(spec);
-    for (const int slices : {1, 2}) {
-      config.split_k = slices;
-      ASSERT_TRUE(test.passes({.config = config}));
-      EXPECT_EQ(machine().launches.rbegin()[slices - 1].kernel, kernel);
-      EXPECT_EQ(machine().launches.back().kernel, slices == 1 ? kernel : "nybl_reduce");
+    for (int slices = 1; slices <= (kernel.split_k == 1 ? 2 : 1); ++slices) {
+      ASSERT_TRUE(test.passes(kernel.options(slices)));
+      EXPECT_EQ(machine().launches.rbegin()[slices - 1].kernel, kernel.symbol());
+      EXPECT_EQ(machine().launches.back().kernel, slices == 1 ? kernel.symbol() : "nybl_reduce");
     }
   }
 }
 
-// Each tile has its own compiled copy of the epilogue.
+// Each tile has its own compiled copy of both epilogues.
 TEST_P(EveryTile, WritesEveryTypeWithEveryBias) {
   machine().order = emulator::WaveOrder::descending;
-  const Config config = GetParam();
-  GemmSpec spec = exact(*config.tile_m - 1, *config.tile_n - 1, 96);
-  for (const auto& [out, bias] : {std::pair{bf16, f16}, {f16, f32}, {f32, bf16}}) {
-    spec.out = out;
-    spec.bias = bias;
-    EXPECT_TRUE(FencedGemm(spec).passes({.config = config}));  // Odd rows: some align, some not.
+  const GemmKernel kernel = GetParam();
+  for (const int missing : {1, 0}) {  // With odd rows some align, and some do not.
+    GemmSpec spec = exact(kernel.x, kernel.m - missing, kernel.n - missing, 96);
+    spec.small_layout.step = 2 - missing;
+    for (const auto& [out, bias] : {std::pair{bf16, f16}, {f16, f32}, {f32, bf16}}) {
+      spec.out = out;
+      spec.bias = bias;
+      EXPECT_TRUE(FencedGemm(spec).passes(kernel.options()));
+      const bool through_lds = machine().launches.back().timeline.back()[0].used_lds;
+      EXPECT_EQ(through_lds, missing == 1 || kernel.split_k > 1);
+    }
   }
 }
 
 TEST_F(Gfx950, EveryLengthOfK) {
   for (int64_t k = 0; k <= 1088 && !failed_enough(); k += k < 64 ? 2 : 32) {
-    GemmSpec spec = exact(5, 7, k);
-    spec.bias = f32;
-    EXPECT_TRUE(FencedGemm(spec).passes());
-    if (k % 64 != 0) continue;
-    spec = exact(16, 48, k, preshuffled);
-    spec.x.storage = preshuffled;
-    EXPECT_TRUE(FencedGemm(spec).passes());
+    for (const GemmKernel& kernel : {GemmKernel{mxfp4, 64, 64},
+                                     {mxfp4, 16, 16, 8},
+                                     {k % 4 == 0 ? bf16 : f16, 32, 128},
+                                     {bf16, 16, 16, 8}}) {
+      GemmSpec spec = exact(kernel.x, 5, 7, k);
+      spec.bias = f32;
+      EXPECT_TRUE(FencedGemm(spec).passes(kernel.options()));
+      if (k % 64 != 0) continue;
+      spec = exact(kernel.x, 16, 48, k, preshuffled);
+      if (kernel.x == mxfp4) spec.x.storage = preshuffled;
+      EXPECT_TRUE(FencedGemm(spec).passes(kernel.options()));
+    }
+  }
+}
+
+TEST_F(Gfx950, FewRowsReadUnpackedWeightsAndTheirScalesInPlace) {
+  for (const DType x : {mxfp4, bf16}) {
+    for (const bool column_major : {false, true}) {
+      GemmSpec spec = exact(x, column_major ? 32 : 1, 40, 2880);
+      spec.x.scale_layout.transposed = spec.w.scale_layout.transposed = column_major;
+      EXPECT_TRUE(FencedGemm(spec).passes());
+      EXPECT_THAT(take_launches(), ElementsAre(StartsWith("nybl_gemm")));
+
+      spec.x.layout = spec.w.layout = {.transposed = true};
+      spec.x.scale_layout.rows_reversed = spec.w.scale_layout.cols_reversed = true;
+      spec.k = 290;
+      EXPECT_TRUE(FencedGemm(spec).passes());
+      EXPECT_THAT(take_launches(), ElementsAre("nybl_relayout", StartsWith("nybl_gemm")));
+    }
   }
 }
 
@@ -67,8 +94,9 @@ TEST_F(Gfx950, EmptyOutputsLaunchNothing) {
 
 TEST_F(Gfx950, RandomShapesLayoutsAndConfigs) {
   Random random(950);
-  for (int trial = 0; trial < 100 && !failed_enough(); ++trial) {
-    GemmSpec spec = random_gemm(random, mxfp4, mxfp4, 100);
+  for (int trial = 0; trial < 160 && !failed_enough(); ++trial) {
+    GemmSpec spec =
+        random_gemm(random, trial < 100 ? mxfp4 : pick<DType>(random, {bf16, f16}), mxfp4, 100);
     spec.k *= random.integer(1, 8);
     spec.data = Data::integers;
     if (trial % 4 == 0) {
@@ -124,9 +152,11 @@ TEST_F(Gfx950, EveryTileOfALargeGridIsVisited) {
 TEST_F(Gfx950, LongOperandsGoInPanels) {
   constexpr int64_t kRows = (1 << 17) + 48;
   EXPECT_TRUE(FencedGemm(exact(kRows, 1, 32)).passes({.config = {256, 32}}));
+  EXPECT_THAT(take_launches(), testing::Contains("nybl_gemm_256x32").Times(2));
   GemmSpec wide = exact(1, kRows, 64, preshuffled);
   wide.bias = bf16;
   EXPECT_TRUE(FencedGemm(wide).passes({.config = {32, 256}}));
+  EXPECT_THAT(take_launches(), testing::Contains("nybl_gemm_32x256").Times(2));
 }
 
 TEST_F(Gfx950, OnesSumToK) {
@@ -157,6 +187,7 @@ TEST_F(Gfx950, ScalesKeepTheirWholeRange) {
     test.x.scales().fill(x);
     test.w.scales().fill(w);
     EXPECT_TRUE(test.gives(product));
+    EXPECT_TRUE(test.gives(product, split(1)));
   }
   FencedGemm small_addends(ones(4, 4, 128));
   small_addends.w.scales().fill([](const Dims& index) { return index[1] == 0 ? 127 : 118; });
@@ -168,6 +199,7 @@ TEST_F(Gfx950, NanStaysInItsRowAndColumn) {
   test.x.scales().set({17, 9}, 255);
   test.w.scales().set({3, 4}, 255);
   EXPECT_TRUE(test.passes());
+  EXPECT_TRUE(test.passes(split(1)));
 }
 
 // Scales this far apart make FP32 round, so that the order of the sum shows.
@@ -187,6 +219,9 @@ TEST_F(Gfx950, BatchInvarianceFixesTheOrderOfTheSum) {
   EXPECT_NE(first_row(1, {}), unsplit);
   EXPECT_EQ(first_row(1, {.batch_invariant = true}), unsplit);
   EXPECT_EQ(first_row(65, {.batch_invariant = true, .config = {128, 128}}), unsplit);
+  // Waves that split K among them add the same slices in the same order as `nybl_reduce`.
+  EXPECT_EQ(first_row(1, {.config = {16, 16, 256, 8}}),
+            first_row(65, {.config = {64, 64, 256, 8}}));
 }
 
 }  // namespace

@@ -1,12 +1,17 @@
 #include "harness.h"
 
 #include <algorithm>
+#include <functional>
+#include <utility>
 
 namespace nybl::test {
 
 GemmSpec exact(std::int64_t m, std::int64_t n, std::int64_t k, Storage w) {
-  return {
-      .m = m, .n = n, .k = k, .x = {DType::mxfp4}, .w = {DType::mxfp4, w}, .data = Data::integers};
+  return exact(DType::mxfp4, m, n, k, w);
+}
+
+GemmSpec exact(DType x, std::int64_t m, std::int64_t n, std::int64_t k, Storage w) {
+  return {.m = m, .n = n, .k = k, .x = {x}, .w = {DType::mxfp4, w}, .data = Data::integers};
 }
 
 GemmSpec ones(std::int64_t m, std::int64_t n, std::int64_t k) {
@@ -18,12 +23,12 @@ GemmSpec ones(std::int64_t m, std::int64_t n, std::int64_t k) {
 void fence(const Tensor& tensor, bool writable) {
   if (tensor.data == nullptr) return;
   const int size = core::byte_size(tensor.dtype);
-  const std::int64_t cols = tensor.rank == 2 ? tensor.shape[1] : 1;
-  std::vector<const char*> elements;
-  for (std::int64_t row = 0; row < tensor.shape[0]; ++row) {
-    for (std::int64_t col = 0; col < cols; ++col) {
-      const std::int64_t offset = row * tensor.strides[0] + col * tensor.strides[1];
-      elements.push_back(static_cast<const char*>(tensor.data) + offset * size);
+  std::vector<const char*> elements{static_cast<const char*>(tensor.data)};
+  for (int dim = 0; dim < tensor.rank; ++dim) {
+    for (const char* first : std::exchange(elements, {})) {
+      for (std::int64_t i = 0; i < tensor.shape[dim]; ++i) {
+        elements.push_back(first + i * tensor.strides[dim] * size);
+      }
     }
   }
   std::ranges::sort(elements);
@@ -44,15 +49,40 @@ FencedGemm::FencedGemm(const GemmSpec& spec, Device device) : GemmCase(device, s
   fence(out.view(), true);
 }
 
-std::vector<Config> tiles() {
-  return {{256, 256}, {256, 224}, {256, 192}, {256, 160}, {128, 256}, {128, 128},
-          {64, 192},  {64, 128},  {64, 64},   {256, 32},  {32, 256}};
+std::string GemmKernel::label() const {
+  const std::string type = x == DType::mxfp4 ? "" : x == DType::bf16 ? "bf16_" : "f16_";
+  return type + std::to_string(m) + "x" + std::to_string(n);
 }
 
-std::string tile_name(const testing::TestParamInfo<Config>& info) {
-  return std::to_string(*info.param.tile_m) + "x" + std::to_string(*info.param.tile_n);
+std::ostream& operator<<(std::ostream& out, const GemmKernel& kernel) {
+  return out << kernel.label();
 }
 
-INSTANTIATE_TEST_SUITE_P(Gfx950, EveryTile, testing::ValuesIn(tiles()), tile_name);
+std::vector<GemmKernel> kernels(bool (*keep)(const GemmKernel&)) {
+  constexpr DType kFp4 = DType::mxfp4;
+  std::vector<GemmKernel> all{
+      {kFp4, 256, 256}, {kFp4, 256, 224},  {kFp4, 256, 192}, {kFp4, 256, 160}, {kFp4, 128, 256},
+      {kFp4, 128, 128}, {kFp4, 64, 192},   {kFp4, 64, 128},  {kFp4, 64, 64},   {kFp4, 256, 32},
+      {kFp4, 32, 256},  {kFp4, 32, 16, 8}, {kFp4, 16, 16, 8}};
+  for (const DType x : {DType::bf16, DType::f16}) {
+    all.insert(all.end(), {{x, 128, 256},
+                           {x, 64, 128},
+                           {x, 32, 128},
+                           {x, 32, 16, 8},
+                           {x, 16, 64, 8},
+                           {x, 16, 16, 8}});
+  }
+  if (keep != nullptr) std::erase_if(all, std::not_fn(keep));
+  return all;
+}
+
+std::vector<std::string> take_launches() {
+  std::vector<std::string> names;
+  for (const auto& launch : std::exchange(machine().launches, {})) names.push_back(launch.kernel);
+  return names;
+}
+
+INSTANTIATE_TEST_SUITE_P(Gfx950, EveryTile, testing::ValuesIn(kernels()),
+                         testing::PrintToStringParamName());
 
 }  // namespace nybl::test

@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include <cstdint>
+#include <ostream>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,8 @@ inline constexpr Device kRocm{DeviceType::rocm, 0};
 
 /// Random codes with scales from 124 to 127, and whole biases: only the exact result passes.
 GemmSpec exact(std::int64_t m, std::int64_t n, std::int64_t k, Storage w = Storage::plain);
+/// The same for any type of x. Floats are small whole numbers.
+GemmSpec exact(DType x, std::int64_t m, std::int64_t n, std::int64_t k, Storage w = Storage::plain);
 /// Every value is 1.
 GemmSpec ones(std::int64_t m, std::int64_t n, std::int64_t k);
 
@@ -31,9 +34,26 @@ class FencedGemm : public GemmCase {
   explicit FencedGemm(const GemmSpec& spec, Device device = kRocm);
 };
 
-/// Every tile, as a config that sets nothing else.
-std::vector<Config> tiles();
-std::string tile_name(const testing::TestParamInfo<Config>& info);
+/// One compiled GEMM.
+struct GemmKernel {
+  DType x;
+  int m;
+  int n;
+  int split_k = 1;  ///< Among its own waves.
+
+  int tile_k() const { return x == DType::mxfp4 ? 256 : 128; }
+  Options options(int slices = 1) const { return {.config = {m, n, tile_k(), split_k * slices}}; }
+  std::string label() const;
+  std::string symbol() const { return "nybl_gemm_" + label(); }
+};
+
+std::ostream& operator<<(std::ostream& out, const GemmKernel& kernel);
+
+/// All of them, or those that `keep` accepts.
+std::vector<GemmKernel> kernels(bool (*keep)(const GemmKernel&) = nullptr);
+
+/// The names of the kernels launched so far, which are then forgotten.
+std::vector<std::string> take_launches();
 
 class Gfx950 : public testing::Test {
  protected:
@@ -41,6 +61,6 @@ class Gfx950 : public testing::Test {
   void TearDown() override { machine() = {}; }
 };
 
-class EveryTile : public Gfx950, public testing::WithParamInterface<Config> {};
+class EveryTile : public Gfx950, public testing::WithParamInterface<GemmKernel> {};
 
 }  // namespace nybl::test

@@ -54,10 +54,9 @@ const std::string& architecture(int device) {
 }
 
 /// As HIP does, it copies as many bytes as the metadata gives for the parameter.
-nybl::emulator::Timeline run_grid(Kernel kernel, dim3 grid, int threads, void** parameters) {
+nybl::emulator::Timeline run_grid(const Kernel& kernel, dim3 grid, int threads, void** parameters) {
   if (kernel.parameters != 1 || kernel.metadata.at("offset") != 0)
     throw Fault("unknown parameters");
-  if (machine().mutate) machine().mutate(kernel);
   // The segment is padded, and the compiler counts on that when it widens a load.
   std::vector<char> segment((kernel.metadata.at("kernarg_segment_size") + 15) / 16 * 16);
   std::memcpy(segment.data(), parameters[0], kernel.metadata.at("size"));
@@ -140,7 +139,9 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned grid_x, unsign
                                  unsigned block_z, unsigned dynamic_lds, hipStream_t stream,
                                  void** parameters, void** extra) {
   return guarded(hipErrorLaunchFailure, [&] {
-    const Kernel& kernel = function->kernel;
+    Kernel mutant;
+    if (machine().mutate) machine().mutate(mutant = function->kernel);
+    const Kernel& kernel = machine().mutate ? mutant : function->kernel;
     if (function->device != current_device) throw Fault("the kernel belongs to another device");
     if (grid_x == 0 || std::uint64_t{grid_x} * block_x >> 32 != 0 || grid_y == 0 ||
         grid_y > 65535 || block_x != kernel.metadata.at("max_flat_workgroup_size")) {
@@ -150,6 +151,7 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned grid_x, unsign
       throw Fault("unknown kind of launch");
     }
     machine().launches.push_back({kernel.name, current_device, stream,
+                                  std::int64_t{grid_x} * grid_y,
                                   run_grid(kernel, {grid_x, grid_y}, block_x, parameters)});
   });
 }

@@ -14,6 +14,7 @@ struct Launch {
   std::string kernel;
   int device = 0;
   const void* stream = nullptr;
+  std::int64_t workgroups = 0;
   emulator::Timeline timeline;  ///< Of its last workgroup.
 };
 

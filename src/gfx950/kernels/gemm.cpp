@@ -1,166 +1,119 @@
 // The 8-wave ping-pong GEMM. docs/gfx950.md draws its schedule and shows why it cannot race.
 
-#include "gfx950/kernels/device.h"
-#include "gfx950/kernels/operand.h"
 #include "gfx950/kernels/output.h"
+#include "gfx950/kernels/product.h"
 
 namespace nybl::gfx950 {
 namespace {
 
-struct Corner {
-  unsigned row;
-  unsigned col;
-};
-
-template <int TileM, int TileN>
-class Tile {
-  static_assert(fits_waves(TileM, TileN));
-  static constexpr WaveGrid kGrid = wave_grid(TileM);
-  using X = Operand<TileM, kGrid.m>;
-  using W = Operand<TileN, kGrid.n>;
-  static constexpr int kBufferBytes = X::kBytes + W::kBytes;
+template <Product P>
+class MainLoop {
+  using Shape = P::Shape;
+  static constexpr int kTileK = Shape::kTileK;
+  // A buffer holds one step: x, and then w.
+  static constexpr int kW = P::X::kBytes;
+  static constexpr int kBufferBytes = P::X::kBytes + P::W::kBytes;
 
  public:
-  static constexpr int kLdsBytes = 2 * kBufferBytes;
+  static constexpr int kLdsBytes = Shape::kGrid.k * 2 * kBufferBytes;
 
-  NYBL_DEVICE Tile(const GemmArguments& args, Corner corner, unsigned first_step)
-      : x_(args.x, corner.row, first_step, wave_m()),
-        w_(args.w, corner.col, first_step, wave_n()) {}
-
-  /// Sums over `blocks` blocks of K, at least one.
-  NYBL_DEVICE void accumulate(LdsByte* memory, int blocks) {
+  /// Adds `k` elements to `sums`, which may be none, in the steps that `longest_k` takes.
+  NYBL_DEVICE static void run(P& product, Shape::Sums& sums, LdsByte* memory, int k,
+                              int longest_k) {
     const bool trailing = wave() >= kWaves / 2;
-    copy_next_step(memory, blocks);
-    wait_for_copies();
+    LdsByte* buffers = memory + Shape::wave_k() * 2 * kBufferBytes;
+    product.x.copy_next_step(buffers, k);
+    product.w.copy_next_step(buffers + kW, k);
+    product.w.copy_next_step(buffers + kBufferBytes + kW, k - kTileK);
+    wait_for_copies<P::W::kCopies>();
     barrier();
 
     if (trailing) barrier();  // From here on, one half multiplies while the other loads.
     unsigned current = 0;
     do {
       const unsigned next = kBufferBytes - current;
-      step(memory + current, memory + next, blocks);
+      step(product, sums, buffers + current, buffers, next, current + kW, k);
       current = next;
-      blocks -= kStepBlocks;
-    } while (blocks > 0);
+      k -= kTileK;
+      longest_k -= kTileK;
+    } while (longest_k > 0);
     if (!trailing) barrier();
-  }
-
-  /// The sums pass through LDS, a band of rows at a time, so that a wave stores along a row.
-  NYBL_DEVICE void store(LdsByte* memory, const OutputArguments& out, Corner corner) const {
-    constexpr int kBandRows = kGrid.m * kFragmentRows;
-    constexpr int kRowQuads = TileN / kQuad;
-    constexpr int kPitch = (kRowQuads + 1) * sizeof(Quad);  // Padded against bank conflicts.
-    constexpr int kRowsAtOnce = kThreads / kRowQuads;
-    static_assert(kBandRows * kPitch <= kLdsBytes);
-
-    LdsByte* own_sums = memory + (wave_m() * kFragmentRows + lane() % kFragmentRows) * kPitch +
-                        (wave_n() * kFragmentRows / kQuad + lane() / kFragmentRows) * sizeof(Quad);
-    const unsigned quad = thread() % kRowQuads;
-    const unsigned first_row =
-        thread() < kRowsAtOnce * kRowQuads ? thread() / kRowQuads : kBandRows;
-    const QuadWriter writer(out, corner.col + quad * kQuad);
-
-#pragma unroll
-    for (int i = 0; i < X::kFragments; ++i) {
-      for (int j = 0; j < W::kFragments; ++j) {
-        lds<Quad>(own_sums + j * kGrid.n * kFragmentRows * sizeof(float)) = sums_[i][j];
-      }
-      wait_for_lds();
-      barrier();
-      const unsigned band = corner.row + i * kBandRows;
-#pragma nounroll
-      for (unsigned row = first_row; row < kBandRows && band + row < out.rows; row += kRowsAtOnce) {
-        writer.write(band + row, lds<Quad>(memory + row * kPitch + quad * sizeof(Quad)));
-      }
-      wait_for_lds();
-      barrier();
-    }
+    wait_for_copies<0>();  // Those past the end read nothing, but they do write zeros.
   }
 
  private:
-  NYBL_DEVICE static unsigned wave_m() { return wave() / kGrid.n; }
-  NYBL_DEVICE static unsigned wave_n() { return wave() % kGrid.n; }
-
-  /// Without `__restrict` the compiler would wait for the copies before the first read.
-  NYBL_DEVICE void step(LdsByte* __restrict current, LdsByte* __restrict next, int blocks) {
-    if (blocks > kStepBlocks) copy_next_step(next, blocks - kStepBlocks);
-    x_.read_scales(current, blocks);
-    w_.read_scales(current + X::kBytes, blocks);
-    read_codes(current, 0);
+  /// Without `__restrict` the compiler would wait for every copy before the first read. Where a
+  /// copy does overwrite what was read, two barriers lie between them.
+  NYBL_DEVICE static void step(P& product, Shape::Sums& sums, LdsByte* __restrict current,
+                               LdsByte* __restrict buffers, unsigned next_x, unsigned next_w,
+                               int k) {
+    product.x.copy_next_step(buffers + next_x, k - kTileK);
+    product.template read<0>(current, current + kW, k);
+    wait_for_lds();
     barrier();
 
-    multiply<0>();
+    multiply<0>(product, sums);
     barrier();
 
-    read_codes(current, 1);
-    wait_for_copies();
+    // All of this step's w is in registers, so its buffer can take the step after the next.
+    product.w.copy_next_step(buffers + next_w, k - 2 * kTileK);
+    product.template read<1>(current, nullptr, k);
+    wait_for_lds();
+    wait_for_copies<P::W::kCopies>();
     barrier();
 
     // The double barrier: the other half is one barrier behind, so only the second one after our
     // wait tells us that its copies have landed too. Multiplying from registers fills the gap.
-    multiply<1>();
+    multiply<1>(product, sums);
     barrier();
   }
 
-  NYBL_DEVICE void copy_next_step(LdsByte* buffer, int blocks) {
-    x_.copy_next_step(buffer, blocks);
-    w_.copy_next_step(buffer + X::kBytes, blocks);
-  }
-
-  NYBL_DEVICE void read_codes(LdsByte* buffer, int half) {
-    x_.read_codes(buffer, half);
-    w_.read_codes(buffer + X::kBytes, half);
-    wait_for_lds();
-  }
-
-  /// With w as the first operand, a lane's four sums are neighbours in the output.
   template <int Half>
-  NYBL_DEVICE void multiply() {
+  NYBL_DEVICE static void multiply(const P& product, Shape::Sums& sums) {
     __builtin_amdgcn_s_setprio(1);
-    for (int i = 0; i < X::kFragments; ++i) {
-      for (int j = 0; j < W::kFragments; ++j) {
-        sums_[i][j] =
-            mfma<2 * Half>(w_.codes[j], w_.scales[j], x_.codes[i], x_.scales[i], sums_[i][j]);
-      }
+    product.template multiply<Half>(sums);
+    for (auto& row : sums) {
+      for (Quad& quad : row) pin(quad);
     }
     __builtin_amdgcn_s_setprio(0);
   }
-
-  X x_;
-  W w_;
-  Quad sums_[X::kFragments][W::kFragments] = {};
 };
 
-/// Workgroups go down a few rows of tiles before they go across, so that those that run together
-/// share both operands in the cache.
-template <int TileM, int TileN>
-NYBL_DEVICE Corner own_corner(const OutputArguments& out) {
-  constexpr unsigned kStripRows = 8;
-  const unsigned strip_tiles = kStripRows * ceil_div(out.cols, TileN);
-  const unsigned first = workgroup_x() / strip_tiles * kStripRows;
-  const unsigned within = workgroup_x() % strip_tiles;
-  const unsigned height = min(kStripRows, ceil_div(out.rows, TileM) - first);
-  return {(first + within % height) * TileM, within / height * TileN};
-}
-
-template <int TileM, int TileN>
+template <Product P>
 NYBL_DEVICE void gemm(const GemmArguments& args) {
-  [[clang::loader_uninitialized]] alignas(16) static LdsByte memory[Tile<TileM, TileN>::kLdsBytes];
-  const Corner corner = own_corner<TileM, TileN>(args.out);
-  const unsigned first_step = workgroup_y() * args.slice_steps;
-  const int blocks = min(args.blocks - first_step * kStepBlocks, args.slice_steps * kStepBlocks);
+  using Shape = P::Shape;
+  constexpr int kTileM = Shape::M::kRows;
+  constexpr int kTileN = Shape::N::kRows;
+  static_assert(TileWriter<Shape>::kLdsBytes <= MainLoop<P>::kLdsBytes);
+  [[clang::loader_uninitialized]] alignas(16) static LdsByte memory[MainLoop<P>::kLdsBytes];
 
-  Tile<TileM, TileN> tile(args, corner, first_step);
-  if (blocks > 0) tile.accumulate(memory, blocks);
+  const Position tile =
+      tile_of(workgroup_x(), ceil_div(args.out.rows, kTileM), ceil_div(args.out.cols, kTileN));
+  const Position corner{tile.row * kTileM, tile.col * kTileN};
+  const unsigned first_k = (Shape::kGrid.k > 1 ? Shape::wave_k() : workgroup_y()) * args.slice_k;
+  const int k = min<int>(args.k - first_k, args.slice_k);
+
+  P product{{args.x, {corner.row, first_k / kStepElements}, Shape::wave_m()},
+            {args.w, {corner.col, first_k / kStepElements}, Shape::wave_n()}};
+  typename Shape::Sums sums = {};
+  MainLoop<P>::run(product, sums, memory, k, Shape::kGrid.k > 1 ? args.slice_k : k);
+
   OutputArguments out = args.out;
   out.address += workgroup_y() * args.slice_stride;
-  tile.store(memory, out, corner);
+  TileWriter<Shape>(out, corner).write(sums, memory);
 }
 
 }  // namespace
 
-#define NYBL_DEFINE(m, n) \
-  NYBL_KERNEL void nybl_gemm_##m##x##n(GemmArguments args) { gemm<m, n>(args); }
-NYBL_GFX950_TILES(NYBL_DEFINE)
+#define NYBL_DEFINE_FP4(m, n) \
+  NYBL_KERNEL void nybl_gemm_##m##x##n(GemmArguments args) { gemm<Fp4Product<m, n>>(args); }
+NYBL_GFX950_FP4_TILES(NYBL_DEFINE_FP4)
+
+#define NYBL_DEFINE_FLOAT(type, m, n)                                 \
+  NYBL_KERNEL void nybl_gemm_##type##_##m##x##n(GemmArguments args) { \
+    gemm<FloatProduct<m, n, FloatType::type>>(args);                  \
+  }
+#define NYBL_DEFINE_FLOATS(m, n) NYBL_DEFINE_FLOAT(bf16, m, n) NYBL_DEFINE_FLOAT(f16, m, n)
+NYBL_GFX950_FLOAT_TILES(NYBL_DEFINE_FLOATS)
 
 }  // namespace nybl::gfx950

@@ -1,6 +1,5 @@
 // Adds the slices of a split K, always in the same order.
 
-#include "gfx950/kernels/device.h"
 #include "gfx950/kernels/output.h"
 
 namespace nybl::gfx950 {

@@ -1,42 +1,24 @@
-// Moves codes or scales from any layout to any other.
+// Moves codes, scales or 16-bit floats from any layout to any other.
 
-#include "gfx950/kernels/device.h"
+#include "gfx950/kernels/elements.h"
 
 namespace nybl::gfx950 {
-namespace {
 
-NYBL_DEVICE uint64_t locate(const Layout& layout, Content content, unsigned row, unsigned col) {
-  const bool codes = content == Content::codes;
-  const unsigned block = codes ? col / kBlockBytes : col;
-  const uint64_t step = layout.address + block / kStepBlocks * layout.step_stride;
-  if (content == Content::shuffled_scales) {
-    return step + row / kScaleRows * layout.fragment_stride +
-           (block % 4 * 64 + row % 16 * 4 + block / 4 % 2 * 2 + row / 16 % 2);
-  }
-  return step + row / kFragmentRows * layout.fragment_stride +
-         row % kFragmentRows * layout.row_stride + block % kStepBlocks * layout.block_stride +
-         (codes ? col % kBlockBytes : 0) * layout.byte_stride;
-}
-
-}  // namespace
-
-/// A workgroup moves patches of 32 rows and 16 bytes, which suits rows or columns being contiguous.
 NYBL_KERNEL void nybl_relayout(RelayoutArguments args) {
-  const unsigned across = ceil_div(args.padded_cols, kPatchCols);
-  unsigned patch_row = workgroup_x() / across;
-  unsigned patch_col = workgroup_x() % across;
-  while (patch_row < ceil_div(args.rows, kPatchRows)) {
-    const unsigned row = patch_row * kPatchRows + thread() / kPatchCols;
-    const unsigned col = patch_col * kPatchCols + thread() % kPatchCols;
-    if (row < args.rows && col < args.padded_cols) {
-      uint8_t value = 0;
-      if (col < args.cols) value = global<uint8_t>(locate(args.from, args.from_content, row, col));
-      global<uint8_t>(locate(args.to, args.to_content, row, col)) = value;
+  const Relayout job = args.jobs[workgroup_y()];
+  for_each_cell(job.rows, job.padded_cols, args.workgroups, [&](unsigned row, unsigned col) {
+    const auto locate = [&](const Layout& layout) {
+      return layout.address + layout.offset(row, col >> job.block_shift) +
+             (col & ((1 << job.block_shift) - 1)) * layout.item_stride;
+    };
+    const uint64_t from = locate(job.from);
+    const uint64_t to = locate(job.to);
+    if (job.item_bytes == 1) {
+      global<uint8_t>(to) = col < job.cols ? global<uint8_t>(from) : 0;
+    } else {
+      global<uint16_t>(to) = col < job.cols ? global<uint16_t>(from) : 0;
     }
-    patch_col += args.workgroups;
-    patch_row += patch_col / across;
-    patch_col %= across;
-  }
+  });
 }
 
 }  // namespace nybl::gfx950

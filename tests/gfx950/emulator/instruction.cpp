@@ -1,6 +1,7 @@
 #include "emulator/instruction.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstdio>
 #include <cstdlib>
 #include <optional>
@@ -22,6 +23,14 @@ std::optional<Operand> parse_operand(const std::string& word) {
   if (word == "exec") return kExec;
   if (word == "m0") return kM0;
   if (const auto value = parse_integer(word)) return Operand{Kind::constant, 0, 0, *value};
+  if (word == "0.5" || word == "1.0" || word == "2.0" || word == "4.0") {
+    return Operand{Kind::constant, 0, 0, std::bit_cast<std::uint32_t>(std::stof(word))};
+  }
+  if (word.starts_with("|v")) {
+    auto magnitude = parse_operand(word.substr(1, word.size() - 2));
+    if (magnitude) magnitude->mask = 0x7FFFFFFF;
+    return magnitude;
+  }
   if (word[0] != 's' && word[0] != 'v') return std::nullopt;
 
   const Kind kind = word[0] == 's' ? Kind::scalar : Kind::vector;
@@ -40,6 +49,18 @@ std::int64_t modifier_value(const std::string& rest) {
   return mask;
 }
 
+/// An SDWA modifier, which picks a byte or a half of a source. Results must fill their register.
+bool select_part(const std::string& word, std::vector<Operand>& operands) {
+  if (word == "dst_sel:DWORD" || word == "dst_unused:UNUSED_PAD") return true;
+  if (!word.starts_with("src0_sel:") && !word.starts_with("src1_sel:")) return false;
+  if (word.ends_with("DWORD")) return true;
+  const int bits = word.find("BYTE") != std::string::npos ? 8 : 16;
+  Operand& source = operands.at(1 + word[3] - '0');
+  source.shift = bits * (word.back() - '0');
+  source.mask = (1U << bits) - 1;
+  return true;
+}
+
 const Definition* find_definition(std::string mnemonic) {
   static const InstructionSet known = [] {
     InstructionSet all = scalar_instructions();
@@ -48,8 +69,9 @@ const Definition* find_definition(std::string mnemonic) {
     all.merge(matrix_instructions());
     return all;
   }();
-  if (mnemonic.ends_with("_e32") || mnemonic.ends_with("_e64"))
-    mnemonic.resize(mnemonic.size() - 4);
+  for (const std::string_view encoding : {"_e32", "_e64", "_sdwa"}) {
+    if (mnemonic.ends_with(encoding)) mnemonic.resize(mnemonic.size() - encoding.size());
+  }
   const auto found = known.find(mnemonic);
   return found == known.end() ? nullptr : &found->second;
 }
@@ -74,6 +96,7 @@ Instruction decode(const std::string& text, std::uint64_t address) {
       result.operands.push_back(*operand);
       continue;
     }
+    if (select_part(word, result.operands)) continue;
     const std::string name = word.substr(0, word.find_first_of(":("));
     if (std::ranges::count(definition->modifiers, name) == 0) return result;
     result.modifiers[name] = modifier_value(word.substr(name.size()));

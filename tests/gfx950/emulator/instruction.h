@@ -22,6 +22,9 @@ struct Operand {
   int first = 0;  ///< Registers.
   int count = 0;
   std::int64_t value = 0;
+  // A vector instruction may take only part of a source: a byte, a half, or all but the sign.
+  int shift = 0;
+  std::uint32_t mask = ~0U;
 };
 
 // The hardware numbers these among the scalar registers.
@@ -54,7 +57,7 @@ struct Definition {
   std::vector<std::string> modifiers{};  ///< Those that it honours.
 };
 
-/// By mnemonic, without the `_e32` or `_e64` that names the encoding.
+/// By mnemonic, without the `_e32`, `_e64` or `_sdwa` that names the encoding.
 using InstructionSet = std::map<std::string, Definition>;
 InstructionSet scalar_instructions();
 InstructionSet vector_instructions();

@@ -1,4 +1,4 @@
-// A workgroup's LDS, which knows who last touched each byte, and when.
+// A workgroup's LDS, which knows who last touched each 4-byte word, and when.
 //
 // An access lasts from its issue until the `s_waitcnt` that covers it. An epoch is the time between
 // two barriers. Accesses by different waves are ordered only if one ended in an earlier epoch than
@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -18,13 +19,17 @@
 namespace nybl::emulator {
 
 inline constexpr int kMaxWaves = 8;
+inline constexpr int kWordBytes = 4;
+
+/// The extra cycles that a read of 4 or 16 bytes a lane takes, from these addresses.
+int bank_conflicts(std::span<const std::uint32_t, 64> addresses, std::uint64_t active, int bytes);
 
 class Lds {
  public:
   enum class Kind : std::uint8_t { read, write, copy };
   using AccessId = std::uint32_t;
 
-  explicit Lds(std::size_t bytes) : data_(bytes), history_(bytes) {}
+  explicit Lds(std::size_t bytes) : data_(bytes), history_(bytes / kWordBytes) {}
 
   void pass_barrier() { ++epoch_; }
 

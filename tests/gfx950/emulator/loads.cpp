@@ -61,6 +61,8 @@ void global_store(Wave& wave, In in) {
     wave.memory.write(addresses[lane], reinterpret_cast<const char*>(&data[lane]) + FirstByte,
                       Bytes);
   });
+  ++wave.activity.stores;
+  wave.activity.stored_bytes += Bytes;
   wave.issue(Queue::vector_memory, [] {});  // It counts in vmcnt.
 }
 
@@ -70,8 +72,10 @@ Lds::AccessId begin(Wave& wave, In in, Lds::Kind kind) {
 }
 
 /// `buffer_load ... offen lds` from a raw buffer. A lane past the buffer's size copies zeros.
+/// A byte is widened to a word.
 template <int Bytes>
 void copy_to_lds(Wave& wave, In in) {
+  constexpr int kWritten = std::max(Bytes, kWordBytes);
   const std::uint64_t base = wave.scalar64(in[1]);
   const bool raw = base >> 48 == 0 && wave.scalar(in[1], 3) == 0x00020000;
   if (in.modifiers.size() != 2 || !raw || wave.scalar(in[2]) != 0) {
@@ -85,12 +89,13 @@ void copy_to_lds(Wave& wave, In in) {
   Lanes<std::byte*> targets{};
   wave.for_active_lanes([&](int lane) {
     if (offsets[lane] < size) wave.memory.read(base + offsets[lane], &data[lane], Bytes);
-    targets[lane] = wave.lds.touch(access, std::uint64_t{wave.scalar(kM0)} + Bytes * lane, Bytes);
+    targets[lane] =
+        wave.lds.touch(access, std::uint64_t{wave.scalar(kM0)} + kWritten * lane, kWritten);
   });
   ++wave.copies_in_flight;
   wave.issue(Queue::vector_memory, [&wave, access, data, targets] {
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (targets[lane] != nullptr) std::memcpy(targets[lane], &data[lane], Bytes);
+      if (targets[lane] != nullptr) std::memcpy(targets[lane], &data[lane], kWritten);
     }
     wave.lds.end(access);
     --wave.copies_in_flight;
@@ -102,6 +107,7 @@ template <int Bytes>
 void read_lds(Wave& wave, In in, std::initializer_list<std::int64_t> offsets) {
   const auto addresses = wave.vector(in[1]);
   const Lds::AccessId access = begin(wave, in, Lds::Kind::read);
+  wave.activity.bank_conflicts += offsets.size() * bank_conflicts(addresses, wave.exec(), Bytes);
   Words words(in[0].count);
   wave.for_active_lanes([&](int lane) {
     LaneData data{};
@@ -122,6 +128,20 @@ void lds_read(Wave& wave, In in) {
 
 void lds_read_pair(Wave& wave, In in) {
   read_lds<4>(wave, in, {256 * in.modifier("offset0"), 256 * in.modifier("offset1")});
+}
+
+/// Each lane gets the value of the lane that it addresses, through LDS's crossbar but not its
+/// memory.
+void permute(Wave& wave, In in) {
+  const auto addresses = wave.vector(in[1]);
+  const auto values = wave.vector(in[2]);
+  Words words(1);
+  wave.for_active_lanes([&](int lane) {
+    const int source = addresses[lane] / kWordBytes % kLanes;
+    if ((wave.exec() >> source & 1) == 0) throw Fault("a permutation reads an inactive lane");
+    words[0][lane] = values[source];
+  });
+  wave.issue_load(Queue::lds, in[0], std::move(words));
 }
 
 /// The bytes change at once, for the wave's own reads; any other wave's would be a hazard.
@@ -148,15 +168,19 @@ InstructionSet memory_instructions() {
       {"global_load_ubyte", {global_load<1>, {"offset"}}},
       {"global_load_ushort", {global_load<2>, {"offset"}}},
       {"global_load_dword", {global_load<4>, {"offset"}}},
+      {"global_load_dwordx2", {global_load<8>, {"offset"}}},
       {"global_load_dwordx4", {global_load<16>, {"offset"}}},
       {"global_store_byte", {global_store<1>, {"offset"}}},
+      {"global_store_byte_d16_hi", {global_store<1, 2>, {"offset"}}},
       {"global_store_short", {global_store<2>, {"offset"}}},
       {"global_store_short_d16_hi", {global_store<2, 2>, {"offset"}}},
       {"global_store_dword", {global_store<4>, {"offset"}}},
       {"global_store_dwordx2", {global_store<8>, {"offset"}}},
       {"global_store_dwordx4", {global_store<16>, {"offset"}}},
+      {"buffer_load_ubyte", {copy_to_lds<1>, {"offen", "lds"}}},
       {"buffer_load_dword", {copy_to_lds<4>, {"offen", "lds"}}},
       {"buffer_load_dwordx4", {copy_to_lds<16>, {"offen", "lds"}}},
+      {"ds_bpermute_b32", {permute}},
       {"ds_read_b32", {lds_read<4>, {"offset"}}},
       {"ds_read_b128", {lds_read<16>, {"offset"}}},
       {"ds_read2st64_b32", {lds_read_pair, {"offset0", "offset1"}}},

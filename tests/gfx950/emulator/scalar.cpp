@@ -90,9 +90,35 @@ void select(Wave& wave, In in) {
   wave.set(in[0], get<T>(wave, in[wave.scc ? 1 : 2]));
 }
 
+template <class T>
 void minimum(Wave& wave, In in) {
-  wave.scc = wave.scalar(in[1]) < wave.scalar(in[2]);
+  wave.scc = get<T>(wave, in[1]) < get<T>(wave, in[2]);
   select<u32>(wave, in);
+}
+
+/// The last operand has the field's offset in bits 0 to 4, and its width in bits 16 to 22.
+template <class T>
+void extract_field(Wave& wave, In in) {
+  const u32 field = wave.scalar(in[2]);
+  const T result = bit_field(get<T>(wave, in[1]), field % 32, field >> 16 & 0x7F);
+  wave.set(in[0], result);
+  wave.scc = result != 0;
+}
+
+template <u32 Bit>
+void compare_bit(Wave& wave, In in) {
+  wave.scc = (wave.scalar(in[0]) >> wave.scalar(in[1]) % 32 & 1) == Bit;
+}
+
+template <int Shift>
+void shift_and_add(Wave& wave, In in) {
+  set_sum<u32>(wave, in[0], (std::int64_t{wave.scalar(in[1])} << Shift) + wave.scalar(in[2]));
+}
+
+void invert(Wave& wave, In in) {
+  const u32 result = ~wave.scalar(in[1]);
+  wave.set(in[0], result);
+  wave.scc = result != 0;
 }
 
 template <auto Op>
@@ -130,12 +156,20 @@ InstructionSet scalar_instructions() {
       {"s_cselect_b32", {select<u32>}},
       {"s_cselect_b64", {select<u64>}},
       {"s_brev_b32", {[](Wave& w, In in) { w.set(in[0], reverse_bits(w.scalar(in[1]))); }}},
-      {"s_min_u32", {minimum}},
+      {"s_min_u32", {minimum<u32>}},
+      {"s_min_i32", {minimum<i32>}},
+      {"s_bfe_u32", {extract_field<u32>}},
+      {"s_bfe_i32", {extract_field<i32>}},
+      {"s_bitcmp0_b32", {compare_bit<0>}},
+      {"s_bitcmp1_b32", {compare_bit<1>}},
 
       {"s_add_i32", {add<i32, 1>}},
       {"s_add_u32", {add<u32, 1>}},
       {"s_addc_u32", {add<u32, 1, true>}},
       {"s_sub_i32", {add<i32, -1>}},
+      {"s_sub_u32", {add<u32, -1>}},
+      {"s_subb_u32", {add<u32, -1, true>}},
+      {"s_lshl4_add_u32", {shift_and_add<4>}},
       {"s_addk_i32", {[](Wave& w, In in) {
          set_sum<i32>(w, in[0], std::int64_t{get<i32>(w, in[0])} + immediate<i32>(in));
        }}},
@@ -143,6 +177,7 @@ InstructionSet scalar_instructions() {
       {"s_mul_hi_u32", {multiply<32>}},
       {"s_mulk_i32", {[](Wave& w, In in) { w.set(in[0], w.scalar(in[0]) * immediate<i32>(in)); }}},
 
+      {"s_not_b32", {invert}},
       {"s_and_b32", {logic<u32, std::bit_and{}>}},
       {"s_and_b64", {logic<u64, std::bit_and{}>}},
       {"s_andn2_b64", {logic<u64, and_not>}},
@@ -153,6 +188,7 @@ InstructionSet scalar_instructions() {
       {"s_lshl_b64", {shift<u64, true>}},
       {"s_lshr_b32", {shift<u32, false>}},
       {"s_and_saveexec_b64", {save_exec<std::bit_and{}>}},
+      {"s_or_saveexec_b64", {save_exec<std::bit_or{}>}},
       {"s_andn2_saveexec_b64", {save_exec<and_not>}},
 
       {"s_branch", {[](Wave& w, In in) { branch_if(true, w, in); }}},

@@ -45,9 +45,15 @@ std::uint64_t Wave::scalar64(const Operand& operand) const {
 }
 
 Lanes<std::uint32_t> Wave::vector(const Operand& operand, int word) const {
-  if (operand.kind == Kind::vector) return registers_[locate_settled(operand, word)].lanes;
   Lanes<std::uint32_t> result;
-  result.fill(scalar(operand, word));
+  if (operand.kind == Kind::vector) {
+    result = registers_[locate_settled(operand, word)].lanes;
+  } else {
+    result.fill(scalar(operand, word));
+  }
+  if (operand.mask != ~0U) {
+    for (std::uint32_t& value : result) value = value >> operand.shift & operand.mask;
+  }
   return result;
 }
 

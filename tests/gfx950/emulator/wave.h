@@ -23,12 +23,26 @@ inline std::uint32_t reverse_bits(std::uint32_t value) {
   return result;
 }
 
+/// `width` bits from `offset` on, whose top one is the sign if `T` has one.
+template <class T>
+T bit_field(T value, int offset, int width) {
+  if (width == 0) return 0;
+  const int unused = width < 32 ? 32 - width : 0;
+  return static_cast<T>(static_cast<std::uint32_t>(value >> offset) << unused) >> unused;
+}
+
 /// Accesses end in order within a queue, except in the scalar one.
 enum class Queue : std::uint8_t { vector_memory, lds, scalar_memory };
 
 /// What a wave did between two barriers.
 struct Activity {
-  bool multiplied = false;
+  int instructions = 0;
+  int mfmas = 0;
+  int vector_alu = 0;  ///< Other than MFMAs.
+  int branches = 0;    ///< Taken or not.
+  int bank_conflicts = 0;
+  int stores = 0;
+  int stored_bytes = 0;                ///< By each lane.
   bool multiplied_under_copy = false;  ///< While a copy of its own was in flight.
   bool used_lds = false;
 };

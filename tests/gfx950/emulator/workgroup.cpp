@@ -31,9 +31,17 @@ void start(Wave& wave, const Kernel& kernel, const Workgroup& group) {
   wave.set({Operand::Kind::vector, 0, 1}, threads);
 }
 
+void count(std::string_view mnemonic, Activity& activity) {
+  ++activity.instructions;
+  if (mnemonic.starts_with("v_"))
+    ++(mnemonic.starts_with("v_mfma") ? activity.mfmas : activity.vector_alu);
+  if (mnemonic == "s_branch" || mnemonic.starts_with("s_cbranch")) ++activity.branches;
+}
+
 void step(Wave& wave, const Instruction& instruction, const std::vector<Instruction>& code) {
   if (instruction.semantics == nullptr) throw Fault("unknown instruction");
   instruction.semantics(wave, instruction);
+  count(instruction.mnemonic, wave.activity);
   if (const std::uint64_t target = std::exchange(wave.target, 0)) {
     const auto found = std::ranges::lower_bound(code, target, {}, &Instruction::address);
     if (found == code.end() || found->address != target) throw Fault("no instruction to jump to");
