@@ -70,11 +70,6 @@ class CudaRuntime final : public Runtime {
   void destroy_stream(Stream stream) const noexcept override { cudaStreamDestroy(native(stream)); }
   void synchronize(Stream stream) const override { check(cudaStreamSynchronize(native(stream))); }
 
-  void enqueue_copy(void* target, const void* source, std::size_t bytes,
-                    Stream stream) const override {
-    check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToDevice, native(stream)));
-  }
-
   double seconds(const Work& work, Stream stream) const override {
     const auto start = make_event();
     const auto stop = make_event();

@@ -46,22 +46,12 @@ void DeviceMemory::fill(std::uint8_t value) const {
   if (bytes_ != 0) select(device_).fill(data(), value, bytes_);
 }
 
-DeviceMemory DeviceMemory::clone() const {
-  DeviceMemory copy(device_, bytes_);
-  copy.write(data(), bytes_);
-  return copy;
-}
-
 DeviceStream::DeviceStream(Device device) : device_(device) {
   const Runtime& runtime = select(device);
   stream_ = {runtime.create_stream(), [&runtime](Stream old) { runtime.destroy_stream(old); }};
 }
 
 void DeviceStream::synchronize() const { select(device_).synchronize(get()); }
-
-void DeviceStream::enqueue_copy(void* target, const void* source, std::size_t bytes) const {
-  if (bytes != 0) select(device_).enqueue_copy(target, source, bytes, get());
-}
 
 double DeviceStream::seconds(const Work& work) const {
   return select(device_).seconds(work, get());

@@ -27,7 +27,6 @@ class DeviceMemory {
   void write(const void* source, std::size_t bytes, std::size_t offset = 0) const;
   void read(void* target, std::size_t bytes, std::size_t offset = 0) const;
   void fill(std::uint8_t value) const;
-  DeviceMemory clone() const;
 
  private:
   Device device_;
@@ -41,8 +40,6 @@ class DeviceStream {
 
   Stream get() const { return stream_.get(); }
   void synchronize() const;
-  /// Copies within the device, in stream order and without waiting.
-  void enqueue_copy(void* target, const void* source, std::size_t bytes) const;
 
   /// Runs `work`, which uses this stream, and gives the time that it took on the device.
   double seconds(const Work& work) const;

@@ -20,7 +20,7 @@ class HipRuntime final : public Runtime {
   void release(void* memory) const noexcept override { hip_.hipFree(memory); }
 
   void copy(void* target, const void* source, std::size_t bytes) const override {
-    enqueue_copy(target, source, bytes, nullptr);
+    hip_.check(hip_.hipMemcpy(target, source, bytes, hip::kInferredFromPointers), "hipMemcpy");
     synchronize(nullptr);
   }
 
@@ -34,11 +34,6 @@ class HipRuntime final : public Runtime {
 
   void synchronize(Stream /*stream*/) const override {
     hip_.check(hip_.hipDeviceSynchronize(), "hipDeviceSynchronize");
-  }
-
-  void enqueue_copy(void* target, const void* source, std::size_t bytes,
-                    Stream /*stream*/) const override {
-    hip_.check(hip_.hipMemcpy(target, source, bytes, hip::kInferredFromPointers), "hipMemcpy");
   }
 
   double seconds(const Work& work, Stream stream) const override {

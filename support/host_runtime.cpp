@@ -27,11 +27,6 @@ class HostRuntime final : public Runtime {
   void destroy_stream(Stream /*stream*/) const noexcept override {}
   void synchronize(Stream /*stream*/) const override {}
 
-  void enqueue_copy(void* target, const void* source, std::size_t bytes,
-                    Stream /*stream*/) const override {
-    copy(target, source, bytes);
-  }
-
   double seconds(const Work& work, Stream /*stream*/) const override {
     const auto start = std::chrono::steady_clock::now();
     work();

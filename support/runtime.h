@@ -25,8 +25,6 @@ class Runtime {
 
   virtual Stream create_stream() const = 0;
   virtual void destroy_stream(Stream stream) const noexcept = 0;
-  virtual void enqueue_copy(void* target, const void* source, std::size_t bytes,
-                            Stream stream) const = 0;
   virtual void synchronize(Stream stream) const = 0;
   virtual double seconds(const Work& work, Stream stream) const = 0;
   /// Returns what replays `work` on `stream`.

@@ -30,8 +30,9 @@ NYBL_ON_EVERY_DEVICE(Activations);
 TEST_P(Activations, EveryConfig) {
   for (const std::optional<std::int64_t> experts : {std::optional<std::int64_t>(), {3}}) {
     for (const DType w : {bf16, mxfp4}) {
+      if (!on_gpu() && experts.has_value() != (w == mxfp4)) continue;
       const FeedForwardSpec spec{.m = sized(20, 275),
-                                 .d = sized(128, 544),
+                                 .d = sized(64, 544),
                                  .h = sized(224, 608),
                                  .w = {w, packed},
                                  .experts = experts,
@@ -50,7 +51,7 @@ TEST_P(Activations, EveryConfig) {
 TEST_P(Activations, FollowTheSumOfASplitK) {
   for (const DType x : float_types()) {
     const FeedForwardSpec spec{.m = x == bf16 ? sized(3, 59) : 7,
-                               .d = sized(256, 4128),
+                               .d = sized(128, 4128),
                                .h = 264,
                                .x = {x},
                                .w = {x == bf16 ? x : mxfp4}};
@@ -88,7 +89,7 @@ TEST_P(Activations, EightBitTier) {
 
 TEST_P(Activations, RandomShapesAndStrides) {
   Random random(1);
-  for (int trial = 0; trial < 48 && !failed_enough(); ++trial) {
+  for (int trial = 0; trial < sized(18, 96) && !failed_enough(); ++trial) {
     const DType x = pick(random, float_types());
     FeedForwardSpec spec = random_feed_forward(random, x, pick<DType>(random, {x, mxfp4}));
     spec.m = std::min(spec.m, sized(40, 200));

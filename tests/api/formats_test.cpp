@@ -94,7 +94,7 @@ class Formats : public DeviceTest {
     // Packed bytes may be moved to another buffer.
     Packed moved = std::get<Packed>(w.view());
     const GuardedMemory elsewhere(device(), packed_size(back.view()), 0, kBufferAlignment);
-    stream.enqueue_copy(elsewhere.data(), moved.data, elsewhere.buffer().bytes);
+    elsewhere.write(moved.data);
     moved.data = elsewhere.data();
     if (to.dtype == mxfp4) {
       unpack(moved, writable(back), stream.get());

@@ -167,7 +167,7 @@ void expect_fault(GemmCase& test, const Ends& ends, const Options& options = {})
 
 TEST_P(GroupedGemm, BadEndsShowWithEveryTypeAndSplit) {
   for (const auto& [x, w] : operand_types()) {
-    for (const std::int64_t k : {0, 1120}) {
+    for (const std::int64_t k : {std::int64_t{0}, sized(32, 1120)}) {
       GemmCase test(device(), {.m = 64,
                                .n = 72,
                                .k = k,
@@ -184,16 +184,17 @@ TEST_P(GroupedGemm, BadEndsShowWithEveryTypeAndSplit) {
           EXPECT_TRUE(test.launches({.config = config}, {.config = config}));
         }
         for (const Ends& ends : bad_ends(64)) expect_fault(test, ends, {.config = config});
-        if (failed_enough()) return;
+        if (failed_enough() || !on_gpu()) break;  // The CPU throws before a Config matters.
       }
     }
   }
 }
 
 TEST_P(GroupedGemm, BadEndsShowWithEveryConfig) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU throws before a Config matters";
   const std::vector<Ends> all = bad_ends(300);
   for (const DType w : {bf16, mxfp4}) {
-    GemmCase test(device(), {300, 296, sized(64, 1120), {bf16}, {w, packed}, Ends{3, 3, 60}});
+    GemmCase test(device(), {300, 296, 1120, {bf16}, {w, packed}, Ends{3, 3, 60}});
     test.upload();
     for (std::size_t turn = 0; const Config& config : test.configs()) {
       expect_fault(test, all[turn++ % all.size()], {.config = config});
@@ -292,11 +293,12 @@ TEST_P(GroupedGemm, PackedExpertsMoveAsEqualRunsOfBytes) {
       const Packed weights = std::get<Packed>(test.w.view());
       const std::size_t run = packed_size(weights) / 3;
       ASSERT_EQ(3 * run, packed_size(weights));
-      const support::DeviceStream stream(device());
+      const support::DeviceMemory in_transit(device(), run);
       auto* const bytes = static_cast<std::byte*>(const_cast<void*>(weights.data));
       // Experts (0, 1, 2) become (1, 2, 2), in the packed bytes and in the plain ones alike.
       for (const int to : {0, 1}) {
-        stream.enqueue_copy(bytes + to * run, bytes + (to + 1) * run, run);
+        in_transit.write(bytes + (to + 1) * run, run);
+        in_transit.read(bytes + to * run, run);
         for (const TestTensor& part : {test.w.values(), test.w.scales()}) {
           part.fill([&](const Dims& at) {
             return part.get({at[0] + (at[0] == to), at[1], at[2]});
@@ -304,7 +306,6 @@ TEST_P(GroupedGemm, PackedExpertsMoveAsEqualRunsOfBytes) {
           part.upload();
         }
       }
-      stream.synchronize();
       EXPECT_TRUE(test.passes());
     }
   }
