@@ -24,7 +24,7 @@ Torch torch;
 constexpr Attribute kForwardLevel("_current_level");
 
 bool holds(nb::handle test) {
-  return PyObject_IsTrue(checked(PyObject_CallNoArgs(test.ptr())).ptr()) != 0;
+  return !test.is_none() && PyObject_IsTrue(checked(PyObject_CallNoArgs(test.ptr())).ptr()) != 0;
 }
 
 void call_without_throwing(nb::handle function, nb::handle argument) {
@@ -100,7 +100,7 @@ void import_torch() {
       .mode_tests = {needed(internals, "_len_torch_dispatch_stack"),
                      needed(internals, "_len_torch_function_stack"),
                      needed(internals, "_is_any_autocast_enabled"),
-                     needed(internals, "_is_tracing")},
+                     optional(internals, "_is_tracing")},
       .raw_stream = optional(internals, "_cuda_getCurrentRawStream"),
       .raw_alloc = optional(internals, "_cuda_cudaCachingAllocator_raw_alloc"),
       .raw_delete = optional(internals, "_cuda_cudaCachingAllocator_raw_delete"),

@@ -27,6 +27,7 @@ _KERNELS: dict[str, _Kernel] = {name: getattr(_C, name) for name in _OPERATIONS}
 _SCHEMA = "(Tensor(a!)[] out, Tensor[] inputs, str words, SymInt[] integers, float[] numbers) -> ()"
 
 _is_compiling = torch.compiler.is_dynamo_compiling
+_is_jit_tracing = getattr(torch._C, "_is_tracing", bool)  # TorchScript is on its way out.
 _in_mode = _C.in_mode
 _C.set_hooks(resolve, forbid_gradient)
 
@@ -42,7 +43,7 @@ def call(operation: str, *arguments: Any) -> Any:
 def _call_in_mode(operation: str, arguments: tuple[Any, ...]) -> Any:
     if _is_compiling() or torch._C._len_torch_dispatch_stack() > 0:
         return _call_operator(operation, arguments)
-    if torch.jit.is_tracing():
+    if _is_jit_tracing():
         raise _C.Error(f"{operation}: torch.jit.trace cannot record it; use torch.export")
     modes = _get_current_function_mode_stack()
     if not modes:

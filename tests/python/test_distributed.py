@@ -111,6 +111,7 @@ def check_data_parallel():
     assert torch.equal(torch.nn.parallel.DistributedDataParallel(model)(*inputs), expected)
 
 
+@pytest.mark.once
 def test_two_and_four_ranks():
     loopback = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-endpoint=127.0.0.1:0"]

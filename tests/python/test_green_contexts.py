@@ -24,9 +24,8 @@ def green():
 
 
 def current_context():
-    assert (
-        ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(found := ctypes.c_void_p())) == 0
-    )
+    found = ctypes.c_void_p()
+    assert ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(found)) == 0
     return found.value
 
 

@@ -28,7 +28,8 @@ def test_packing_is_recorded():
 
 
 @every_operation
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+@pytest.mark.filterwarnings("ignore")
 def test_jit_trace_is_an_error(name):
     function = make_call(name, "cpu").function
     with pytest.raises(nybl.Error, match=r"torch\.jit\.trace"):

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 
+import pytest
 import torch
 from checks import assert_identical, integers
 
@@ -36,6 +37,7 @@ assert len(caught) == 1
 """
 
 
+@pytest.mark.once
 def test_a_fault_in_nybl_tuning_shows(tmp_path):
     (tmp_path / "tuning.csv").write_text(HEADER + SPLIT_8 + SPLIT_8.replace(",8,", ",many,"))
     paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
