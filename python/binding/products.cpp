@@ -28,58 +28,52 @@ struct Product {
   Device device;
 };
 
-Matrix read_activations(Call& call, Fold fold) {
-  const nb::handle value = call.next();
-  const Matrix x = read_matrix(call, value, call.name("x"), Access::read, fold);
-  if (std::holds_alternative<Packed>(x.operand)) {
-    call.name("x").reject("a tensor or MXFP4", value.type());
+/// x, w and the result of x·wᵀ, for `w` of `rank` dimensions.
+struct MatrixProduct : Product {
+  MatrixProduct(Call& call, std::size_t rank, Fold fold) : Product(call) {
+    const nb::handle x_object = call.next();
+    const Matrix rows = read_matrix(call, x_object, call.name("x"), Access::read, fold);
+    if (std::holds_alternative<Packed>(rows.operand)) {
+      call.name("x").reject("a tensor or MXFP4", x_object.type());
+    }
+    const nb::handle w_object = call.next();
+    const Matrix weights = read_matrix(call, w_object, call.name("w"));
+    const auto* const packed = std::get_if<Packed>(&weights.operand);
+    const Sizes sizes = packed != nullptr ? Sizes(packed->shape).first(packed->rank)
+                                          : weights.values.description.shape;
+    if (sizes.size() != rank) {
+      call.name("w").reject(std::to_string(rank) + " dimensions", nb::list(w_object.attr("shape")));
+    }
+    const Sizes x_sizes = rows.values.description.shape;
+    std::vector<std::int64_t> shape(x_sizes.begin(), x_sizes.end());
+    if (!shape.empty()) shape.back() = sizes[rank - 2];  // The library reports a rank of 0.
+    x = rows.operand;
+    w = weights.operand;
+    y = make_result(call, rows.values, shape, fold);
   }
-  return x;
-}
 
-/// The shape of x·wᵀ, for `w` of `rank` dimensions.
-std::vector<std::int64_t> product_shape(const Matrix& x, const Matrix& w, nb::handle w_object,
-                                        std::size_t rank, const ArgumentName& w_name) {
-  const auto* const packed = std::get_if<Packed>(&w.operand);
-  const Sizes sizes =
-      packed != nullptr ? Sizes(packed->shape).first(packed->rank) : w.values.description.shape;
-  if (sizes.size() != rank) {
-    w_name.reject(std::to_string(rank) + " dimensions", nb::list(w_object.attr("shape")));
-  }
-  const Sizes rows = x.values.description.shape;
-  std::vector<std::int64_t> shape(rows.begin(), rows.end());
-  if (!shape.empty()) shape.back() = sizes[rank - 2];  // The library reports a rank of 0.
-  return shape;
-}
+  Operand x;
+  Operand w;
+  MutableTensor y;
+};
 
-struct Gemm : Product {
+struct Gemm : MatrixProduct {
   static constexpr const char* kName = "gemm";
   GemmArgs args;
 
-  explicit Gemm(Call& call) : Product(call) {
-    const Matrix x = read_activations(call, Fold::rows);
-    const nb::handle w_object = call.next();
-    const Matrix w = read_matrix(call, w_object, call.name("w"));
-    const auto shape = product_shape(x, w, w_object, 2, call.name("w"));
-    args = {x.operand, w.operand, make_result(call, x.values, shape, Fold::rows),
-            call.optional_input(call.next(), "bias")};
-  }
+  explicit Gemm(Call& call)
+      : MatrixProduct(call, 2, Fold::rows),
+        args{x, w, y, call.optional_input(call.next(), "bias")} {}
   void run(const Context& context, const Options& options) const { gemm(args, context, options); }
 };
 
-struct GroupedGemm : Product {
+struct GroupedGemm : MatrixProduct {
   static constexpr const char* kName = "grouped_gemm";
   GroupedGemmArgs args;
 
-  explicit GroupedGemm(Call& call) : Product(call) {
-    const Matrix x = read_activations(call, Fold::none);
-    const nb::handle w_object = call.next();
-    const Matrix w = read_matrix(call, w_object, call.name("w"));
-    const auto shape = product_shape(x, w, w_object, 3, call.name("w"));
-    args = {x.operand, w.operand, call.input("ends"),
-            make_result(call, x.values, shape, Fold::none),
-            call.optional_input(call.next(), "bias")};
-  }
+  explicit GroupedGemm(Call& call)
+      : MatrixProduct(call, 3, Fold::none),
+        args{x, w, call.input("ends"), y, call.optional_input(call.next(), "bias")} {}
   void run(const Context& context, const Options& options) const {
     grouped_gemm(args, context, options);
   }

@@ -182,9 +182,9 @@ def _refill(out: FeedForward, w: FeedForward) -> None:
             raise bad_argument("pack", f"out.{name}", f"{_outline(new)}, as in w", _outline(old))
     _fill(outs, ws)
     with torch.no_grad():
-        for name in _BIASES:
-            if getattr(w, name) is not None:
-                getattr(out, name).copy_(getattr(w, name))
+        for bias in _BIASES:
+            if getattr(w, bias) is not None:
+                getattr(out, bias).copy_(getattr(w, bias))
 
 
 @overload

@@ -1,5 +1,6 @@
 """A mixture-of-experts layer whose experts are spread over the ranks of a process group."""
 
+import dataclasses
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -114,7 +115,7 @@ class ExpertParallel(Layer):
         if (own, shares) != (self._own, self._experts_by_rank):
             got = f"one made for {self._own}, on {len(self._experts_by_rank)} ranks"
             raise bad_argument(_NAME, "the layer", f"one with this rank's experts, {own}", got)
-        fields = {name: _outline(getattr(self.ffn, name)) for name in FeedForward.__match_args__}
+        fields = {f.name: _outline(getattr(self.ffn, f.name)) for f in dataclasses.fields(self.ffn)}
         return {"experts": experts, "precision": self.precision, **fields}
 
     def _check(self, x: Tensor, ids: Tensor, weights: Tensor) -> dict[str, Any]:
