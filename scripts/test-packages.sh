@@ -38,6 +38,8 @@ test_install() (
   cat >>example.py <<PYTHON
 assert nybl.__file__.startswith("$scratch/env/"), nybl.__file__
 assert {backend.name: backend.built for backend in nybl.backends()}["hopper"] == $1
+from importlib.metadata import distribution
+assert [callable(plugin.load()) for plugin in distribution("nybl").entry_points] == [True, True]
 PYTHON
   env/bin/python example.py
 )
