@@ -46,9 +46,10 @@ PYTHON
 
 # test_python_packages HAS_HOPPER PIP_ARGUMENTS_FOR_GIT...
 test_python_packages() {
-  # With the main build's flags and depth of folder, its objects come from ccache.
+  # With the main build's flags, depth of folder and name of compiler (Python would say g++), its
+  # objects come from ccache.
   local options=(--config-settings=build-dir=build-wheel)
-  local -x CMAKE_ARGS=${CMAKE_FLAGS:-}
+  local -x CMAKE_ARGS=${CMAKE_FLAGS:-} CXX=${CXX:-c++}
   rm -rf build-wheel "$scratch/wheels"
   "$python" -m pip wheel --quiet --no-deps --no-build-isolation "${options[@]}" \
     --wheel-dir "$scratch/wheels" .
