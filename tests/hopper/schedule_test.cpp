@@ -36,9 +36,9 @@ std::map<std::uint32_t, std::vector<Assigned>> deal(std::uint32_t tiles, int k_b
       // chain.
       const Fixup fixup = split.fixup;
       EXPECT_FALSE(has_waited);
-      EXPECT_FALSE(has_handed_on && fixup.leaves_partial);
-      has_handed_on |= fixup.leaves_partial && !fixup.is_serial;
-      has_waited = fixup.partials > 0 && !fixup.is_serial;
+      EXPECT_FALSE(has_handed_on && fixup.leaves_partial());
+      has_handed_on |= fixup.leaves_partial() && !fixup.is_serial();
+      has_waited = fixup.partials() > 0 && !fixup.is_serial();
     }
     EXPECT_EQ(schedule.k_blocks_to_come(), 0);
   }
@@ -66,7 +66,7 @@ TEST(SplitSchedule, SumsEveryKBlockOfEveryTileOnceAndInOrder) {
       ASSERT_LT(tile, tiles);
       ASSERT_LE(splits.size(), 32U) << "a warp watches one partial sum a lane";
       split_tiles += splits.size() > 1 ? 1 : 0;
-      const bool is_serial = splits[0].split.fixup.is_serial;
+      const bool is_serial = splits[0].split.fixup.is_serial();
       serial_tiles += is_serial ? 1 : 0;
       if (policy.splits > 1) {
         ASSERT_EQ(splits.size(), policy.splits);
@@ -76,9 +76,9 @@ TEST(SplitSchedule, SumsEveryKBlockOfEveryTileOnceAndInOrder) {
         const KSplit& split = splits[i].split;
         const std::size_t others = splits.size() - 1;
         ASSERT_EQ(splits[i].worker, splits[0].worker + (is_serial ? 0 : i));
-        ASSERT_EQ(split.fixup.is_serial, is_serial);
-        ASSERT_EQ(split.fixup.partials, is_serial ? std::size_t{i > 0} : i == 0 ? others : 0);
-        ASSERT_EQ(split.fixup.leaves_partial, is_serial ? i < others : i > 0);
+        ASSERT_EQ(split.fixup.is_serial(), is_serial);
+        ASSERT_EQ(split.fixup.partials(), is_serial ? std::size_t{i > 0} : i == 0 ? others : 0);
+        ASSERT_EQ(split.fixup.leaves_partial(), is_serial ? i < others : i > 0);
         ASSERT_EQ(split.first_k_block, next_k_block);
         ASSERT_GE(split.k_blocks, 0);
         ASSERT_TRUE(split.k_blocks == 0 || split.first_k_block % stage_k_blocks == 0);
@@ -106,12 +106,12 @@ TEST(SplitSchedule, EndsWithRoomForOneWorker) {
     for (std::uint32_t worker = workers; worker-- > 0;) {
       SplitSchedule schedule(tiles, 128, 2, policy, worker, workers);
       for (KSplit split{}; schedule.next(split);) {
-        for (int i = 0; i < split.fixup.partials; ++i) {
-          const std::uint32_t source = split.fixup.is_serial ? worker : worker + 1 + i;
+        for (int i = 0; i < split.fixup.partials(); ++i) {
+          const std::uint32_t source = split.fixup.is_serial() ? worker : worker + 1 + i;
           ASSERT_EQ(std::exchange(slots.at(source), std::nullopt), split.tile) << "trial " << trial;
           waits += source != worker ? 1 : 0;
         }
-        if (!split.fixup.leaves_partial) continue;
+        if (!split.fixup.leaves_partial()) continue;
         ASSERT_FALSE(slots[worker].has_value()) << "trial " << trial;
         slots[worker] = split.tile;
       }

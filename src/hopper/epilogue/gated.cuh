@@ -24,6 +24,7 @@ class GatedEpilogue {
   /// Few models weigh their input, so those weights get no registers during the K loop.
   __device__ void prepare(const Work& work, ThreadCoord coord) {
     biases_.widen(params_);
+    if (has_quick_form()) return;
     weights_.load(params_, work, Tile::first_token_of(coord.warpgroup, coord.row()), coord);
   }
 
@@ -43,15 +44,12 @@ class GatedEpilogue {
     activate<true>(params_.activation, out, up);
   }
 
-  __device__ bool has_quick_form() const {
-    return params_.activation.kind == ActivationKind::silu && params_.row_weights == nullptr;
-  }
+  __device__ bool has_quick_form() const { return params_.form != EpilogueForm::general; }
 
   template <class Use>
   __device__ __forceinline__ void with_quick_form(Use use) const {
     const Activation& a = params_.activation;
-    const bool is_plain = !params_.has_biases && a.limit == INFINITY && a.up_offset == 0;
-    is_plain ? use(Swiglu<true>{a}) : use(Swiglu<false>{a});
+    params_.form == EpilogueForm::plain ? use(Swiglu<true>{a}) : use(Swiglu<false>{a});
   }
 
  private:

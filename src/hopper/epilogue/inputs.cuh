@@ -20,7 +20,7 @@ class Biases {
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       const core::Array& bias = params.biases[Tile::matrix(slab)];
-      if (bias.data == nullptr || work.group < 0 || work.fixup.leaves_partial) continue;
+      if (bias.data == nullptr || work.group < 0 || work.fixup.leaves_partial()) continue;
       const int row =
           Tile::first_feature(Tile::slab_of(coord.warpgroup, slab)) + Tile::feature_of(coord.row());
       const auto load = [&]<class Stored>(Stored, auto to_bits) {
@@ -62,11 +62,11 @@ class RowWeights {
   __device__ __forceinline__ void load(const GemmParams& params, const Work& work, int first_token,
                                        ThreadCoord coord) {
     if (params.row_weights == nullptr) return;
+    ptx::griddepcontrol_wait();  // They may then come from L1: a short K would not hide L2.
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const int token = first_token + step * Tile::kTokenStep + coord.lane;
-      of_lane_[step] =
-          __ldcg(params.row_weights + work.bounds.token + min(token, work.bounds.tokens - 1));
+      of_lane_[step] = params.row_weights[work.bounds.token + min(token, work.bounds.tokens - 1)];
     }
   }
 

@@ -33,16 +33,18 @@ class LinearEpilogue {
   __device__ __forceinline__ void values(const Inputs& in, float alpha,
                                          float (&out)[kCount]) const {
     if (has_quick_form()) return with_quick_form([&](auto form) { form.values(in, alpha, out); });
-    for_each_weight<kCount>(is_weighted() ? in.lane_weight : 1,
+    for_each_weight<kCount>(params_.row_weights != nullptr ? in.lane_weight : 1,
                             [&](int i, float weight) { out[i] = in.step.biased(i, weight); });
     activate<false>(params_.activation, out, out);
   }
 
-  __device__ bool has_quick_form() const { return !Tile::kServesLayers || !params_.has_activation; }
+  __device__ bool has_quick_form() const {
+    return !Tile::kServesLayers || params_.form != EpilogueForm::general;
+  }
 
   template <class Use>
   __device__ __forceinline__ void with_quick_form(Use use) const {
-    is_weighted() ? use(Weighted{}) : use(Biased{});
+    Tile::kServesLayers&& params_.form == EpilogueForm::full ? use(Weighted{}) : use(Biased{});
   }
 
  private:
@@ -61,10 +63,6 @@ class LinearEpilogue {
                               [&](int i, float weight) { out[i] = in.step.biased(i) * weight; });
     }
   };
-
-  __device__ bool is_weighted() const {
-    return Tile::kServesLayers && params_.row_weights != nullptr;
-  }
 
   const GemmParams& params_;
   Biases<Tile> biases_;

@@ -38,7 +38,7 @@ class TileStore {
                                         const Epilogue& epilogue, std::byte* staging) {
     staging_ = staging;
     ptx::bar_sync_warpgroup(coord_.warpgroup);  // Whoever used the staging area has left it.
-    if (is_usual_ && epilogue.has_quick_form()) [[likely]] {
+    if (__builtin_expect(is_usual_ & epilogue.has_quick_form(), 1)) {
       epilogue.with_quick_form([&](auto form) { store_unrolled(acc, epilogue, form); });
     } else {
       store_rolled(acc, epilogue);

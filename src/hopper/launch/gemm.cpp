@@ -1,6 +1,7 @@
 #include "hopper/launch/gemm.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <random>
 
@@ -22,6 +23,16 @@ using core::Storage;
 std::uint64_t random_flag() {
   thread_local std::mt19937_64 engine(std::random_device{}());
   return engine() | 1;
+}
+
+EpilogueForm epilogue_form(const GemmProblem& p) {
+  if (!p.activation) return p.out_weights == nullptr ? EpilogueForm::plain : EpilogueForm::full;
+  const Activation& a = *p.activation;
+  if (!p.gated || a.kind != ActivationKind::silu || p.x_weights != nullptr)
+    return EpilogueForm::general;
+  const bool is_plain = p.bias.data == nullptr && p.up_bias.data == nullptr &&
+                        std::isinf(a.limit) && a.up_offset == 0;
+  return is_plain ? EpilogueForm::plain : EpilogueForm::full;
 }
 
 class Gemm {
@@ -154,9 +165,9 @@ class Gemm {
     params.has_biases = problem_.bias.data != nullptr || problem_.up_bias.data != nullptr;
     params.biases[0] = problem_.bias;
     params.biases[1] = problem_.up_bias;
-    params.has_activation = problem_.activation.has_value();
+    params.form = epilogue_form(problem_);
     params.activation = problem_.activation.value_or(Activation{});
-    params.row_weights = params.has_activation ? problem_.x_weights : problem_.out_weights;
+    params.row_weights = problem_.activation ? problem_.x_weights : problem_.out_weights;
     params.out = problem_.out;
     return params;
   }

@@ -34,7 +34,7 @@ int stream_k_splits(const GemmParams& params, const Plan& plan, unsigned workers
   for (unsigned worker = 0; worker < workers; ++worker) {
     SplitSchedule schedule(grid.count(), params.k_blocks, plan.tile.k_blocks, plan.split, worker,
                            workers);
-    for (KSplit split{}; schedule.next(split);) most = std::max(most, split.fixup.partials + 1);
+    for (KSplit split{}; schedule.next(split);) most = std::max(most, split.fixup.partials() + 1);
   }
   return most;
 }

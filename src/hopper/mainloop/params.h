@@ -53,6 +53,13 @@ struct ListParams {
   TensormapUpdate update = TensormapUpdate::smem;
 };
 
+/// Which code an epilogue runs. The first two are unrolled and short.
+enum class EpilogueForm : std::uint8_t {
+  plain,    ///< A bias; or SwiGLU with no bias, limit or offset.
+  full,     ///< A bias and routing weights; or any SwiGLU.
+  general,  ///< Any activation, with routing weights for x.
+};
+
 inline constexpr int kX = 0, kW = 1, kUp = 2, kLastX = 3;
 
 struct GemmParams {
@@ -94,7 +101,7 @@ struct GemmParams {
   const float* w_factors[2] = {};
   bool has_biases = false;
   core::Array biases[2];
-  bool has_activation = false;
+  EpilogueForm form = EpilogueForm::plain;
   Activation activation{};
   const float* row_weights = nullptr;  ///< For x if there is an activation, or else for out.
   core::MutableArray out{};

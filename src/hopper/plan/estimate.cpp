@@ -131,7 +131,7 @@ int Estimate::busy_blocks(const SplitPolicy& split) const {
   const auto tiles = static_cast<int>(std::lround(tiles_));
   KSplit first{};
   SplitSchedule(tiles, work_.k_blocks, tile_.k_blocks, split, 0, workers_).next(first);
-  return std::min(tiles * (first.fixup.partials + 1) * cluster_.m * cluster_.n, all);
+  return std::min(tiles * (first.fixup.partials() + 1) * cluster_.m * cluster_.n, all);
 }
 
 SplitPolicy Estimate::split_for_any_routing() const {
@@ -219,9 +219,9 @@ Estimate::Wave Estimate::wave(std::uint32_t tiles, const SplitPolicy& split) con
   KSplit first{};
   if (!SplitSchedule(tiles, work_.k_blocks, tile_.k_blocks, split, 0, workers_).next(first))
     return {};
-  const bool is_serial = first.fixup.is_serial;
+  const bool is_serial = split.splits > 1 && !split.in_cluster && !fits_workers(split.splits);
   const int k_blocks = is_serial ? work_.k_blocks : first.k_blocks;
-  const int partials = first.fixup.partials;
+  const int partials = is_serial ? 0 : first.fixup.partials();
   Wave wave;
   wave.splits = k_blocks > 0 ? static_cast<double>(work_.k_blocks) / k_blocks : 1;
   wave.blocks = tiles * wave.splits * cluster_.m * cluster_.n;

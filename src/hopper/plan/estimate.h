@@ -20,7 +20,7 @@ class Estimate {
   Traits traits(const SplitPolicy& split) const;
 
   /// Whether every tile can have this many workers, all at once.
-  bool fits_workers(int splits) const { return std::ceil(tiles_) * splits <= workers_; }
+  bool fits_workers(int splits) const { return std::ceil(tiles_ - 1e-6) * splits <= workers_; }
 
   /// Whether every tile can have a cluster of this many blocks, all at once.
   bool fits_clusters(int splits) const;

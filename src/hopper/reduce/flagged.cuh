@@ -22,15 +22,15 @@ class FlaggedPartials {
     });
     __syncwarp();
     // A thread that reads its own sums back needs no flag, and another block may be watching it.
-    if (coord_.lane == 0 && !work_.fixup.is_serial) {
+    if (coord_.lane == 0 && !work_.fixup.is_serial()) {
       Flag(flag_of(blockIdx.x)).store(raised(), cuda::memory_order_release);
     }
     __syncwarp();
   }
 
   __device__ __forceinline__ void add_to(typename Tile::Accumulators& acc) const {
-    const int partials = work_.fixup.partials;
-    const bool watches = coord_.lane < partials && !work_.fixup.is_serial;
+    const int partials = work_.fixup.partials();
+    const bool watches = coord_.lane < partials && !work_.fixup.is_serial();
     const Flag flag(flag_of(source_block(watches ? coord_.lane : 0)));
     ptx::spin_until([&] { return !watches || flag.load(cuda::memory_order_acquire) == raised(); });
     __syncwarp();
@@ -72,7 +72,7 @@ class FlaggedPartials {
   __device__ std::uint64_t raised() const { return params_.scratch.raised; }
 
   __device__ int source_block(int partial) const {
-    return blockIdx.x - (partial + !work_.fixup.is_serial) * cluster_place<Tile>(params_).size();
+    return blockIdx.x - (partial + !work_.fixup.is_serial()) * cluster_place<Tile>(params_).size();
   }
 
   __device__ std::uint64_t& flag_of(int block) const {

@@ -18,13 +18,13 @@ struct SplitKReduction {
     const std::conditional_t<Tile::kLayout.tags_partials, TaggedPartials<Tile>,
                              FlaggedPartials<Tile>>
         partials(params, work, coord);
-    if (work.fixup.partials > 0) {
+    if (work.fixup.partials() > 0) {
       partials.add_to(acc);
     } else if (splits_in_cluster<Tile>(params)) {
       ClusterPartials<Tile>(params, coord).reduce_scatter(acc, work, stages);
     }
-    if (work.fixup.leaves_partial) partials.leave(acc);
-    return !work.fixup.leaves_partial;
+    if (work.fixup.leaves_partial()) partials.leave(acc);
+    return !work.fixup.leaves_partial();
   }
 
   static __device__ __forceinline__ TileBounds stored_part(const GemmParams& params,

@@ -51,7 +51,7 @@ class TaggedPartials {
 
   /// Another block may be watching this slot already, and must not take sums that are not for it.
   __device__ std::uint64_t raised() const {
-    return work_.fixup.is_serial ? 0 : params_.scratch.raised;
+    return work_.fixup.is_serial() ? 0 : params_.scratch.raised;
   }
 
   __device__ Tagged* slot_of(int block) const {
@@ -69,8 +69,8 @@ class TaggedPartials {
 
   template <int kUsed>
   __device__ __forceinline__ void add_to(typename Tile::Accumulators& acc) const {
-    const int partials = work_.fixup.partials;
-    const int nearest = blockIdx.x - !work_.fixup.is_serial;
+    const int partials = work_.fixup.partials();
+    const int nearest = blockIdx.x - !work_.fixup.is_serial();
 #pragma unroll 1
     for (int first = 0; first < partials; first += kLoadsAtOnce / kUsed) {
       const auto place = [&](int n) {

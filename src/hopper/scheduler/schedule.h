@@ -30,22 +30,35 @@ struct SplitPolicy {
 /// What a worker does with its accumulators at the end of a split. A tile's first split adds the
 /// partial sums of the others, which are with the workers right after it. A worker has one slot
 /// for them and hands it on at most once, so it never waits but for those workers.
-struct Fixup {
-  std::uint8_t partials : 6 = 0;        ///< How many it adds first.
-  std::uint8_t leaves_partial : 1 = 0;  ///< Whether it then fills its slot, and does not store.
-  std::uint8_t is_serial : 1 = 0;       ///< Whether all splits are its own, one after another.
-
-  bool operator==(const Fixup&) const = default;
+class Fixup {
+ public:
+  Fixup() = default;
 
   /// For split `index` of a tile whose `count` splits are with as many workers.
   static NYBL_HOST_DEVICE Fixup parallel(int index, int count) {
-    return {static_cast<std::uint8_t>(index == 0 ? count - 1 : 0), index > 0, false};
+    return Fixup(index == 0 ? count - 1 : kLeaves);
   }
 
-  /// The same sums in the same order, and so the same bits.
+  /// For a worker that has all splits. It adds them in the same order, and so gets the same bits.
   static NYBL_HOST_DEVICE Fixup serial(int index, int count) {
-    return {index > 0, index + 1 < count, true};
+    return Fixup(kSerial | (index > 0 ? 1 : 0) | (index + 1 < count ? kLeaves : 0));
   }
+
+  /// How many partial sums it adds first,
+  NYBL_HOST_DEVICE int partials() const { return bits_ % kLeaves; }
+  /// and whether it then fills its slot, and does not store.
+  NYBL_HOST_DEVICE bool leaves_partial() const { return (bits_ & kLeaves) != 0; }
+  NYBL_HOST_DEVICE bool is_serial() const { return bits_ >= kSerial; }
+
+  bool operator==(const Fixup&) const = default;
+
+ private:
+  // Not bit-fields, which the compiler takes apart and joins again for every work.
+  static constexpr unsigned kLeaves = 64, kSerial = 128;
+
+  NYBL_HOST_DEVICE explicit Fixup(unsigned bits) : bits_(bits) {}
+
+  std::uint8_t bits_ = 0;
 };
 
 struct KSplit {
@@ -55,52 +68,43 @@ struct KSplit {
   Fixup fixup;
 };
 
-/// Workers first take whole tiles in turn, and then share those of the last wave.
 class SplitSchedule {
  public:
   NYBL_HOST_DEVICE SplitSchedule(std::uint32_t tiles, int k_blocks, int stage_k_blocks,
                                  const SplitPolicy& policy, std::uint32_t worker,
                                  std::uint32_t workers)
-      : policy_(policy),
-        k_blocks_(k_blocks),
+      : k_blocks_(k_blocks),
         stage_k_blocks_(stage_k_blocks),
+        splits_(policy.splits),
         worker_(worker),
         workers_(workers),
-        tile_(worker),
-        whole_tiles_(tiles) {
+        regular_{worker, 0, k_blocks, {}},
+        regular_end_(tiles) {
     if (policy.splits > 1) {
-      share_split_k(tiles);
+      plan_split_k(tiles, policy);
     } else if (policy.stream_k_splits > 1 && k_blocks > 0) {
-      share_stream_k(tiles);
+      plan_stream_k(tiles, policy);
     }
   }
 
   /// About how many k-blocks the splits to come have: none only if there are no more splits.
   NYBL_HOST_DEVICE int k_blocks_to_come() const {
-    const int shared = position_ < span_end_ ? static_cast<int>(span_end_ - position_) : 0;
-    return shared * stage_k_blocks_ + (tile_ < whole_tiles_ ? k_blocks_ + 1 : 0);
+    const int tail = position_ < span_end_ ? static_cast<int>(span_end_ - position_) : 0;
+    return tail * stage_k_blocks_ + (regular_.tile < regular_end_ ? regular_.k_blocks + 1 : 0);
   }
 
   NYBL_HOST_DEVICE bool next(KSplit& split) {
-    const int splits = policy_.splits;
-    if (tile_ < whole_tiles_) {
-      split = splits == 1 ? KSplit{tile_, 0, k_blocks_, {}}
-                          : even_split(tile_, serial_, Fixup::serial(serial_, splits));
-      if (++serial_ == splits) {
-        serial_ = 0;
-        tile_ += workers_;
+    if (regular_.tile < regular_end_) {
+      split = regular_;
+      regular_.tile += workers_;
+      if (split.fixup.is_serial()) [[unlikely]] {
+        if (split.fixup.leaves_partial()) regular_.tile = split.tile;
+        serial_ = split.fixup.leaves_partial() ? serial_ + 1 : 0;
+        take_split(serial_, Fixup::serial(serial_, splits_));
       }
       return true;
     }
     if (position_ >= span_end_) return false;
-    if (splits > 1) {
-      const std::uint32_t team = worker_ / splits;
-      const int index = static_cast<int>(worker_ - team * splits);
-      split = even_split(whole_tiles_ + team, index,
-                         policy_.in_cluster ? Fixup{} : Fixup::parallel(index, splits));
-      position_ = span_end_;
-      return true;
-    }
     // Stream-K's tiles lie end to end, `pitch_` stages each, and each worker takes a span.
     const std::uint32_t tile = position_ / pitch_;
     const std::uint32_t tile_start = tile * pitch_;
@@ -108,7 +112,7 @@ class SplitSchedule {
     position_ = smaller(span_end_, tile_start + pitch_);
     const int last = smaller(static_cast<int>(position_ - tile_start) * stage_k_blocks_, k_blocks_);
     const auto last_worker = (tile_start + pitch_ - 1) / span_;
-    split = {whole_tiles_ + tile, first, last - first,
+    split = {regular_end_ + tile, first, last - first,
              Fixup::parallel(first, static_cast<int>(last_worker - worker_) + 1)};
     return true;
   }
@@ -119,50 +123,49 @@ class SplitSchedule {
     return a < b ? a : b;
   }
 
-  NYBL_HOST_DEVICE KSplit even_split(std::uint32_t tile, int index, Fixup fixup) const {
-    const int length =
-        (core::ceil_div(k_blocks_, policy_.splits) + policy_.step - 1) & -policy_.step;
-    const int first = smaller(index * length, k_blocks_);
-    return {tile, first, smaller(length, k_blocks_ - first), fixup};
+  NYBL_HOST_DEVICE void take_split(int index, Fixup fixup) {
+    const int first = smaller(index * static_cast<int>(span_), k_blocks_);
+    regular_ = {regular_.tile, first, smaller(static_cast<int>(span_), k_blocks_ - first), fixup};
   }
 
-  /// The last wave's tiles get a worker for each split, if there are that many.
-  NYBL_HOST_DEVICE void share_split_k(std::uint32_t tiles) {
-    const std::uint32_t left = tiles < workers_ ? tiles : tiles % workers_;
-    if (left * policy_.splits > workers_) return;
-    whole_tiles_ = tiles - left;
-    span_end_ = worker_ < left * policy_.splits ? 1 : 0;
+  /// Each split gets a worker if there are that many. Otherwise the tiles alone keep them busy.
+  NYBL_HOST_DEVICE void plan_split_k(std::uint32_t tiles, const SplitPolicy& policy) {
+    span_ = (core::ceil_div(k_blocks_, splits_) + policy.step - 1) & -policy.step;
+    if (std::uint64_t{tiles} * splits_ > workers_) return take_split(0, Fixup::serial(0, splits_));
+    regular_.tile = worker_ / splits_;
+    const int index = static_cast<int>(worker_ - regular_.tile * splits_);
+    take_split(index, policy.in_cluster ? Fixup{} : Fixup::parallel(index, splits_));
   }
 
-  NYBL_HOST_DEVICE void share_stream_k(std::uint32_t tiles) {
+  NYBL_HOST_DEVICE void plan_stream_k(std::uint32_t tiles, const SplitPolicy& policy) {
     const std::uint32_t left = tiles % workers_;
-    if (left == 0 || static_cast<int>(left) >= policy_.stream_k_tiles) return;
+    if (left == 0 || static_cast<int>(left) >= policy.stream_k_tiles) return;
 
     // A whole number of workers a tile needs fewer partial sums, so it wins unless many would idle.
     const std::uint32_t stages = core::ceil_div(k_blocks_, stage_k_blocks_);
-    const std::uint32_t whole = smaller<std::uint32_t>(workers_ / left, policy_.stream_k_splits);
+    const std::uint32_t whole = smaller<std::uint32_t>(workers_ / left, policy.stream_k_splits);
     const bool aligned =
-        static_cast<int>(whole) == policy_.stream_k_splits || 8 * whole * left >= 7 * workers_;
+        static_cast<int>(whole) == policy.stream_k_splits || 8 * whole * left >= 7 * workers_;
     const std::uint32_t span =
         aligned ? core::ceil_div(stages, whole) : core::ceil_div(left * stages, workers_);
-    if (static_cast<int>(stages - span) <= policy_.stream_k_cost) return;
+    if (static_cast<int>(stages - span) <= policy.stream_k_cost) return;
 
     span_ = span;
     pitch_ = aligned ? core::round_up(stages, span) : stages;
     position_ = worker_ * span;
     span_end_ = smaller(position_ + span, left * pitch_);
-    whole_tiles_ = tiles - left;
+    regular_end_ = tiles - left;
   }
 
-  const SplitPolicy& policy_;  ///< It must outlive this.
   int k_blocks_;
   int stage_k_blocks_;
+  int splits_;
   std::uint32_t worker_;
   std::uint32_t workers_;
-  std::uint32_t tile_;
-  std::uint32_t whole_tiles_;
-  int serial_ = 0;  ///< The next split of `tile_`.
-  std::uint32_t span_ = 0;
+  KSplit regular_;  ///< The next one that is not stream-K's.
+  std::uint32_t regular_end_;
+  int serial_ = 0;          ///< Its index, where this worker has all splits of a tile.
+  std::uint32_t span_ = 0;  ///< A split's k-blocks, or under stream-K a worker's stages.
   std::uint32_t pitch_ = 0;
   std::uint32_t position_ = 0;
   std::uint32_t span_end_ = 0;
@@ -205,7 +208,10 @@ class TileGrid {
   /// How many tokens a tile gets. They are dealt evenly, in multiples of `step`: two half tiles
   /// beat a full one and a sliver.
   NYBL_HOST_DEVICE std::uint32_t share(std::uint32_t step) const {
-    return down_ == 0 ? 0 : core::round_up(core::ceil_div(tokens_, down_ << place_.log_m), step);
+    const std::uint32_t tiles = down_ << place_.log_m;
+    // A division is 20 dependent instructions, and decoding waits for them.
+    if (tiles <= 1) return core::round_up(tokens_, step);
+    return core::round_up(core::ceil_div(tokens_, tiles), step);
   }
 
   /// Tiles run down a raster group of tokens, then across, so that a wave shares its operands in
