@@ -1,5 +1,8 @@
 // Sorts (token, choice) pairs by expert, and gathers their rows. A pair's row is found by counting
 // the pairs that come before it, so there are no atomics and the order is always the same.
+#include <limits>
+#include <type_traits>
+
 #include "hopper/moe/moe.h"
 #include "hopper/ptx/element.cuh"
 #include "hopper/ptx/sync.cuh"
@@ -15,6 +18,8 @@ constexpr int kSortWarps = 32;
 constexpr int kIdsAhead = 8;
 /// Up to here each pair can afford to look at all the others, which saves a launch.
 constexpr int kFewPairs = 1024;
+constexpr int kWarpPairs = kFewPairs / kGatherWarps;
+constexpr int kNoPair = std::numeric_limits<int>::max();
 
 __host__ __device__ unsigned pair_count(const DispatchProblem& problem) {
   return static_cast<unsigned>(problem.x.rows * problem.choices.top_k);
@@ -24,13 +29,13 @@ __host__ __device__ unsigned tasks_for_few(const DispatchProblem& problem) {
   return pair_count(problem) + core::ceil_div(problem.choices.experts, kGatherWarps);
 }
 
-/// Skipped pairs, and those past the end, get an expert after all the real ones.
-/// The sort looks at every id many times, so it is compiled with and without an expert map.
-template <bool kMapped>
-__device__ int expert_of(const DispatchProblem& problem, unsigned pair, std::int64_t id) {
-  __builtin_assume(kMapped == (problem.choices.expert_map.data != nullptr));
-  const int expert = problem.choices.expert_of(id);
-  return pair < pair_count(problem) && expert >= 0 ? expert : problem.choices.experts;
+/// Skipped pairs get an expert after all the real ones. The sort looks at every id many times, so
+/// it is compiled with and without an expert map.
+template <bool kMapped, class Id>
+__device__ int expert_of(const core::Choices& choices, Id id) {
+  using Unsigned = std::make_unsigned_t<Id>;
+  const auto expert = static_cast<Unsigned>(kMapped ? choices.expert_of(id) : id);
+  return static_cast<int>(min(expert, static_cast<Unsigned>(choices.experts)));
 }
 
 __device__ std::int64_t load_id(const DispatchProblem& problem, unsigned pair) {
@@ -61,10 +66,12 @@ __device__ __forceinline__ void scan_pairs(const DispatchProblem& problem, unsig
         ids[i] = load(min(first + 32 * i, pair_count(problem) - 1));
       int experts[kIdsAhead];
 #pragma unroll
-      for (int i = 0; i < kIdsAhead; ++i)
-        experts[i] = expert_of<kMapped>(problem, first + 32 * i, ids[i]);
+      for (int i = 0; i < kIdsAhead; ++i) experts[i] = expert_of<kMapped>(problem.choices, ids[i]);
 #pragma unroll
-      for (int i = 0; i < kIdsAhead; ++i) visit(first + 32 * i, experts[i]);
+      for (int i = 0; i < kIdsAhead; ++i) {
+        const unsigned pair = first + 32 * i;
+        visit(pair, pair < pair_count(problem) ? experts[i] : kNoPair);
+      }
     }
   };
   const core::Array& ids = problem.choices.ids;
@@ -77,14 +84,33 @@ __device__ __forceinline__ void scan_pairs(const DispatchProblem& problem, unsig
   }
 }
 
-/// How many pairs sort before one with this expert and index.
+/// How many pairs of a run sort before one with this expert and index.
 template <bool kMapped>
-__device__ int count_before(const DispatchProblem& problem, int expert, unsigned index) {
+__device__ int count_before(const DispatchProblem& problem, unsigned begin, unsigned end,
+                            int expert, unsigned index) {
   int count = 0;
-  scan_pairs<kMapped>(problem, 0, pair_count(problem), [&](unsigned pair, int other) {
-    count += other < expert || (other == expert && pair < index);
-  });
+  scan_pairs<kMapped>(problem, begin, end,
+                      [&](unsigned pair, int other) { count += other < expert + (pair < index); });
   return __reduce_add_sync(ptx::kAllLanes, count);
+}
+
+/// The row of one of a few pairs, or −1. Each warp of the block counts a run of them.
+template <bool kMapped>
+__device__ int find_row(const DispatchProblem& problem, unsigned pair) {
+  __shared__ int counts[kGatherWarps];
+  const int expert = expert_of<kMapped>(problem.choices, load_id(problem, pair));
+  const unsigned pairs = pair_count(problem);
+  const bool is_shared = pairs > kWarpPairs;
+  const unsigned begin = is_shared ? threadIdx.x / 32 * kWarpPairs : 0;
+  int row = count_before<kMapped>(problem, begin, min(begin + kWarpPairs, pairs), expert, pair);
+  if (is_shared) {
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) counts[threadIdx.x / 32] = row;
+    __syncthreads();
+    row = 0;
+    for (const int count : counts) row += count;
+  }
+  return expert < problem.choices.experts ? row : -1;
 }
 
 /// A block takes an expert, and each of its warps a run of the pairs.
@@ -119,11 +145,11 @@ __global__ void __launch_bounds__(32 * kSortWarps) sort_kernel(const DispatchPro
   }
 }
 
-/// Copies a pair's token and weight to the row that `find_row` gives, unless that is negative.
+/// Copies a pair's token and weight to the row that `row_of` gives, unless that is negative.
 /// `kThreads` share the work, and their first loads are under way while the row is found.
 template <int kThreads, class FindRow>
 __device__ __forceinline__ void copy_pair(const DispatchProblem& problem, unsigned pair,
-                                          FindRow find_row) {
+                                          FindRow row_of) {
   const std::int64_t token = pair / problem.choices.top_k;
   constexpr int kAhead = 8;
   const core::Array& x = problem.x.values;
@@ -140,7 +166,7 @@ __device__ __forceinline__ void copy_pair(const DispatchProblem& problem, unsign
   };
   load(thread);
   const float weight = load_weight(problem, pair);
-  const int row = find_row();
+  const int row = row_of();
   if (row < 0) return;
   auto* target =
       static_cast<std::uint16_t*>(problem.sorted_x.data) + row * problem.sorted_x.row_stride;
@@ -166,7 +192,7 @@ __global__ void __launch_bounds__(kGatherThreads) gather_kernel(const DispatchPr
        pair += gridDim.x * kGatherWarps) {
     copy_pair<32>(problem, pair, [&] {
       const int row = problem.sorted_row[pair];
-      if (expert_of<kMapped>(problem, pair, load_id(problem, pair)) < problem.choices.experts)
+      if (expert_of<kMapped>(problem.choices, load_id(problem, pair)) < problem.choices.experts)
         return row;
       __syncwarp();
       if (threadIdx.x % 32 == 0) problem.sorted_row[pair] = -1;
@@ -184,14 +210,12 @@ __global__ void __launch_bounds__(kGatherThreads)
   for (unsigned task = blockIdx.x; task < tasks_for_few(problem); task += gridDim.x) {
     if (task >= pairs) {
       const int expert = (task - pairs) * kGatherWarps + threadIdx.x / 32;
-      const int end = count_before<kMapped>(problem, expert + 1, 0);
+      const int end = count_before<kMapped>(problem, 0, pairs, expert + 1, 0);
       if (threadIdx.x % 32 == 0 && expert < problem.choices.experts) problem.ends[expert] = end;
       continue;
     }
     copy_pair<kGatherThreads>(problem, task, [&] {
-      const int expert = expert_of<kMapped>(problem, task, load_id(problem, task));
-      const int before = count_before<kMapped>(problem, expert, task);
-      const int row = expert < problem.choices.experts ? before : -1;
+      const int row = find_row<kMapped>(problem, task);
       if (threadIdx.x == 0) problem.sorted_row[task] = row;
       return row;
     });
