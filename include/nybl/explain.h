@@ -17,12 +17,12 @@ namespace nybl {
 struct Step {
   /// "gemm" for every product. An expert layer adds "sort", "gather" or "sort_and_gather", and
   /// "combine". Hopper may prepare operands with "find_tier", "fold", "round", "pack", "dequantize"
-  /// and "split_f16", and a list with "upload".
+  /// and "split_f16", and a list with "upload". gfx950 has "relayout" and "reduce".
   std::string kernel{};
-  /// The type that a "gemm" multiplies in: "f32", "bf16", "f16", "fp8" or "int8".
+  /// The type that a "gemm" multiplies in: "f32", "bf16", "f16", "fp8", "int8" or "fp4".
   std::string tier{};
-  /// Where a "gemm" adds the splits of K, or "" if it has none. Hopper has "cluster" (in shared
-  /// memory), and "tagged" and "flagged" (in the workspace); other back ends have "workspace".
+  /// Where a "gemm" adds its splits of K, or "". Hopper has "cluster" (shared memory), and "tagged"
+  /// and "flagged" (the workspace). Others have "workspace", and gfx950 also "lds".
   std::string reduction{};
   /// Of a "gemm". `split_k` is the most splits that a tile may get.
   Config config{};

@@ -64,24 +64,31 @@ __device__ __forceinline__ void multiply_by_up(const Activation& a, float* gates
   each([](float u) { return u; });
 }
 
-/// Replaces each gate by h. `up` is not used without `kGated`. Eight values at a time are enough to
-/// hide latency, and halve the code of every kind.
+struct Eight {
+  float values[8];
+};
+
+/// A function of its own, whose code then lies past the end of the kernel's.
+template <bool kGated>
+__device__ __noinline__ Eight activate_eight(Activation a, Eight gates, Eight up) {
+  activate_gates<8>(a, gates.values);
+  if (kGated) multiply_by_up<8>(a, gates.values, up.values);
+  return gates;
+}
+
+/// Replaces each gate by h. `up` is not used without `kGated`.
 template <bool kGated, int kCount>
 __device__ __forceinline__ void activate(const Activation& a, float (&gates)[kCount],
-                                         float (&up)[kCount]) {
-  constexpr int kAtOnce = 8;
-  static_assert(kCount == kAtOnce || kCount == 2 * kAtOnce);
-#pragma unroll 1
-  for (int done = 0; done < kCount; done += kAtOnce) {
-    activate_gates<kAtOnce>(a, gates);
-    if (kGated) multiply_by_up<kAtOnce>(a, gates, up);
+                                         const float (&up)[kCount]) {
 #pragma unroll
-    for (int i = kAtOnce; i < kCount; ++i) {
-      const float finished = gates[i - kAtOnce];
-      gates[i - kAtOnce] = gates[i];
-      gates[i] = finished;
-      if (kGated) up[i - kAtOnce] = up[i];
-    }
+  for (int first = 0; first < kCount; first += 8) {
+    Eight g, u;
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      g.values[i] = gates[first + i], u.values[i] = kGated ? up[first + i] : 0;
+    g = activate_eight<kGated>(a, g, u);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) gates[first + i] = g.values[i];
   }
 }
 
