@@ -112,8 +112,8 @@ def test_model_compiles(swapped):
     model.set_experts_implementation("nybl")
     if swapped:
         accelerate(model, "mxfp4")
-    x, layers = torch.randn(1, 5, 96), [layer.mlp for layer in model.model.layers]
-    for layer in layers:
+    for layer, tokens in zip((layer.mlp for layer in model.model.layers), (5, 9), strict=True):
+        x = torch.randn(1, tokens, 96)
         assert_identical(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
 
 

@@ -128,6 +128,16 @@ def test_mxfp4_is_saved_under_the_familys_own_names(kind, name, shape, tmp_path)
         model = load(tmp_path)
 
 
+def test_tied_layers_come_back_tied_and_in_mxfp4(tmp_path):
+    model = tiny_model("zamba")
+    names = accelerate(model, "mxfp4").swapped
+    model.save_pretrained(tmp_path)
+    loaded = load(tmp_path)
+    (down,) = {loaded.get_submodule(name).ffn.down for name in names}
+    assert (len(names), down.format) == (2, "mxfp4")
+    assert_identical(logits(loaded), logits(model))
+
+
 def test_gpt_oss_is_saved_as_it_came(tmp_path):
     write_gpt_oss(tmp_path)
     checkpoint = nybl.Checkpoint(tmp_path)

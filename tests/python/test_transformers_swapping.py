@@ -84,18 +84,25 @@ def test_adapter_on_attention_before_or_after(device, tmp_path):
     assert len(accelerate(before).swapped) == len(accelerate(base).swapped) == 2
     assert_mostly_close(logits(before, device), expected)
     before.save_pretrained(tmp_path)
-    after = peft.PeftModel.from_pretrained(base, tmp_path)
+    after = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)
     assert_identical(logits(after, device), logits(before, device))
+    base.load_adapter(str(tmp_path))
+    assert_mostly_close(logits(base, device), expected)
 
 
-def test_adapter_on_a_dense_block_is_never_dropped(device, tmp_path):
-    base = bf16_model("llama", device)
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_adapter_on_a_swapped_layer_is_never_dropped(device, kind, tmp_path):
+    base = bf16_model(kind, device)
     config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules="all-linear")
     adapted = peft.get_peft_model(copy.deepcopy(base), config)
     assert "merge an adapter" in str(accelerate(adapted))
     adapted.save_pretrained(tmp_path)
     accelerate(base)
-    with pytest.raises(nybl.Error, match=r"no place for \w+_proj.lora_"):
+    expected = logits(base, device)
+    with pytest.raises(nybl.Error, match=r"no place for \S*lora_"):
+        base.load_adapter(str(tmp_path))
+    assert_identical(logits(base, device), expected)
+    with pytest.raises(nybl.Error, match=r"no place for \S*lora_"):
         peft.PeftModel.from_pretrained(base, tmp_path)
 
 

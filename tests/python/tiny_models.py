@@ -29,6 +29,11 @@ EXTRAS = {
     "gpt_oss": {"head_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 4},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "zamba": {  # Its third and fifth layers share a block.
+        "num_hidden_layers": 5,
+        "layers_block_type": ["mamba", "mamba", "hybrid", "mamba", "hybrid"],
+        "use_mamba_kernels": False,
+    },
     "qwen3_moe": {
         "num_experts": 8,
         "num_experts_per_tok": 3,

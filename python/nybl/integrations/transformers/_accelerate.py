@@ -65,6 +65,8 @@ class Swapper:
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         self.quantized: dict[str, MXFP4] = {}
         """Matrices, by their names in the model, to take in place of its own."""
+        self.restore: set[str] = set()
+        """Layers whose floats were decoded from MXFP4, and so go back to it without loss."""
         self._layers: dict[int, Layer] = {}
         self._matrices: WeakValueDictionary[object, _formats.Packed] = WeakValueDictionary()
 
@@ -106,7 +108,7 @@ class Swapper:
                 continue
             source = (id(module.get_parameter(layout.matrices[index])), role, layout)
             matrix = self._matrices.get(source, matrix)  # Tied parameters are packed once.
-            if self.quantize and isinstance(matrix, Tensor):
+            if (self.quantize or name in self.restore) and isinstance(matrix, Tensor):
                 matrix = _formats.quantize(matrix)
             packed[role] = self._matrices[source] = _formats.pack(matrix)
         return replace(ffn, **packed)

@@ -27,6 +27,13 @@ def stored_mxfp4(codes: Tensor, scales: Tensor, codes_name: str) -> MXFP4:
     return MXFP4(codes, scales[..., None] if scales.ndim < codes.ndim else scales)
 
 
+def no_place_for(name: str) -> str:
+    return (
+        f"nybl's layer has no place for {name}; merge an adapter of this layer before the model is "
+        "accelerated, or name the layer in `skip`"
+    )
+
+
 def _apply(function: Callable[..., Tensor], *weights: Any) -> Any:
     """For functions that only move whole rows."""
     if isinstance(weights[0], MXFP4):
@@ -109,10 +116,7 @@ class Layout:
             elif name in rest:
                 weights[name] = self._like(name, old, rest.pop(name).to(old.device))
         for name in rest:  # Even without `strict`, which is how peft loads an adapter.
-            raise Error(
-                f"it has no place for {name}; merge an adapter of this layer before the model is "
-                "accelerated, or name the layer in `skip`"
-            )
+            raise Error(no_place_for(name))
         return replace(ffn, **self.operands(weights))
 
     def _like(self, name: str, old: Weight, new: Any) -> Weight:

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,12 +30,14 @@ _HUB_OPTIONS = (
 
 def _read_config(name: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """With the options that are left for the model."""
-    from transformers import AutoConfig
+    from transformers import AutoConfig, PreTrainedConfig
 
-    if os.path.isabs(name) and not os.path.exists(name):
+    if isinstance(config := options.pop("config", None), PreTrainedConfig):
+        return copy.deepcopy(config), options
+    name = os.fspath(config or name)
+    is_local = os.path.isdir(name) or name.startswith(("/", "."))
+    if is_local and not Path(name, options.get("subfolder", ""), "config.json").is_file():
         raise Error(f"{name}: expected a folder with a config.json")
-    if options.get("config") is not None:
-        return copy.deepcopy(options.pop("config")), options
     both = {key: options[key] for key in _HUB_OPTIONS if key in options}
     for_model = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
     config, rest = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **options)
@@ -92,14 +95,12 @@ def _load(name: str, config: Any, swapper: Swapper, options: dict[str, Any]) -> 
     # transformers would go on, with random numbers or with the wrong shape.
     for key, fault in quantizer.faults.items():
         raise Error(f"{name}: {key}: {fault}")
-    if faults["missing_keys"]:
-        raise Error(
-            f"{name}: {max(sorted(faults['missing_keys']), key=len)}: there is no such tensor"
-        )
+    for key in sorted(faults["missing_keys"], reverse=True):  # Scales come before their matrix.
+        raise Error(f"{name}: {key}: there is no such tensor")
     shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
     shapes |= {key: got for key, got, _ in faults["mismatched_keys"]}
     for key, expected in quantizer.shapes.items():
-        if shapes[key] != expected:
+        if shapes.get(key, expected) != expected:
             raise Error(f"{name}: {key}: expected shape {list(expected)}, got {list(shapes[key])}")
     conversions = model._weight_conversions  # For saving under the names that it came with.
     quantizer.remove_quantization_config(model)
@@ -112,9 +113,8 @@ def _load(name: str, config: Any, swapper: Swapper, options: dict[str, Any]) -> 
 
 def _swap(name: str, model: Any, swapper: Swapper, progress: bool) -> Report:
     report = swapper.swap(model, progress)
-    for layer, reason in report.left_alone.items():
-        if any(key.startswith(f"{layer}.") for key in swapper.quantized):
-            raise Error(f"{name}: {layer} cannot be kept in MXFP4: {reason}")
+    for key in swapper.quantized:  # The model has only a placeholder.
+        raise Error(f"{name}: {key} cannot be kept in MXFP4: {report}")
     return report
 
 

@@ -131,9 +131,9 @@ def _compare(module: nn.Module, layout: Layout, layer: type[Layer]) -> dict[str,
     for activation in _activations(module):
         try:
             ffn = FeedForward(**operands, **activation)
-            result = layer.compute(ffn, "full", *arguments)
         except Error:  # Not every activation takes every setting.
             continue
+        result = layer.compute(ffn, "full", *arguments)
         if ((result.double() - expected).norm(dim=-1) <= bound).all():
             return activation
     raise Error(

@@ -120,7 +120,9 @@ class NyblQuantizer(HfQuantizer):  # type: ignore[misc]
         for layer, recipe in plan.items():
             if isinstance(recipe, Recipe):
                 names = {f"{layer}.{matrix}" for matrix in recipe.layout.matrices}
-                if not names & tied and (self.swapper.quantize or names <= stored.keys()):
+                if names & tied:  # transformers compares such weights before it ties them.
+                    self.swapper.restore |= {layer} if names <= stored.keys() else set()
+                elif self.swapper.quantize or names <= stored.keys():
                     self._kept |= dict.fromkeys(names, recipe.layout)
         self.validate_environment(device_map)
         for (
@@ -177,4 +179,5 @@ class NyblQuantizer(HfQuantizer):  # type: ignore[misc]
             values = dequantize(matrix, parameter.dtype)
             return {name: values.mT.contiguous() if transposed else values}
         self.swapper.quantized[name] = matrix
-        return {name: matrix.codes.new_zeros((), dtype=parameter.dtype).expand(parameter.shape)}
+        placeholder = matrix.codes.new_full((), torch.nan, dtype=parameter.dtype)
+        return {name: placeholder.expand(parameter.shape)}

@@ -9,6 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from nybl.integrations.transformers._adapters import checking_adapters
 from nybl.integrations.transformers._in_place import (
     checking_on_choice,
     checking_on_load,
@@ -28,6 +29,7 @@ def _wrap_methods(module: ModuleType) -> None:
     if hasattr(base, "set_experts_implementation"):
         base.post_init = checking_on_load(base.post_init)
         base.set_experts_implementation = checking_on_choice(base.set_experts_implementation)
+    base.load_adapter = checking_adapters(base.load_adapter)
     base.save_pretrained = saving_layers(base.save_pretrained)
 
 
