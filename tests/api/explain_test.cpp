@@ -135,9 +135,10 @@ TEST(Explain, ALayersOptionsAddNoLaunch) {
 TEST(Explain, TheCpuTakesIntegersForMxfp4OrWhenFast) {
   const Dims sizes{16, 256, 256};
   EXPECT_EQ(tiers(explain(product(kCpu, f32, f32, sizes), kFast)), Names{"f32"});
-  EXPECT_EQ(tiers(explain(product(kCpu, f32, mxfp4, sizes))), Names{"f32"});
-  EXPECT_EQ(tiers(explain(product(kCpu, f32, mxfp4, sizes), kFast)), Names{"int8"});
-  EXPECT_EQ(tiers(explain(product(kCpu, mxfp4, mxfp4, sizes))).front(), "int8");
+  EXPECT_EQ(tiers(explain(product(kCpu, f32, mxfp4, sizes))),
+            Names{cpu_has_amx() ? "bf16" : "f32"});
+  EXPECT_EQ(tiers(explain(product(kCpu, f32, mxfp4, sizes), kFast)), Names{cpu_integer_tier()});
+  EXPECT_EQ(tiers(explain(product(kCpu, mxfp4, mxfp4, sizes))).front(), cpu_integer_tier());
 }
 
 class ExplainHopper : public testing::Test {

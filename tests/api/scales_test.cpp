@@ -56,6 +56,7 @@ class Scales : public DeviceTest {
       edit(test);
       EXPECT_TRUE(test.launches(fast_tier(), kFast));
       EXPECT_TRUE(test.passes(kFast));
+      if (!on_gpu() && cpu_has_amx()) continue;  // It has no 8-bit tier.
       const bool is_precise = test.is_right({.precision = Precision::full});
       EXPECT_EQ(is_precise, on_gpu() && rounds == Rounds::on_the_cpu) << test.describe();
     }

@@ -43,5 +43,6 @@ def test_text_has_a_line_for_each_step(command, device, operation):
 def test_it_describes_the_call_that_would_run(command):
     flags = "swiglu --device cpu --tokens 5 --hidden 160 --width 96 --w mxfp4 --precision fast"
     explained, run = command.json(f"{flags} --explain"), command.checked(flags)
-    assert [step["tier"] for step in explained.pop("steps")] == ["int8", "int8"]
+    tier = "bf16" if "amx, " in command.run("info").stdout else "int8"
+    assert [step["tier"] for step in explained.pop("steps")] == [tier, tier]
     assert explained == {key: run[key] for key in explained}

@@ -22,6 +22,10 @@ inline void PrintTo(const Device& device, std::ostream* out) {
 
 namespace nybl::test {
 
+inline bool cpu_has_amx() { return backends().front().description.starts_with("amx"); }
+/// AMX is faster in BF16 than in integers.
+inline const char* cpu_integer_tier() { return cpu_has_amx() ? "bf16" : "int8"; }
+
 inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
@@ -42,8 +46,8 @@ class DeviceTest : public testing::TestWithParam<Device> {
 
   /// For `Case::launches`: the product of two MXFP4 operands as integers, and the one in 8 bits
   /// that only "fast" allows.
-  static Step integer_tier() { return {.tier = "int8"}; }
-  static Step fast_tier() { return {.tier = on_gpu() ? "fp8" : "int8"}; }
+  static Step integer_tier() { return {.tier = on_gpu() ? "int8" : cpu_integer_tier()}; }
+  static Step fast_tier() { return {.tier = on_gpu() ? "fp8" : cpu_integer_tier()}; }
 };
 
 /// Loops stop here, since later failures would only repeat the first few.
