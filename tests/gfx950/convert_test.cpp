@@ -75,7 +75,8 @@ Shape random_shape(Random& random) {
 // at, under and over each rule's threshold, among every tie and the neighbours of each.
 TEST_F(Gfx950, QuantizeAtEveryExponentAndTie) {
   Random random(1);
-  for (const auto& [dtype, last_bit] : {std::pair{bf16, 0x1p-7}, {f16, 0x1p-10}, {f32, 0x1p-23}}) {
+  for (const DType dtype : kFloats) {
+    const double last_bit = dtype == bf16 ? 0x1p-7 : dtype == f16 ? 0x1p-10 : 0x1p-23;
     const TestTensor x(kRocm, dtype, {282, 128});
     x.fill([&](const Dims& index) {
       const std::int64_t largest = 16 + 4 * (index[1] / 32);

@@ -17,7 +17,8 @@ class MainLoop {
  public:
   static constexpr int kLdsBytes = Shape::kGrid.k * 2 * kBufferBytes;
 
-  /// Adds `k` elements to `sums`, which may be none, in the steps that `longest_k` takes.
+  /// Sums over this wave's `k` elements, which may be 0 or less, in as many steps as `longest_k`
+  /// has.
   NYBL_DEVICE static void run(P& product, Shape::Sums& sums, LdsByte* memory, int k,
                               int longest_k) {
     const bool trailing = wave() >= kWaves / 2;

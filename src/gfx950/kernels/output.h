@@ -20,8 +20,8 @@ class QuadWriter {
 
   NYBL_DEVICE void write(unsigned row, Quad sums) const {
     with_type(out_.type, [&]<class T> {
-      Run<T, kQuad>{address_ + row * out_.row_stride, out_.col_stride, present_}.store(sums +
-                                                                                       bias_);
+      const Run<T, kQuad> run{address_ + row * out_.row_stride, out_.col_stride, present_};
+      run.store(sums + bias_);
     });
   }
 
@@ -55,7 +55,7 @@ class TileWriter {
   NYBL_DEVICE void write(Sums& sums, LdsByte* memory) {
     if constexpr (kGrid.k == 1) {
       add_bias(sums);
-      out_.bias = 0;
+      out_.bias = 0;  // Where waves split K, it is added once, after their slices.
       if (is_inner()) return with_type(out_.type, [&]<class T> { write_from_registers<T>(sums); });
     }
     write_through_lds(sums, memory);
@@ -159,8 +159,7 @@ class TileWriter {
         if (row >= out_.rows) break;
         LdsByte* parts = memory + r * kPitch + quad * sizeof(Quad);
         Quad total = lds<Quad>(parts);
-        for (int slice = 1; slice < kGrid.k; ++slice)
-          total += lds<Quad>(parts + slice * kBandBytes);
+        for (int k = 1; k < kGrid.k; ++k) total += lds<Quad>(parts + k * kBandBytes);
         writer.write(row, total);
       }
       wait_for_lds();

@@ -101,8 +101,9 @@ struct FloatProduct {
       w.read_codes(w_buffer, 0);
       w.read_scales(w_buffer);
     }
-    for (int word = 0; word < kWords; ++word)
+    for (int word = 0; word < kWords; ++word) {
       x.read(x_buffer, kWords * Half + word, terms[word][0]);
+    }
     for (int word = 0; word < kWords; ++word) {
       for (int j = 0; j < N::kFragments; ++j) {
         weights[word][j] = decode_to_bf16(w.codes[0][j][kWords * Half + word], w.scales(j, 0));
@@ -131,9 +132,9 @@ struct FloatProduct {
     using Bf16s = Vector<__bf16, kWordElements>;
     const Floats values = __builtin_convertvector(bit_cast<Vector<_Float16, 8>>(high), Floats);
     const Bf16s rounded = __builtin_convertvector(values, Bf16s);
-    // Inf − Inf is NaN, which `max` replaces. Any finite number leaves the sum infinite.
-    const Floats rest = __builtin_elementwise_max(values - __builtin_convertvector(rounded, Floats),
-                                                  Floats(-65536));
+    // Inf − Inf is NaN, which `max` replaces with the least that any other rest can be.
+    const Floats rest =
+        __builtin_elementwise_max(values - __builtin_convertvector(rounded, Floats), Floats(-128));
     high = bit_cast<Block>(rounded);
     low = bit_cast<Block>(__builtin_convertvector(rest, Bf16s));
   }

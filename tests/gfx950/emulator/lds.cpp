@@ -20,7 +20,7 @@ int bank_conflicts(std::span<const std::uint32_t, 64> addresses, std::uint64_t a
       if (((phase & active) >> lane & 1) != 0) wanted.push_back(addresses[lane]);
     }
     std::ranges::sort(wanted);
-    wanted.erase(std::ranges::unique(wanted).begin(), wanted.end());
+    wanted.erase(std::unique(wanted.begin(), wanted.end()), wanted.end());
     std::array<int, kBanks> cycles{};  // Reads are aligned, so their first banks tell.
     for (const std::uint32_t address : wanted) ++cycles[address / kWordBytes % kBanks];
     conflicts += std::max(std::ranges::max(cycles) - 1, 0);
