@@ -13,6 +13,9 @@ from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import
     CompressedTensorsConfig,
 )
 from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.mxfp4_flashinfer_cutlass_moe import (
+    Mxfp4FlashinferCutlassMoEMethod,
+)
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 from single_layers import EXPERTS, FP8_INPUTS, HIDDEN, TOP_K, WIDTH, Layer, compressed_tensors
@@ -122,6 +125,19 @@ def test_mxfp4_formats(make, quantization, precision):
     assert layer.quant_method.nybl_experts.precision == precision
     rounding = 2**-8 if precision == "full" else 2**-4
     source.assert_result(run(layer, source), single_layers.clamped(1.0), rounding=rounding)
+
+
+def test_the_method_that_deepseek_v4_gets_on_hopper(make):
+    stock = object.__new__(Mxfp4FlashinferCutlassMoEMethod)  # Its constructor needs FlashInfer.
+    layer, source = make(quant_config=deepseek_v4(), quant_method=stock), Layer.random(mxfp4=True)
+    load(layer, source)
+    source.assert_result(run(layer, source), single_layers.silu)
+
+
+def test_fp8_stays(make):
+    layer = make(quant_config=Fp8Config(True))
+    assert type(layer.quant_method).__name__ == "Fp8MoEMethod"
+    assert layer.nybl_declined == "the format of Fp8MoEMethod"
 
 
 def test_an_update_of_one_expert_keeps_the_others(make):

@@ -40,10 +40,8 @@ _DEEPSEEK = Names(scales=("w13_weight_scale_inv", "w2_weight_scale_inv"), biases
 
 def method_for(layer: Any, stock: Any) -> NyblMoEMethod:
     """What takes the place of SGLang's method `stock`. Raises `Declined` if nothing can."""
-    method, quantization = type(stock).__name__, layer.quant_config
-    is_fp8 = method == METHODS["fp8"] and (
-        not quantization.is_fp4_experts or quantization.dequant_fp4_to_fp8
-    )
+    method = type(stock).__name__
+    is_fp8 = method == METHODS["fp8"] and (not stock.is_fp4_expert or stock.dequant_fp4_to_fp8)
     if method not in METHODS.values() or is_fp8:
         raise Declined(f"the format of {method}")
     check_device(layer.params_dtype)
@@ -67,7 +65,7 @@ def method_for(layer: Any, stock: Any) -> NyblMoEMethod:
 
 
 def _asks_for_fp8(layer: Any) -> bool:
-    if layer.quant_config.get_name() != "compressed_tensors":
+    if type(layer.quant_config).__name__ != "CompressedTensorsConfig":
         return False
     scheme = layer.quant_config._get_moe_scheme_dict(layer, layer.layer_name)
     inputs = scheme.get("input_activations")

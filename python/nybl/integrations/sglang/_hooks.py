@@ -33,7 +33,8 @@ def _hook(target: str, hook: Callable[..., Any], kind: Any, *parameters: str) ->
 
 def _create_weights(create: Any, stock: Any, layer: Any, *sizes: Any, **keywords: Any) -> None:
     """The first use that a layer makes of its method, and so the time to change it."""
-    if getattr(layer, "quant_method", None) is stock:  # If not, another method delegates to it.
+    # A method may also be called by one that wraps it.
+    if isinstance(layer, FusedMoE) and layer.quant_method is stock:
         try:
             method = method_for(layer, stock)
         except Declined as reason:

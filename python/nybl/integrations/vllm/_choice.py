@@ -69,6 +69,7 @@ def _check_features(layer: Any, stock: Any) -> None:
             ),
             # These move weights, or add experts, behind a kernel's back.
             "offloaded weights": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+            "weights loaded on another device": config.load_config.device,
             "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
             f"--all2all-backend {parallel.all2all_backend}": (
                 moe.activation_format.is_batched

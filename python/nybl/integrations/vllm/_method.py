@@ -14,7 +14,8 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 
 from nybl.integrations._serving import Experts
 
-_STANDARD = FusedMoEActivationFormat.PaddedStandard  # Rows whose ids are -1 may hold anything.
+# Named here, so that a vLLM without them fails at start-up.
+_PADDED_ROWS = FusedMoEActivationFormat.PaddedStandard  # Rows whose ids are -1 may hold anything.
 _WEIGH_IN_KERNEL = RouterWeightApplication.GEMM1
 
 
@@ -30,11 +31,7 @@ class NyblExperts(FusedMoEExpertsModular):
 
     @staticmethod
     def activation_format() -> Any:
-        return _STANDARD
-
-    @property
-    def expects_unquantized_inputs(self) -> bool:
-        return True
+        return _PADDED_ROWS
 
     def router_weight_application(self) -> Any:
         return _WEIGH_IN_KERNEL
