@@ -154,6 +154,14 @@ def test_an_update_that_was_not_announced_is_refused(make):
     source.assert_result(run(layer, source), single_layers.silu)
 
 
+def test_nothing_is_asked_of_an_all_to_all(make):
+    """DeepEP and others refuse a kernel that would quantise its own input."""
+    layer = make(quantization=deepseek_v4)
+    load(layer, Layer.random(mxfp4=True))
+    experts = layer.quant_method.moe_kernel.fused_experts
+    assert (experts.expects_unquantized_inputs, experts.quant_dtype) == (False, None)
+
+
 def test_batch_invariant_mode(make, monkeypatch):
     import nybl
 
