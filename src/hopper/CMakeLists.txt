@@ -4,7 +4,7 @@ add_library(nybl_hopper OBJECT
   backend.cpp
   convert/find_tier.cu convert/fold.cu convert/pack.cu convert/quantize.cu convert/round.cu
   launch/driver.cpp launch/gemm.cpp launch/kernels.cpp launch/launcher.cpp launch/list.cu
-  launch/scratch.cpp launch/tensor_maps.cpp
+  launch/moe.cpp launch/scratch.cpp launch/tensor_maps.cpp
   moe/combine.cu moe/dispatch.cu moe/route.cu
   plan/candidates.cpp plan/correction.cpp plan/estimate.cpp plan/pipeline_size.cpp plan/plan.cpp
   plan/tiers.cpp)

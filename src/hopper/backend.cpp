@@ -5,6 +5,7 @@
 
 #include "hopper/convert/convert.h"
 #include "hopper/launch/gemm.h"
+#include "hopper/launch/moe.h"
 #include "hopper/moe/moe.h"
 #include "hopper/plan/tiers.h"
 
@@ -79,12 +80,11 @@ class HopperBackend final : public core::Backend {
     run_block({*this, problem, call.workspace}, Launcher(call));
   }
 
+  std::size_t workspace_size(const core::MoeProblem& problem) const override {
+    return moe_workspace(*this, problem);
+  }
   void moe(const core::MoeProblem& problem, const Call& call) const override {
-    const core::MoeSteps steps(*this, problem, call.workspace);
-    const Launcher launcher(call);
-    hopper::dispatch(steps.dispatch, launcher);
-    run_block({*this, steps.experts, steps.scratch}, launcher);
-    hopper::combine(steps.combine, launcher);
+    run_moe(*this, problem, call);
   }
 };
 

@@ -118,7 +118,8 @@ TEST(Explain, ALayersOptionsAddNoLaunch) {
       MoeArgs args = layer(device, tokens);
       const Steps usual = explain(args);
       ASSERT_EQ(products(usual).size(), 2) << list_of(usual);
-      EXPECT_TRUE(usual.front().kernel.starts_with("sort")) << list_of(usual);
+      const bool sorts = device != kCuda || tokens > 1;
+      EXPECT_EQ(usual.front().kernel.starts_with("sort"), sorts) << list_of(usual);
       EXPECT_EQ(usual.back().kernel, "combine");
       args.expert_map = Tensor(nullptr, i32, device, {128});
       args.weigh_input = true;

@@ -35,14 +35,19 @@ EpilogueForm epilogue_form(const GemmProblem& p) {
   return is_plain ? EpilogueForm::plain : EpilogueForm::full;
 }
 
+/// What a GEMM knows of its layer.
+struct InLayer {
+  int previous_bytes = 0;  ///< What `run` gave for the first GEMM, if this is the second.
+  UnsortedPairs pairs{};
+};
+
 class Gemm {
  public:
-  /// `previous_bytes` is what `run` gave for the GEMM that writes x, if that comes right before.
   Gemm(const GemmProblem& problem, Buffer workspace, const Launcher& launcher,
-       int previous_bytes = 0)
+       const InLayer& layer = {})
       : problem_(problem),
         launcher_(launcher),
-        previous_bytes_(previous_bytes),
+        layer_(layer),
         tiers_(tiers_of(problem)),
         scratch_(problem, tiers_.has_value(), workspace) {}
 
@@ -169,6 +174,8 @@ class Gemm {
     params.activation = problem_.activation.value_or(Activation{});
     params.row_weights = problem_.activation ? problem_.x_weights : problem_.out_weights;
     params.out = problem_.out;
+    params.unsorted = layer_.pairs;
+    if (layer_.pairs.sorted_row != nullptr) params.x_token_mask = 0;
     return params;
   }
 
@@ -187,9 +194,10 @@ class Gemm {
                   launcher_.sm_count()};
     if (params.k_blocks > 0) find_load_paths(params, kind, family);
     work.is_ragged = problem_.grouped;
+    if (layer_.pairs.tokens > 0) work.tokens = layer_.pairs.tokens * layer_.pairs.choices.top_k;
     work.has_transposed_operand =
         params.x_path == LoadPath::mn_major || params.w_path == LoadPath::mn_major;
-    work.previous_bytes = tiers_ ? 0 : previous_bytes_;
+    work.previous_bytes = tiers_ ? 0 : layer_.previous_bytes;
     const GemmLaunch gemm(work, launcher_);
     const Plan& chosen = gemm.plan();
     if (params.k_blocks > 0 && launcher_.dry_run() == nullptr) {
@@ -197,20 +205,20 @@ class Gemm {
       if (!is_packed(kind)) map_weights(params, chosen.tile);
     }
     // An expert layer's second GEMM starts only once its first has waited for the sort.
-    params.schedules_early = !problem_.grouped || previous_bytes_ > 0;
+    params.schedules_early = !problem_.grouped || layer_.previous_bytes > 0;
     params.prefetches_maps = params.k_blocks > 0 && params.x_path != LoadPath::non_tma &&
                              params.w_path != LoadPath::non_tma;
     const bool prefetches = params.prefetches_maps && params.schedules_early && !tiers_ &&
                             scratch_.packed_tiles[0] == nullptr;
     params.prefetch_k_blocks = prefetches ? chosen.prefetch_k_blocks : 0;
-    params.weights_are_settled = prefetches && previous_bytes_ > 0;
+    params.weights_are_settled = prefetches && layer_.previous_bytes > 0;
     gemm.launch(params);
     return chosen.blocks_per_sm * chosen.shared_bytes;
   }
 
   const GemmProblem& problem_;
   const Launcher& launcher_;
-  int previous_bytes_;
+  InLayer layer_;
   std::optional<TierRange> tiers_;
   Scratch scratch_;
 };
@@ -225,9 +233,11 @@ void run_gemm(const GemmProblem& problem, Buffer workspace, const Launcher& laun
   Gemm(problem, workspace, launcher).run();
 }
 
-void run_block(const core::BlockSteps& steps, const Launcher& launcher) {
-  const int first_bytes = steps.up.has_output() ? Gemm(steps.up, steps.scratch, launcher).run() : 0;
-  Gemm(steps.down, steps.scratch, launcher, first_bytes).run();
+void run_block(const core::BlockSteps& steps, const Launcher& launcher, UnsortedPairs pairs) {
+  const int first_bytes =
+      steps.up.has_output() ? Gemm(steps.up, steps.scratch, launcher, {0, pairs}).run() : 0;
+  pairs.sorted_row = nullptr;
+  Gemm(steps.down, steps.scratch, launcher, {first_bytes, pairs}).run();
 }
 
 }  // namespace nybl::hopper

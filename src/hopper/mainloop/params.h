@@ -53,6 +53,19 @@ struct ListParams {
   TensormapUpdate update = TensormapUpdate::smem;
 };
 
+/// An expert layer with so few (token, choice) pairs that it needs no sort: see
+/// scheduler/pairs.cuh.
+struct UnsortedPairs {
+  static constexpr int kMostPairs = 32;
+  static constexpr int kMostTokens = 8;
+
+  int tokens = 0;  ///< 0 for any other GEMM.
+  core::Choices choices{};
+  /// The first GEMM writes these two, as a sort would. For the second this is null.
+  std::int32_t* sorted_row = nullptr;
+  float* sorted_weights = nullptr;
+};
+
 /// Which code an epilogue runs. The first two are unrolled and short.
 enum class EpilogueForm : std::uint8_t {
   plain,    ///< A bias; or SwiGLU with no bias, limit or offset.
@@ -73,6 +86,8 @@ struct GemmParams {
   int last_x_box_rows = 0;
   /// 1 where x is a sum of two terms: its k-blocks then alternate between two groups of its map.
   int log_x_terms = 0;
+
+  int x_token_mask = -1;  ///< 0 where every group reads x from its first row.
 
   int m = 0;
   int n = 0;
@@ -105,6 +120,7 @@ struct GemmParams {
   Activation activation{};
   const float* row_weights = nullptr;  ///< For x if there is an activation, or else for out.
   core::MutableArray out{};
+  UnsortedPairs unsorted{};
 };
 
 }  // namespace nybl::hopper

@@ -39,11 +39,8 @@ __device__ int expert_of(const core::Choices& choices, Id id) {
 }
 
 __device__ std::int64_t load_id(const DispatchProblem& problem, unsigned pair) {
-  const core::Array& ids = problem.choices.ids;
-  const std::int64_t offset =
-      ids.offset(0, pair / problem.choices.top_k, pair % problem.choices.top_k);
-  return ids.dtype == DType::i32 ? static_cast<const std::int32_t*>(ids.data)[offset]
-                                 : static_cast<const std::int64_t*>(ids.data)[offset];
+  return hopper::load_id(problem.choices, pair / problem.choices.top_k,
+                         pair % problem.choices.top_k);
 }
 
 __device__ float load_weight(const DispatchProblem& problem, unsigned pair) {

@@ -36,6 +36,15 @@ __device__ __forceinline__ void store_float(const core::MutableArray& array, std
   }
 }
 
+/// From L2, so that a kernel may read it before it has waited for the previous one.
+__device__ __forceinline__ std::int64_t load_id(const core::Choices& choices, std::int64_t token,
+                                                int choice) {
+  const core::Array& ids = choices.ids;
+  const std::int64_t offset = ids.offset(0, token, choice);
+  return ids.dtype == DType::i32 ? __ldcg(static_cast<const std::int32_t*>(ids.data) + offset)
+                                 : __ldcg(static_cast<const std::int64_t*>(ids.data) + offset);
+}
+
 /// Rounds two values to BF16 or FP16, the first in the low half.
 __device__ __forceinline__ std::uint32_t narrow_pair(float low, float high, DType dtype) {
   std::uint32_t pair;

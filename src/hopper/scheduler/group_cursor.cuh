@@ -31,6 +31,14 @@ class GroupCursor {
     seen_ = __shfl_sync(ptx::kAllLanes, end_, 31);
   }
 
+  /// In place of that, for at most 32 groups with equally many tiles.
+  __device__ __forceinline__ void start(int lane, bool has_group, std::uint32_t tiles) {
+    const unsigned groups = __ballot_sync(ptx::kAllLanes, has_group);
+    begin_ = __popc(groups & ((1U << lane) - 1)) * tiles;
+    end_ = begin_ + (has_group ? tiles : 0);
+    seen_ = __popc(groups) * tiles;
+  }
+
   /// Puts the groups in view in falling order of a small `key`.
   __device__ __forceinline__ void sort(int lane, int key) {
     const std::uint32_t tiles = end_ - begin_;

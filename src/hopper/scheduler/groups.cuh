@@ -4,6 +4,7 @@
 #include "hopper/mainloop/work.cuh"
 #include "hopper/ptx/copy.cuh"
 #include "hopper/scheduler/group_cursor.cuh"
+#include "hopper/scheduler/pairs.cuh"
 
 namespace nybl::hopper {
 
@@ -20,8 +21,8 @@ class GroupScheduler {
                                             ThreadCoord coord)
       : params_(params),
         lane_(coord.lane),
-        splits_(count_tiles(), params.k_blocks, Tile::kKBlocks, params.split, worker_index(params),
-                worker_count(params)) {}
+        splits_(count_tiles(coord), params.k_blocks, Tile::kKBlocks, params.split,
+                worker_index(params), worker_count(params)) {}
 
   __device__ __forceinline__ bool next(Work& work) {
     KSplit split;
@@ -40,7 +41,7 @@ class GroupScheduler {
       while (split.tile >= cursor_.tiles_seen()) advance();
       const int lane = cursor_.lane_of(split.tile);
       split.tile -= cursor_.first_tile(lane);
-      group = cursor_.first_group() + lane;
+      group = __shfl_sync(ptx::kAllLanes, group_, lane);
       first_row = __shfl_sync(ptx::kAllLanes, first_row_, lane);
       end_row = __shfl_sync(ptx::kAllLanes, end_row_, lane);
     }
@@ -87,14 +88,23 @@ class GroupScheduler {
     const int below = __shfl_up_sync(ptx::kAllLanes, end_row_, 1);
     first_row_ = lane_ == 0 ? previous : below;
     cursor_.advance(lane_, [&](int) { return grid(end_row_ - first_row_).count(); });
+    group_ = cursor_.first_group() + lane_;
     // Tiles of one width take one time, so the workers stay level.
     if constexpr (Tile::kEvensWaves) cursor_.sort(lane_, grid(end_row_ - first_row_).share(16));
-    coming_ends_ = {coming_ends_.y, coming_ends_.z, coming_ends_.w,
-                    load_end(cursor_.first_group() + 128 + lane_)};
+    coming_ends_ = {coming_ends_.y, coming_ends_.z, coming_ends_.w, load_end(group_ + 128)};
   }
 
-  __device__ __forceinline__ std::uint32_t count_tiles() {
+  __device__ __forceinline__ std::uint32_t count_tiles(ThreadCoord coord) {
     if (!is_ragged()) return grid(params_.m).count();
+    if (Tile::kServesLayers && params_.unsorted.tokens > 0) {
+      // Under `weigh_input` each block needs the weights at once, so each writes the same values.
+      const bool writes = coord.warp == 0 && (blockIdx.x == 0 || params_.row_weights != nullptr);
+      group_ = group_of_pair(params_.unsorted, lane_, writes);
+      first_row_ = lane_ * params_.unsorted.tokens;
+      end_row_ = first_row_ + params_.unsorted.tokens;
+      cursor_.start(lane_, group_ >= 0, grid(1).count());
+      return cursor_.tiles_seen();
+    }
     const int4 first_ends = {load_end(lane_), load_end(32 + lane_), load_end(64 + lane_),
                              load_end(96 + lane_)};
     coming_ends_ = first_ends;
@@ -103,7 +113,7 @@ class GroupScheduler {
     while (!cursor_.has_seen_all(params_.groups)) {
       const int given = coming_ends_.x;
       advance();
-      was_clamped |= given != end_row_ && cursor_.first_group() + lane_ < params_.groups;
+      was_clamped |= given != end_row_ && group_ < params_.groups;
     }
     if (__any_sync(ptx::kAllLanes, was_clamped)) {
       last_end_ = kBadEnds;
@@ -123,7 +133,8 @@ class GroupScheduler {
   int lane_;
   GroupCursor cursor_;
   int4 coming_ends_{};  ///< Fetched ahead, since each trip to L2 would delay a load.
-  int first_row_ = 0;   ///< Of this lane's group.
+  int group_ = 0;       ///< This lane's.
+  int first_row_ = 0;
   int end_row_ = 0;
   int last_end_ = params_.m;
   std::uint32_t tail_tile_ = worker_index(params_);
