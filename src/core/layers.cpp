@@ -18,14 +18,22 @@ MutableArray take_rows(Arena& arena, Matrix& reader) {
   return rows;
 }
 
+/// The last part of a workspace. A call knows that it is large enough, and need not ask again.
+template <class Measure>
+Buffer take_rest(Arena& arena, Buffer workspace, Measure measure) {
+  if (workspace.data == nullptr) return arena.take_buffer(measure());
+  return {arena.take(0), workspace.bytes - std::min(arena.size(), workspace.bytes)};
+}
+
 }  // namespace
 
 BlockSteps::BlockSteps(const Backend& backend, const BlockProblem& problem, Buffer workspace)
     : up(problem.up), down(problem.down) {
   Arena arena(workspace);
   up.out = take_rows(arena, down.x);
-  scratch = arena.take_buffer(
-      std::max(up.has_output() ? backend.workspace_size(up) : 0, backend.workspace_size(down)));
+  scratch = take_rest(arena, workspace, [&] {
+    return std::max(up.has_output() ? backend.workspace_size(up) : 0, backend.workspace_size(down));
+  });
   bytes = arena.size();
 }
 
@@ -43,7 +51,7 @@ MoeSteps::MoeSteps(const Backend& backend, const MoeProblem& problem, Buffer wor
   down.out = dispatch.sorted_x;
   combine = {up.x.values,    dispatch.sorted_row,   problem.x.rows,
              problem.x.cols, problem.choices.top_k, problem.out};
-  scratch = arena.take_buffer(backend.workspace_size(experts));
+  scratch = take_rest(arena, workspace, [&] { return backend.workspace_size(experts); });
   bytes = arena.size();
 }
 

@@ -11,8 +11,8 @@ namespace nybl::core {
 struct BlockSteps {
   GemmProblem up;
   GemmProblem down;
-  Buffer scratch;  ///< For each product in turn.
-  std::size_t bytes;
+  Buffer scratch;     ///< For each product in turn.
+  std::size_t bytes;  ///< When measuring.
 
   BlockSteps(const Backend& backend, const BlockProblem& problem, Buffer workspace);
 };
@@ -21,8 +21,8 @@ struct MoeSteps {
   DispatchProblem dispatch;
   BlockProblem experts;
   CombineProblem combine;
-  Buffer scratch;  ///< For `experts`.
-  std::size_t bytes;
+  Buffer scratch;     ///< For `experts`.
+  std::size_t bytes;  ///< When measuring.
 
   MoeSteps(const Backend& backend, const MoeProblem& problem, Buffer workspace);
 };

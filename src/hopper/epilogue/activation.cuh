@@ -68,7 +68,8 @@ struct Eight {
   float values[8];
 };
 
-/// A function of its own, whose code then lies past the end of the kernel's.
+/// A function of its own, past the end of the kernel's code. Inlined, and never run, it cost a
+/// small layer up to 0.9 µs in instruction fetches.
 template <bool kGated>
 __device__ __noinline__ Eight activate_eight(Activation a, Eight gates, Eight up) {
   activate_gates<8>(a, gates.values);

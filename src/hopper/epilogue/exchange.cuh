@@ -17,9 +17,9 @@ __device__ __forceinline__ void exchange_halves(typename Tile::Accumulators& acc
   constexpr int kThreads = Tile::kConsumerThreads;
   const unsigned thread = Tile::slab_of(coord.warpgroup, 0) * kWarpgroupThreads + coord.thread();
   // A consumer's inboxes lie in its own staging area, which its store may reuse first.
-  const auto box_of = [&](unsigned owner) {
-    return reinterpret_cast<float4*>(staging + owner / kWarpgroupThreads * Tile::kStagingBytes) +
-           owner % kWarpgroupThreads;
+  const auto box_of = [&](unsigned reader) {
+    return reinterpret_cast<float4*>(staging + reader / kWarpgroupThreads * Tile::kStagingBytes) +
+           reader % kWarpgroupThreads;
   };
   float4* inbox = box_of(thread);
   float4* outbox = box_of(thread ^ kThreads / 2);

@@ -38,13 +38,12 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
   __syncthreads();
   if (cluster_size() > 1) ptx::barrier_cluster();
 
-  // In this order ptxas puts the producer's code first, and the rare epilogues last.
-  if (coord.warpgroup < Tile::kConsumers) {
-    if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<kConsumerRegisters>();
-    Consumer<Tile, Operands, Scheduler, Reduction, Epilogue>(params, shared, coord).run();
-  } else {
+  if (coord.warpgroup == Tile::kConsumers) {
     if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<kProducerRegisters>();
     Producer<Tile, Operands, Scheduler>(params, shared, coord).run();
+  } else {
+    if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<kConsumerRegisters>();
+    Consumer<Tile, Operands, Scheduler, Reduction, Epilogue>(params, shared, coord).run();
   }
   // A block's shared memory must outlive the other blocks' use of it.
   if (cluster_size() > 1 || splits_in_cluster<Tile>(params)) ptx::barrier_cluster();

@@ -197,11 +197,11 @@ double Estimate::accumulator_bytes() const {
   return widths_ / tiles_ * slabs_ * kSlabRows * sizeof(float);
 }
 
-double Estimate::fixup_cycles(int helpers) const {
-  const double bytes = (helpers + 1) * accumulator_bytes();
+double Estimate::fixup_cycles(int partials) const {
+  const double bytes = (partials + 1) * accumulator_bytes();
   return tile_.tags_partials
              ? kTaggedFixup + bytes / kTaggedRate
-             : kFlaggedFixup + helpers * kEachPartial + bytes / (kFlaggedRate * tile_.consumers);
+             : kFlaggedFixup + partials * kEachPartial + bytes / (kFlaggedRate * tile_.consumers);
 }
 
 /// Blocks that find no room beside the kernel before cannot get ready while it ends.

@@ -53,7 +53,7 @@ class Estimate {
   double sm_cycles(double width, double bytes) const;
   double k_block_cycles(double busy_workers, double l2_rate) const;
   double accumulator_bytes() const;
-  double fixup_cycles(int helpers) const;
+  double fixup_cycles(int partials) const;
   double start_cycles(const SplitPolicy& split) const;
   Wave wave(std::uint32_t tiles, const SplitPolicy& split) const;
   Run run(const SplitPolicy& split) const;

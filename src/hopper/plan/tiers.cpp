@@ -13,7 +13,7 @@ using core::Storage;
 
 /// MXFP4 on both sides is folded into the workspace.
 std::optional<TierRange> tiers_for_folding(const GemmProblem& problem) {
-  // An INT8 GEMM is at most 96², and a sum must stay within 31 bits.
+  // An INT8 product is at most 96², and a sum must stay within 31 bits.
   constexpr std::int64_t kMaxInt8K = 233'000;
   constexpr std::int64_t kMinFeatures = 256;
   // Unpacked weights take a pass through the workspace on the other path too.

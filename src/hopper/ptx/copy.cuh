@@ -13,7 +13,7 @@ inline constexpr std::uint64_t kEvictNormal = 0x1000000000000000;
 inline constexpr std::uint64_t kEvictFirst = 0x12F0000000000000;
 
 /// `receivers` is a mask of the cluster's blocks, or 0 for this block alone. Each receiver gets
-/// the bytes at the same offset, and counts them on its own twin of `full`.
+/// the bytes at the same offset, and counts them on its own `full`.
 __device__ __forceinline__ void cp_async_bulk_tensor(void* target, const void* map,
                                                      const std::int32_t (&corner)[3],
                                                      Mbarrier& full, std::uint16_t receivers,

@@ -89,18 +89,18 @@ class Mbarrier {
 
   /// The address of the same barrier in block `rank` of the cluster.
   __device__ std::uint32_t mapa(int rank) const {
-    std::uint32_t twin;
+    std::uint32_t remote;
     asm volatile("mapa.shared::cluster.u32 %0, %1, %2;"
-                 : "=r"(twin)
+                 : "=r"(remote)
                  : "r"(shared_address(&state_)), "r"(rank));
-    return twin;
+    return remote;
   }
 
   /// Unlike cuda::ptx's form it has no cluster-wide fence, which freeing a stage does not need.
-  static __device__ void arrive_remote_if(std::uint32_t twin, bool active) {
+  static __device__ void arrive_remote_if(std::uint32_t remote, bool active) {
     asm volatile(
         "{ .reg .pred p; setp.ne.s32 p, %1, 0;"
-        "  @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(twin),
+        "  @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(remote),
         "r"(int{active})
         : "memory");
   }
