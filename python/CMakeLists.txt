@@ -10,7 +10,8 @@ set(library_name $<TARGET_SONAME_FILE_NAME:nybl>)
 
 nanobind_add_module(nybl_binding NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN nybl
   binding/call.cpp binding/conversions.cpp binding/module.cpp binding/products.cpp
-  binding/records.cpp binding/torch_runtime.cpp binding/torch_tensor.cpp binding/tuning.cpp)
+  binding/records.cpp binding/torch_modes.cpp binding/torch_runtime.cpp binding/torch_tensor.cpp
+  binding/tuning.cpp)
 target_link_libraries(nybl_binding PRIVATE nybl ${CMAKE_DL_LIBS})
 set_target_properties(nybl_binding PROPERTIES
   OUTPUT_NAME _C

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <string>
 
+#include "torch_modes.h"
+
 namespace nybl::python {
 namespace {
 

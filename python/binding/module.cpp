@@ -4,6 +4,7 @@
 
 #include "operations.h"
 #include "records.h"
+#include "torch_modes.h"
 
 namespace nybl::python {
 namespace {

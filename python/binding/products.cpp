@@ -13,6 +13,8 @@ namespace {
 
 /// What the five have in common. Members are initialised, and so arguments read, in this order.
 struct Product {
+  static constexpr bool kHasIntermediates = false;
+
   explicit Product(Call& call) : out(call.next()), out_dtype(call.next()) {}
 
   MutableTensor make_result(Call& call, const Admitted& x, Sizes shape, Fold fold) {
@@ -116,6 +118,7 @@ struct GemmList : Product {
 
 struct Swiglu : Product {
   static constexpr const char* kName = "swiglu";
+  static constexpr bool kHasIntermediates = true;
   SwigluArgs args;
 
   explicit Swiglu(Call& call) : Product(call) {
@@ -127,6 +130,7 @@ struct Swiglu : Product {
 
 struct Moe : Product {
   static constexpr const char* kName = "moe";
+  static constexpr bool kHasIntermediates = true;
   MoeArgs args;
 
   explicit Moe(Call& call) : Product(call) {
@@ -149,8 +153,7 @@ nb::object run(const nb::tuple& arguments) {
   const Operation operation(call);
   const Options options = read_options(call);
   {
-    Workspace workspace(operation.device);
-    const nb::gil_scoped_release unlocked;
+    Workspace workspace(operation.device, Operation::kHasIntermediates);
     operation.run(workspace.context(), options);
   }
   call.finish();

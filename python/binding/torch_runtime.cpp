@@ -5,14 +5,17 @@
 #include <cstdint>
 #include <utility>
 
+#include "torch_modes.h"
+#include "torch_symbols.h"
+
 namespace nybl::python {
 namespace {
 
 // Plain handles that are never released: destructors would run after the interpreter has gone.
 struct Torch {
   nb::handle tensor_type, parameter_type, uint8, bfloat16, float16, float32;
-  nb::handle get_num_threads, is_grad_enabled, increment_version, forward_ad, in_functorch;
-  std::array<nb::handle, 4> mode_tests;
+  nb::handle get_num_threads, increment_version;
+  std::int32_t (*current_gpu)(std::int32_t* index) = nullptr;  ///< Null in older versions.
   // The functions under torch.cuda's, which cost a tenth as much. None in a CPU-only torch.
   nb::handle raw_stream, raw_alloc, raw_delete, exchange_device, restore_device;
   // What compiled graphs allocate with, in half the time of `new_empty`. They may be None too.
@@ -20,12 +23,6 @@ struct Torch {
 };
 
 Torch torch;
-
-constexpr Attribute kForwardLevel("_current_level");
-
-bool holds(nb::handle test) {
-  return !test.is_none() && PyObject_IsTrue(checked(PyObject_CallNoArgs(test.ptr())).ptr()) != 0;
-}
 
 void call_without_throwing(nb::handle function, nb::handle argument) {
   if (!nb::steal(PyObject_CallOneArg(function.ptr(), argument.ptr())).is_valid()) {
@@ -38,6 +35,9 @@ class CurrentDevice {
  public:
   explicit CurrentDevice(Device device) {
     if (device.type == DeviceType::cpu) return;
+    std::int32_t current = -1;
+    if (torch.current_gpu != nullptr) torch.current_gpu(&current);
+    if (current == device.index) return;
     nb::object previous = torch.exchange_device(device.index);
     if (nb::cast<int>(previous) != device.index) previous_ = std::move(previous);
   }
@@ -77,6 +77,7 @@ nb::object empty(Device device, Sizes shape, nb::handle dtype) {
 void import_torch() {
   const nb::module_ module = nb::module_::import_("torch");
   import_tensor_interface(module);
+  import_modes(module);
   const nb::object internals = module.attr("_C");
   const nb::object guards = internals.attr("_dynamo").attr("guards");
   const auto needed = [](nb::handle owner, const char* name) {
@@ -93,14 +94,8 @@ void import_torch() {
       .float16 = needed(module, "float16"),
       .float32 = needed(module, "float32"),
       .get_num_threads = needed(module, "get_num_threads"),
-      .is_grad_enabled = needed(module, "is_grad_enabled"),
       .increment_version = needed(internals, "_increment_version"),
-      .forward_ad = needed(module.attr("autograd"), "forward_ad"),
-      .in_functorch = needed(internals, "_are_functorch_transforms_active"),
-      .mode_tests = {needed(internals, "_len_torch_dispatch_stack"),
-                     needed(internals, "_len_torch_function_stack"),
-                     needed(internals, "_is_any_autocast_enabled"),
-                     optional(internals, "_is_tracing")},
+      .current_gpu = TorchSymbols(module).optional("aoti_torch_get_current_device_index"),
       .raw_stream = optional(internals, "_cuda_getCurrentRawStream"),
       .raw_alloc = optional(internals, "_cuda_cudaCachingAllocator_raw_alloc"),
       .raw_delete = optional(internals, "_cuda_cudaCachingAllocator_raw_delete"),
@@ -124,14 +119,6 @@ bool is_float_type(nb::handle dtype) {
   return dtype.is(torch.bfloat16) || dtype.is(torch.float16) || dtype.is(torch.float32);
 }
 
-bool is_grad_enabled() { return holds(torch.is_grad_enabled); }
-
-bool in_mode() { return std::ranges::any_of(torch.mode_tests, holds); }
-
-bool in_transform() {
-  return nb::cast<int>(kForwardLevel.of(torch.forward_ad)) >= 0 || holds(torch.in_functorch);
-}
-
 nb::object new_tensor(nb::handle beside, Device device, Sizes shape, nb::handle dtype) {
   if (!dtype.is_valid()) dtype = torch.bfloat16;
   if (is_plain(beside)) return empty(device, shape, dtype);
@@ -148,20 +135,25 @@ Stream enter_device(Device device) {
   return PyLong_AsVoidPtr(torch.raw_stream(device.index).ptr());
 }
 
-Workspace::Workspace(Device device)
+Workspace::Workspace(Device device, bool is_needed)
     : device_(device),
-      context_{.stream = enter_device(device),
-               .allocate = [this](std::size_t bytes) { return allocate(bytes); }} {}
+      context_{.stream = enter_device(device), .allocate = [this](std::size_t bytes) {
+                 unlocked_.reset();
+                 const Buffer buffer = allocate(bytes);
+                 unlocked_.emplace();
+                 return buffer;
+               }} {
+  if (!is_needed) unlocked_.emplace();
+}
 
 Workspace::~Workspace() {
+  unlocked_.reset();
   if (memory_.is_valid() && device_.type != DeviceType::cpu) {
     call_without_throwing(torch.raw_delete, memory_);
   }
 }
 
 Buffer Workspace::allocate(std::size_t bytes) {
-  if (bytes == 0) return {};
-  const nb::gil_scoped_acquire locked;
   if (device_.type == DeviceType::cpu) {
     memory_ = empty(device_, std::array{static_cast<std::int64_t>(bytes)}, torch.uint8);
     return {describe(memory_, {"nybl", "workspace"}).data, bytes};

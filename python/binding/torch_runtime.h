@@ -1,8 +1,8 @@
-// torch's modes, allocators and streams, as its Python interface shows them. Nothing in the binding
-// links to torch, so one build serves every version.
+// torch's types, allocators and streams.
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "nybl/options.h"
 #include "torch_tensor.h"
@@ -17,12 +17,6 @@ bool is_tensor(nb::handle object);
 bool is_plain(nb::handle object);
 bool is_float_type(nb::handle dtype);
 
-bool is_grad_enabled();
-/// Whether a tracer, a mode or autocast would see a torch operation on this thread.
-bool in_mode();
-/// Whether a tensor that looks plain may be a wrapper of `torch.func`, or have a tangent.
-bool in_transform();
-
 /// A dense tensor on the device of `beside`, and of its class. An invalid `dtype` means BF16.
 nb::object new_tensor(nb::handle beside, Device device, Sizes shape, nb::handle dtype);
 
@@ -36,12 +30,13 @@ Stream enter_device(Device device);
 /// soon as that work is queued, because the allocator reuses memory in stream order.
 class Workspace {
  public:
-  explicit Workspace(Device device);
+  /// Releases the GIL for as long as it lives, but to allocate. Where memory `is_needed` for
+  /// sure it keeps the GIL until then, which saves handing it over twice.
+  Workspace(Device device, bool is_needed);
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
   ~Workspace();
 
-  /// May be used without the GIL.
   const Context& context() const { return context_; }
 
  private:
@@ -50,6 +45,7 @@ class Workspace {
   Device device_;
   Context context_;
   nb::object memory_;  ///< A tensor on the CPU, and an address on a GPU.
+  std::optional<nb::gil_scoped_release> unlocked_;
 };
 
 }  // namespace nybl::python

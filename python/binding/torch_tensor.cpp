@@ -1,10 +1,10 @@
 #include "torch_tensor.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <array>
 #include <string>
+
+#include "torch_symbols.h"
 
 namespace nybl::python {
 namespace {
@@ -55,16 +55,6 @@ std::ptrdiff_t find_handle_offset(nb::handle torch_module) {
   return found - words.begin();
 }
 
-/// Converts to any pointer to a function.
-struct Symbol {
-  void* address;
-
-  template <class Function>
-  operator Function*() const {
-    return reinterpret_cast<Function*>(address);
-  }
-};
-
 /// The bytes from the start of the storage to the end of the last element, or 0 if there is none.
 std::int64_t extent(const Description& tensor, std::int64_t offset, std::int64_t element_bytes) {
   std::int64_t last = offset;
@@ -78,26 +68,21 @@ std::int64_t extent(const Description& tensor, std::int64_t offset, std::int64_t
 }  // namespace
 
 void import_tensor_interface(nb::handle torch_module) {
-  const nb::str path(torch_module.attr("_C").attr("__file__"));
-  void* const library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  const auto find = [&](const std::string& name) {
-    const std::string symbol = "aoti_torch_" + name;
-    void* const address = dlsym(library, symbol.c_str());
-    if (address == nullptr) throw nb::import_error(("this torch lacks " + symbol).c_str());
-    return Symbol{address};
+  const TorchSymbols symbols(torch_module);
+  const auto code = [&](const char* name) {
+    return static_cast<std::int32_t (*)()>(symbols.stable(name))();
   };
-  const auto code = [&](const char* name) { return static_cast<std::int32_t (*)()>(find(name))(); };
   torch = {
-      .layout = Symbol{dlsym(library, "aoti_torch_get_layout")},
-      .dtype = find("get_dtype"),
-      .device_type = find("get_device_type"),
-      .device_index = find("get_device_index"),
-      .rank = find("get_dim"),
-      .storage_offset = find("get_storage_offset"),
-      .storage_bytes = find("get_storage_size"),
-      .shape = find("get_sizes"),
-      .strides = find("get_strides"),
-      .data = find("get_data_ptr"),
+      .layout = symbols.optional("aoti_torch_get_layout"),
+      .dtype = symbols.stable("get_dtype"),
+      .device_type = symbols.stable("get_device_type"),
+      .device_index = symbols.stable("get_device_index"),
+      .rank = symbols.stable("get_dim"),
+      .storage_offset = symbols.stable("get_storage_offset"),
+      .storage_bytes = symbols.stable("get_storage_size"),
+      .shape = symbols.stable("get_sizes"),
+      .strides = symbols.stable("get_strides"),
+      .data = symbols.stable("get_data_ptr"),
       .strided = code("layout_strided"),
       .cpu = code("device_type_cpu"),
       .cuda = code("device_type_cuda"),
@@ -112,8 +97,8 @@ void import_tensor_interface(nb::handle torch_module) {
       .gpu_type =
           torch_module.attr("version").attr("hip").is_none() ? DeviceType::cuda : DeviceType::rocm,
       .handle_offset = find_handle_offset(torch_module),
-      .is_negated = Symbol{dlsym(library, "_ZN2at6native6is_negERKNS_6TensorE")},
-      .requires_grad = Symbol{dlsym(library, "_ZNK3c1010TensorImpl13requires_gradEv")},
+      .is_negated = symbols.optional("_ZN2at6native6is_negERKNS_6TensorE"),
+      .requires_grad = symbols.optional("_ZNK3c1010TensorImpl13requires_gradEv"),
   };
 }
 

@@ -32,7 +32,7 @@ _in_mode = _C.in_mode
 _C.set_hooks(resolve, forbid_gradient)
 
 
-def call(operation: str, *arguments: Any) -> Any:
+def call(operation: str, arguments: tuple[Any, ...]) -> Any:
     """`arguments` are as python/binding/operations.h describes them."""
     # torch's dispatcher would take as long as the launch itself, so only tracers go through it.
     if _is_compiling() or _in_mode():
@@ -42,6 +42,8 @@ def call(operation: str, *arguments: Any) -> Any:
 
 def _call_in_mode(operation: str, arguments: tuple[Any, ...]) -> Any:
     if _is_compiling() or torch._C._len_torch_dispatch_stack() > 0:
+        return _call_operator(operation, arguments)
+    if torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch):
         return _call_operator(operation, arguments)
     if _is_jit_tracing():
         raise _C.Error(f"{operation}: torch.jit.trace cannot record it; use torch.export")

@@ -23,7 +23,7 @@ def swiglu(
     config: Config | None = None,
 ) -> Tensor:
     """Applies `ffn` to `x` [..., D]. The keywords are those of `gemm`."""
-    result: Tensor = call("swiglu", out, out_dtype, x, ffn, precision, batch_invariant, config)
+    result: Tensor = call("swiglu", (out, out_dtype, x, ffn, precision, batch_invariant, config))
     return result
 
 
@@ -49,17 +49,19 @@ def moe(
     """
     result: Tensor = call(
         "moe",
-        out,
-        out_dtype,
-        x,
-        ffn,
-        ids,
-        weights,
-        expert_map,
-        weigh_input,
-        precision,
-        batch_invariant,
-        config,
+        (
+            out,
+            out_dtype,
+            x,
+            ffn,
+            ids,
+            weights,
+            expert_map,
+            weigh_input,
+            precision,
+            batch_invariant,
+            config,
+        ),
     )
     return result
 
@@ -90,5 +92,5 @@ def route(
     ids = logits.new_empty(tokens, top_k, dtype=torch.int32)
     weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
     choice = (scoring, normalize, bias, scale, groups, top_groups, group_score)
-    call("route", (ids, weights), logits, *choice)
+    call("route", ((ids, weights), logits, *choice))
     return ids, weights

@@ -91,7 +91,7 @@ def quantize(x: Tensor, rounding: Literal["even", "floor", "rceil", "ceil"] = "e
     if x.ndim == 0 or x.shape[-1] % 2 != 0:
         raise bad_argument("quantize", "x", "an even last dimension", f"shape {list(x.shape)}")
     q = MXFP4._empty(x, x.shape)
-    call("quantize", q, x, rounding)
+    call("quantize", (q, x, rounding))
     return _made_from(q, x)
 
 
@@ -102,7 +102,7 @@ def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
     if dtype not in FLOATS:
         raise bad_argument("dequantize", "dtype", "bfloat16, float16 or float32", dtype)
     result = values_of(q).new_empty(q.shape, dtype=dtype)
-    call("dequantize", result, q)
+    call("dequantize", (result, q))
     return result
 
 
@@ -149,7 +149,7 @@ def _room_for(w: Operand, out: object, name: str = "out") -> Packed:
 def _fill(outs: list[Packed], ws: list[Operand]) -> None:
     pairs = list(zip(outs, ws, strict=True))
     plain = [(out, w) for out, w in pairs if not isinstance(w, Packed)]
-    call("pack", [out for out, _ in plain], [w for _, w in plain])
+    call("pack", ([out for out, _ in plain], [w for _, w in plain]))
     for out, w in pairs:
         if isinstance(w, Packed):
             out.storage.copy_(w.storage)
@@ -224,10 +224,10 @@ def unpack(p: Packed | FeedForward) -> Tensor | Quantized | FeedForward:
         raise bad_argument("unpack", "p", "a result of nybl.pack", type(p))
     if p.dtype is not None:
         values = p.storage.new_empty(p.shape, dtype=p.dtype)
-        call("unpack", values, p)
+        call("unpack", (values, p))
         return values
     q = QUANTIZED[p.format]._empty(p.storage, p.shape)
-    call("unpack", q, p)
+    call("unpack", (q, p))
     return _made_from(q, p)
 
 

@@ -28,7 +28,7 @@ def gemm(
     `precision="fast"` allows FP8 tensor cores and rounding float activations to 8 bits. With
     `batch_invariant`, a row's bits depend neither on the other rows nor on their number.
     """
-    result: Tensor = call("gemm", out, out_dtype, x, w, bias, precision, batch_invariant, config)
+    result: Tensor = call("gemm", (out, out_dtype, x, w, bias, precision, batch_invariant, config))
     return result
 
 
@@ -50,7 +50,7 @@ def grouped_gemm(
     The keywords are those of `gemm`.
     """
     result: Tensor = call(
-        "grouped_gemm", out, out_dtype, x, w, ends, bias, precision, batch_invariant, config
+        "grouped_gemm", (out, out_dtype, x, w, ends, bias, precision, batch_invariant, config)
     )
     return result
 
@@ -109,6 +109,6 @@ def gemm_list(
     """
     alphas, betas = list_factors(xs, ws, alpha, beta, out)
     results: list[Tensor] = call(
-        "gemm_list", out, out_dtype, xs, ws, alphas, betas, precision, batch_invariant, config
+        "gemm_list", (out, out_dtype, xs, ws, alphas, betas, precision, batch_invariant, config)
     )
     return results
