@@ -16,6 +16,7 @@ double median(std::vector<double> values) {
 
 Contender timed(int calls, std::function<void(int)> call) {
   return [calls, call = std::move(call)] {
+    call(calls - 1);
     const auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < calls; ++i) call(i);
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / calls;
@@ -23,7 +24,6 @@ Contender timed(int calls, std::function<void(int)> call) {
 }
 
 std::vector<Race> race(const std::vector<Contender>& contenders, int rounds) {
-  for (const Contender& warm_up : contenders) warm_up();
   std::vector<std::vector<double>> seconds(contenders.size());
   std::vector<std::vector<double>> ratios(contenders.size());
   for (int round = 0; round < rounds; ++round) {

@@ -8,7 +8,7 @@ namespace nybl::bench {
 /// Does its work once, and returns the seconds that one call took.
 using Contender = std::function<double()>;
 
-/// Times `call(0)` to `call(calls − 1)`.
+/// Times `call(0)` to `call(calls − 1)`, after one more call that wakes the threads.
 Contender timed(int calls, std::function<void(int)> call);
 
 struct Race {

@@ -72,7 +72,7 @@ class Session {
     gemm.check({ggml_graph_node(graphs_[0], -1)->data, DType::f32, {}, {m, n}}, 4e-2);
   }
 
-  void run(int copy) { ggml_backend_graph_compute(backend_.get(), graphs_[copy]); }
+  void run(int call) { ggml_backend_graph_compute(backend_.get(), graphs_[call % graphs_.size()]); }
 
  private:
   template <class T>
@@ -90,8 +90,8 @@ class Session {
 }  // namespace
 
 Contender ggml_gemm(const Gemm& gemm) {
-  return timed(gemm.copies(),
-               [session = std::make_shared<Session>(gemm)](int copy) { session->run(copy); });
+  return timed(std::max(gemm.copies(), kLeastCalls),
+               [session = std::make_shared<Session>(gemm)](int call) { session->run(call); });
 }
 
 }  // namespace nybl::bench

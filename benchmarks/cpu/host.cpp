@@ -1,10 +1,13 @@
 #include "host.h"
 
 #include <omp.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <vector>
 
 #if defined(__AVX2__)
@@ -13,7 +16,7 @@
 #include <arm_neon.h>
 #endif
 
-#include "contender.h"
+#include "nybl/info.h"
 
 namespace nybl::bench {
 namespace {
@@ -36,19 +39,12 @@ using Floats [[gnu::vector_size(sizeof(Ints))]] = float;
 /// Makes the compiler assume that this memory is read and changed.
 void expose(void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
 
-double best_seconds(const std::function<void(int)>& call) {
-  const Contender contender = timed(1, call);
-  double best = std::numeric_limits<double>::infinity();
-  for (int round = 0; round < 7; ++round) best = std::min(best, contender());
-  return best;
-}
-
 /// Of `step`, run on enough independent chains to hide its latency.
 template <class Vector, class Step>
-double steps_per_second(Step step) {
+Limit vector_limit(const char* name, int products_per_lane, Step step) {
   constexpr int kChains = 12;
-  constexpr int kSteps = 1 << 21;
-  const double seconds = best_seconds([&](int) {
+  constexpr int kSteps = 1 << 18;
+  const auto call = [step](int) {
 #pragma omp parallel
     {
       Vector memory[kChains + 1] = {};
@@ -63,45 +59,89 @@ double steps_per_second(Step step) {
       for (int c = 0; c < kChains; ++c) memory[c] = chains[c];
       expose(memory);
     }
-  });
-  return double{kChains} * kSteps * omp_get_max_threads() / seconds;
+  };
+  const double ops = 2.0 * products_per_lane * sizeof(Vector) / sizeof(float);
+  return {name, ops * kChains * kSteps * omp_get_max_threads(), timed(1, call)};
+}
+
+#ifdef __AMX_BF16__
+/// On tiles of zeros, which draw the least power. nybl has asked Linux for them.
+Limit amx_limit() {
+  constexpr int kSteps = 1 << 16;
+  const auto call = [](int) {
+#pragma omp parallel
+    {
+      std::array<std::uint8_t, 64> config{1};
+      for (std::size_t tile = 0; tile < 8; ++tile) {
+        config[16 + 2 * tile] = 64;
+        config[48 + tile] = 16;
+      }
+      expose(config.data());
+      _tile_loadconfig(config.data());
+      for (int i = 0; i < kSteps; ++i) {
+        _tile_dpbf16ps(0, 4, 6);
+        _tile_dpbf16ps(1, 4, 7);
+        _tile_dpbf16ps(2, 5, 6);
+        _tile_dpbf16ps(3, 5, 7);
+      }
+      _tile_release();
+    }
+  };
+  return {"AMX", 2.0 * 16 * 16 * 32 * 4 * kSteps * omp_get_max_threads(), timed(1, call)};
+}
+#endif
+
+}  // namespace
+
+std::int64_t cold_bytes() {
+  return std::max<std::int64_t>(200'000'000, 2 * sysconf(_SC_LEVEL3_CACHE_SIZE));
 }
 
 /// One core reads fastest with a few streams at once; how many depends on the processor.
-double read_bytes_per_second() {
-  constexpr std::int64_t kBytes = std::int64_t{1} << 28;
-  constexpr std::int64_t kLines = kBytes / 64;
-  const std::vector<std::uint64_t> memory(kLines * 8, 1);
-  double best = 0;
-  for (const std::int64_t streams : {1, 2, 4, 8}) {
-    const std::int64_t length = kLines / streams;
-    const double seconds = best_seconds([&](int) {
+Limit memory_limit() {
+  const std::int64_t lines = cold_bytes() / 64;
+  const auto memory = std::make_shared<std::vector<std::uint64_t>>(lines * 8, 1);
+  const auto best_of_streams = [=] {
+    double best = std::numeric_limits<double>::infinity();
+    for (const std::int64_t streams : {1, 2, 4, 8}) {
+      const std::uint64_t* words = memory->data();
+      const std::int64_t length = lines / streams;
+      const double start = omp_get_wtime();
       std::uint64_t total = 0;
 #pragma omp parallel for reduction(+ : total)
       for (std::int64_t line = 0; line < length; ++line) {
         for (std::int64_t stream = 0; stream < streams; ++stream) {
-          total += memory[(stream * length + line) * 8];
+          total += words[(stream * length + line) * 8];
         }
       }
       expose(&total);
-    });
-    best = std::max(best, kBytes / seconds);
-  }
-  return best;
+      best = std::min(best, omp_get_wtime() - start);
+    }
+    return best;
+  };
+  return {"memory", 64.0 * static_cast<double>(lines), best_of_streams};
 }
 
-}  // namespace
-
-Limits measure_limits() {
-  Limits limits{.bytes_per_second = read_bytes_per_second()};
-  limits.fp32_ops_per_second =
-      2.0 * sizeof(Floats) / sizeof(float) *
-      steps_per_second<Floats>([](Floats sum, Floats a) { return sum * a + a; });
+std::optional<Limit> arithmetic_limit(const std::string& tier) {
+  if (tier == "f32") {
+    return vector_limit<Floats>("FP32", 1, [](Floats sum, Floats a) { return sum * a + a; });
+  }
 #ifndef NYBL_NO_DOT
-  limits.int8_ops_per_second =
-      2.0 * sizeof(Ints) * steps_per_second<Ints>([](Ints sums, Ints a) { return dot(sums, a); });
+  if (tier == "int8") {
+    return vector_limit<Ints>("INT8", 4, [](Ints sums, Ints a) { return dot(sums, a); });
+  }
 #endif
-  return limits;
+#ifdef __AMX_BF16__
+  if (tier == "bf16" && backends().front().description.starts_with("amx")) return amx_limit();
+#endif
+#ifdef __AVX512BF16__
+  if (tier == "bf16") {
+    return vector_limit<Floats>("BF16", 2, [](Floats sums, Floats a) {
+      return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(a));
+    });
+  }
+#endif
+  return std::nullopt;
 }
 
 }  // namespace nybl::bench

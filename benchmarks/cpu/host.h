@@ -1,14 +1,26 @@
-// What this host can do at best, on all threads.
+// What this host can do at best, on all threads. Its speed drifts, so each limit is a contender.
 #pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "contender.h"
 
 namespace nybl::bench {
 
-struct Limits {
-  double bytes_per_second = 0;  ///< Reading memory.
-  double fp32_ops_per_second = 0;
-  double int8_ops_per_second = 0;  ///< 0 where the processor has no 8-bit product.
+/// So many bytes that no cache holds them.
+std::int64_t cold_bytes();
+
+struct Limit {
+  std::string name;
+  double amount = 0;  ///< The bytes or operations of one call.
+  Contender contender;
 };
 
-Limits measure_limits();
+Limit memory_limit();
+
+/// For a tier that `explain` names, if the processor has instructions for it.
+std::optional<Limit> arithmetic_limit(const std::string& tier);
 
 }  // namespace nybl::bench

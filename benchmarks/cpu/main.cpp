@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <exception>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,8 +25,10 @@ struct Settings {
   int rounds = 21;
   bool unpacked = false;
   std::string python;
+  std::vector<std::string> rivals{"ggml", "bfloat16", "float32"};
 
   bool wants(const std::string& mode) const { return std::ranges::count(modes, mode) != 0; }
+  bool races(const std::string& rival) const { return std::ranges::count(rivals, rival) != 0; }
 };
 
 struct Mode {
@@ -47,7 +50,7 @@ struct Row {
   std::int64_t m = 0;
   double bytes = 0;
   double ops = 0;
-  bool integer = false;
+  std::string tier;
   std::vector<std::string> names{};
   std::vector<Contender> contenders{};
 
@@ -57,66 +60,71 @@ struct Row {
   }
 };
 
-/// The rate against whichever limit is nearer.
-std::string share_of_limit(const Row& row, double seconds, const Limits& limits) {
-  const double peak = row.integer ? limits.int8_ops_per_second : limits.fp32_ops_per_second;
-  const double memory = row.bytes / seconds / limits.bytes_per_second;
-  const double arithmetic = peak > 0 ? row.ops / seconds / peak : 0;
-  if (memory > arithmetic) {
-    return fmt::format("{:.1f} GB/s | {:.0f}% of memory", row.bytes / seconds / 1e9, 100 * memory);
-  }
-  return fmt::format("{:.0f} GOP/s | {:.0f}% of {}", row.ops / seconds / 1e9, 100 * arithmetic,
-                     row.integer ? "INT8" : "FP32");
-}
-
-void report(const Row& row, const Settings& settings, const Limits& limits) {
+void report(Row row, const Settings& settings, const Limit& memory) {
+  const std::size_t rivals_end = row.contenders.size();
+  const std::optional<Limit> arithmetic = arithmetic_limit(row.tier);
+  row.add(memory.name, memory.contender);
+  if (arithmetic) row.add(arithmetic->name, arithmetic->contender);
   const std::vector<Race> results = race(row.contenders, settings.rounds);
+
+  const auto share = [&](double amount, const Limit& limit, std::size_t index) {
+    return amount / limit.amount * results[index].ratio;
+  };
+  const auto against = [&](double amount, const char* unit, const Limit& limit, std::size_t index) {
+    return fmt::format("{:.0f} {} | {:.0f}% of {}", amount / results[0].seconds / 1e9, unit,
+                       100 * share(amount, limit, index), limit.name);
+  };
+  const bool arithmetic_is_nearer = arithmetic && share(row.ops, *arithmetic, rivals_end + 1) >
+                                                      share(row.bytes, memory, rivals_end);
+  const std::string rate = arithmetic_is_nearer
+                               ? against(row.ops, "GOP/s", *arithmetic, rivals_end + 1)
+                               : against(row.bytes, "GB/s", memory, rivals_end);
   std::string rivals;
-  for (std::size_t i = 1; i < results.size(); ++i) {
+  for (std::size_t i = 1; i < rivals_end; ++i) {
     rivals += fmt::format("{}{:.2f}× {} ({:.3g} ms)", i > 1 ? ", " : "", results[i].ratio,
                           row.names[i], results[i].seconds * 1e3);
   }
-  fmt::print("| {} | {} | {:.3g} | {} | {} |\n", row.label, row.m, results[0].seconds * 1e3,
-             share_of_limit(row, results[0].seconds, limits), rivals);
+  fmt::print("| {} | {} | {:.3g} | {} | {} |\n", row.label, row.m, results[0].seconds * 1e3, rate,
+             rivals);
   std::fflush(stdout);
 }
 
-Row gemm_row(const Mode& mode, const GemmShape& shape, bool packed) {
+Row gemm_row(const Mode& mode, const GemmShape& shape, const Settings& settings,
+             const std::optional<Torch>& torch) {
   const Gemm gemm(shape, mode.x, mode.w);
+  const Options options{.precision = mode.precision};
   Row row{mode.label, shape.m, static_cast<double>(gemm.weight_bytes()),
-          2.0 * shape.m * shape.n * shape.k,
-          mode.x == DType::mxfp4 || mode.precision == Precision::fast};
-  row.add("nybl", nybl_gemm(gemm, {.precision = mode.precision}, packed));
+          2.0 * shape.m * shape.n * shape.k, gemm.tier(options)};
+  row.add("nybl", nybl_gemm(gemm, options, !settings.unpacked));
 #ifdef NYBL_HAS_GGML
-  if (mode.w == DType::mxfp4) row.add("ggml", ggml_gemm(gemm));
+  if (mode.w == DType::mxfp4 && settings.races("ggml")) row.add("ggml", ggml_gemm(gemm));
 #endif
+  for (const std::string dtype : {"bfloat16", "float32"}) {
+    if (torch && settings.races(dtype)) row.add("torch " + dtype, torch->linear(gemm, dtype));
+  }
   return row;
 }
 
 void run(const Settings& settings) {
-  const Limits limits = measure_limits();
-  fmt::print("{}. Limits: memory {:.1f} GB/s, FP32 {:.0f} GOP/s, INT8 {:.0f} GOP/s.\n\n",
-             backends().front().description, limits.bytes_per_second / 1e9,
-             limits.fp32_ops_per_second / 1e9, limits.int8_ops_per_second / 1e9);
+  std::optional<Torch> torch;
+  if (!settings.python.empty()) torch.emplace(settings.python);
+  const Limit memory = memory_limit();
+  fmt::print("{}\n\n", backends().front().description);
   fmt::print("| Work | M | ms | Rate | Share of limit | Speed against rivals |\n");
   fmt::print("|---|---|---|---|---|---|\n");
   for (const std::int64_t m : settings.ms) {
-    const GemmShape shape{m, settings.n, settings.k};
-    const Contender torch = settings.python.empty() ? nullptr : torch_gemm(shape, settings.python);
     for (const Mode& mode : kModes) {
       if (!settings.wants(mode.name)) continue;
-      Row row = gemm_row(mode, shape, !settings.unpacked);
-      if (torch) row.add("torch FP32", torch);
-      report(row, settings, limits);
+      report(gemm_row(mode, {m, settings.n, settings.k}, settings, torch), settings, memory);
     }
   }
   if (!settings.wants("moe")) return;
   for (const std::int64_t tokens : settings.tokens) {
     const ExpertLayer layer = gpt_oss_layer(tokens);
-    Row row{"gpt-oss-20b expert layer, fast", tokens, layer.weight_bytes, layer.ops, true};
+    Row row{"gpt-oss-20b expert layer, fast", tokens, layer.weight_bytes, layer.ops, layer.tier};
     row.add("nybl", layer.layer);
     row.add("its products alone", layer.products);
-    report(row, settings, limits);
+    report(row, settings, memory);
   }
 }
 
@@ -137,6 +145,8 @@ int main(int argc, char** argv) {
       ->check(CLI::PositiveNumber);
   app.add_flag("--unpacked", settings.unpacked, "Leave the weights of gemm as they are");
   app.add_option("--python", settings.python, "An interpreter with torch, to add it as a rival");
+  app.add_option("--rivals", settings.rivals, "ggml, and the types that torch multiplies in")
+      ->check(CLI::IsMember(settings.rivals));
   CLI11_PARSE(app, argc, argv);
   try {
     nybl::bench::run(settings);

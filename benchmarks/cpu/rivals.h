@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include "contender.h"
@@ -11,7 +12,17 @@ namespace nybl::bench {
 /// takes its vector path. Defined under NYBL_HAS_GGML.
 Contender ggml_gemm(const Gemm& gemm);
 
-/// torch's FP32 product, in a process of `python` that lives as long as the result.
-Contender torch_gemm(const GemmShape& shape, const std::string& python);
+/// torch's `linear`, in a process of its own that lives as long as the contenders.
+class Torch {
+ public:
+  explicit Torch(const std::string& python);
+
+  /// On the same shape, and as cold. `dtype` is "bfloat16" or "float32".
+  Contender linear(const Gemm& gemm, const std::string& dtype) const;
+
+ private:
+  class Child;
+  std::shared_ptr<Child> child_;
+};
 
 }  // namespace nybl::bench

@@ -1,3 +1,4 @@
+#include <fmt/core.h>
 #include <omp.h>
 #include <spawn.h>
 #include <sys/socket.h>
@@ -13,10 +14,9 @@
 #include "rivals.h"
 
 namespace nybl::bench {
-namespace {
 
-/// A process that answers each byte on its input with the seconds that a run took.
-class Child {
+/// A process that answers each line on its input with the seconds that a call took.
+class Torch::Child {
  public:
   explicit Child(std::vector<std::string> words) {
     std::array<int, 2> ends{};
@@ -44,9 +44,9 @@ class Child {
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
 
-  double run() const {
+  double run(const std::string& request) const {
     double seconds = 0;
-    if (send(channel_, "\n", 1, MSG_NOSIGNAL) != 1 ||
+    if (send(channel_, request.data(), request.size(), MSG_NOSIGNAL) != std::ssize(request) ||
         recv(channel_, &seconds, sizeof seconds, MSG_WAITALL) != sizeof seconds) {
       throw std::runtime_error("torch did not answer");
     }
@@ -58,14 +58,15 @@ class Child {
   pid_t id_ = 0;
 };
 
-}  // namespace
+Torch::Torch(const std::string& python)
+    : child_(std::make_shared<Child>(std::vector<std::string>{
+          python, NYBL_TORCH_RIVAL, std::to_string(omp_get_max_threads())})) {}
 
-Contender torch_gemm(const GemmShape& shape, const std::string& python) {
-  using std::to_string;
-  const auto child = std::make_shared<Child>(
-      std::vector<std::string>{python, NYBL_TORCH_RIVAL, to_string(shape.m), to_string(shape.n),
-                               to_string(shape.k), to_string(omp_get_max_threads())});
-  return [child] { return child->run(); };
+Contender Torch::linear(const Gemm& gemm, const std::string& dtype) const {
+  const auto [m, n, k] = gemm.shape;
+  const std::string request =
+      fmt::format("{} {} {} {} {} {}\n", dtype, m, n, k, gemm.cycled_bytes(), kLeastCalls);
+  return [child = child_, request] { return child->run(request); };
 }
 
 }  // namespace nybl::bench

@@ -1,5 +1,6 @@
-"""Times torch's FP32 product once for each byte read. nybl_cpu_benchmark starts this."""
+"""Times torch's `linear` once for each line read. nybl_cpu_benchmark starts this."""
 
+import functools
 import os
 import struct
 import sys
@@ -15,14 +16,25 @@ def main() -> None:
     os.sched_setaffinity(0, {core for id_ in parent_threads for core in os.sched_getaffinity(id_)})
     import torch
 
-    m, n, k, threads = map(int, sys.argv[1:])
-    torch.set_num_threads(threads)
-    x, w, out = torch.randn(m, k), torch.randn(n, k), torch.empty(m, n)
-    while sys.stdin.buffer.read(1):
+    torch.set_num_threads(int(sys.argv[1]))
+
+    @functools.lru_cache(maxsize=2)
+    def weights(dtype: torch.dtype, n: int, k: int, cycled_bytes: int) -> list[torch.Tensor]:
+        w = torch.randn(n, k, dtype=dtype)
+        return [w.clone() for _ in range(cycled_bytes // w.nbytes + 1)]
+
+    for line in sys.stdin:
+        name, *numbers = line.split()
+        m, n, k, cycled_bytes, least_calls = map(int, numbers)
+        x = torch.randn(m, k, dtype=getattr(torch, name))
+        copies = weights(x.dtype, n, k, cycled_bytes)
+        calls = [copies[i % len(copies)] for i in range(max(len(copies), least_calls))]
         time.sleep(SETTLE_SECONDS)
+        torch.nn.functional.linear(x, calls[-1])
         start = time.perf_counter()
-        torch.mm(x, w.T, out=out)
-        seconds = time.perf_counter() - start
+        for w in calls:
+            torch.nn.functional.linear(x, w)
+        seconds = (time.perf_counter() - start) / len(calls)
         time.sleep(SETTLE_SECONDS)
         sys.stdout.buffer.write(struct.pack("d", seconds))
         sys.stdout.buffer.flush()

@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "host.h"
 #include "nybl/reference.h"
 #include "support/router.h"
 
@@ -19,8 +20,6 @@ using support::DeviceMemory;
 using support::Matrix;
 using support::OwnedTensor;
 using support::Random;
-
-constexpr std::int64_t kColdBytes = 200'000'000;
 
 /// MXFP4 values are small enough for a feed-forward block not to reach its limit.
 Matrix random_operand(DType format, const support::Shape& shape, Random& random) {
@@ -144,8 +143,13 @@ Gemm::Gemm(GemmShape shape, DType x_type, DType w_type) : shape(shape) {
 
 std::int64_t Gemm::weight_bytes() const { return static_cast<std::int64_t>(w.bytes()); }
 
-int Gemm::copies() const {
-  return shape.m <= 4 ? static_cast<int>(kColdBytes / weight_bytes() + 1) : 1;
+std::int64_t Gemm::cycled_bytes() const { return shape.m <= 64 ? cold_bytes() : 0; }
+
+int Gemm::copies() const { return static_cast<int>(cycled_bytes() / weight_bytes() + 1); }
+
+std::string Gemm::tier(const Options& options) const {
+  const MutableTensor out(nullptr, DType::f32, {}, {shape.m, shape.n});
+  return explain(GemmArgs{x.operand(), w.operand(), out}, options).at(0).tier;
 }
 
 void Gemm::check(const Tensor& out, double tolerance) const {
@@ -165,13 +169,16 @@ Contender nybl_gemm(const Gemm& problem, const Options& options, bool packed) {
     calls.push_back({problem.x.operand(), copies.back().operand(), out.view()});
   }
   const DeviceMemory workspace({}, workspace_size(calls[0], options));
-  // Operands are captured to keep their memory alive.
-  const auto call = [calls, workspace, options, out, problem, copies](int copy) {
-    gemm(calls[copy], {nullptr, workspace.buffer()}, options);
-  };
-  call(0);
+  gemm(calls[0], {nullptr, workspace.buffer()}, options);
   problem.check(out.view(), options.precision == Precision::fast ? 4e-2 : 2e-5);
-  return timed(problem.copies(), call);
+
+  // FP32 showed the sums' error. BF16 is what a model asks for, and what torch writes.
+  for (GemmArgs& args : calls) args.out.dtype = DType::bf16;
+  // Operands are captured to keep their memory alive.
+  return timed(std::max(problem.copies(), kLeastCalls),
+               [calls, workspace, options, out, problem, copies](int call) {
+                 gemm(calls[call % calls.size()], {nullptr, workspace.buffer()}, options);
+               });
 }
 
 ExpertLayer gpt_oss_layer(std::int64_t tokens) {
@@ -192,7 +199,8 @@ ExpertLayer gpt_oss_layer(std::int64_t tokens) {
   layer->check();
   const int draws = static_cast<int>(layer->logits.size());
   return {timed(draws, run_layer), timed(draws, run_products), products->weight_bytes,
-          2.0 * tokens * kTopK * 3 * kWidth * kWidth};
+          2.0 * tokens * kTopK * 3 * kWidth * kWidth,
+          explain(products->calls[0][0], kFast).at(0).tier};
 }
 
 }  // namespace nybl::bench

@@ -2,12 +2,16 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include "contender.h"
 #include "nybl/nybl.h"
 #include "support/matrix.h"
 
 namespace nybl::bench {
+
+/// A turn is at least this long.
+inline constexpr int kLeastCalls = 3;
 
 struct GemmShape {
   std::int64_t m = 0;
@@ -19,7 +23,9 @@ struct Gemm {
   Gemm(GemmShape shape, DType x_type, DType w_type);
 
   /// Weights to cycle through: at small M so many that they come from memory, not from a cache.
+  std::int64_t cycled_bytes() const;
   int copies() const;
+  std::string tier(const Options& options) const;
   std::int64_t weight_bytes() const;
   /// Throws if `out` is further than this from float64, on a sample of its rows.
   void check(const Tensor& out, double tolerance) const;
@@ -36,6 +42,7 @@ struct ExpertLayer {
   Contender products;  ///< Each expert's two products alone, as calls of `gemm`.
   double weight_bytes = 0;
   double ops = 0;
+  std::string tier;
 };
 
 /// One layer of gpt-oss-20b, at fast precision.
