@@ -16,13 +16,13 @@ build_and_test() {
 }
 
 test_sanitize() {
-  build_and_test 'portable|avx|neon' -DCMAKE_CXX_FLAGS_RELEASE='-O1 -g1' \
+  build_and_test 'portable|avx|amx|neon' -DCMAKE_CXX_FLAGS_RELEASE='-O1 -g1' \
     -DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all'
 }
 
 test_simde() {
   # shellcheck disable=SC2086  # With the main build's flags, most objects come from ccache.
-  build_and_test avx512 -DNYBL_CPU_SIMDE=ON "$quick_tests" ${CMAKE_FLAGS:-} -DNYBL_CUDA=OFF
+  build_and_test 'avx512|amx' -DNYBL_CPU_SIMDE=ON "$quick_tests" ${CMAKE_FLAGS:-} -DNYBL_CUDA=OFF
 }
 
 test_arm() {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <limits>
 
 #include "cpu/rows.h"
 #include "cpu/schedule.h"
@@ -14,20 +15,15 @@
 namespace nybl::cpu {
 namespace {
 
-/// With this many tiles each, threads finish close together.
-constexpr std::int64_t kTilesPerThread = 8;
-
 template <class Products>
 class Driver {
  public:
   Driver(const Products& products, const Plan& plan, const Workspace& workspace)
       : products_(products), plan_(plan), workspace_(workspace), shape_{plan.tile_m, plan.tile_n} {
     const int threads = std::min(omp_get_max_threads(), plan.max_threads);
-    count_tiles();
-    while (plan.tile_n_is_free && threads > 1 && shape_.features > kSlabFeatures &&
-           tiles_ < threads * kTilesPerThread) {
-      shape_.features -= kSlabFeatures;
-      count_tiles();
+    if (plan.tile_n_is_free && threads > 1) narrow_tiles(threads);
+    for (std::int64_t i = 0; i < products.count(); ++i) {
+      tiles_ += shape_.tiles_in(products.extent(i));
     }
   }
 
@@ -36,11 +32,33 @@ class Driver {
   }
 
  private:
-  void count_tiles() {
-    tiles_ = 0;
-    for (std::int64_t i = 0; i < products_.count(); ++i) {
-      tiles_ += shape_.tiles_in(products_.extent(i));
+  /// Narrow tiles let threads finish together, but each reads its rows of x again.
+  void narrow_tiles(int threads) {
+    double best = std::numeric_limits<double>::infinity();
+    for (TileShape shape = shape_; shape.features > 0; shape.features -= kSlabFeatures) {
+      if (const double time = duration(shape, threads); time < best) {
+        best = time;
+        shape_ = shape;
+      }
     }
+  }
+
+  /// In the time of one slab. Threads differ in speed, so the last tile ends about half a tile
+  /// late.
+  double duration(const TileShape& shape, int threads) const {
+    constexpr double kRowsPerSlab = 512;  // Reading so many rows takes as long as a slab.
+    std::int64_t tiles = 0;
+    std::int64_t rows = 0;
+    for (std::int64_t i = 0; i < products_.count(); ++i) {
+      const Extent extent = products_.extent(i);
+      if (extent.rows == 0) continue;
+      tiles += shape.tiles_in(extent);
+      rows += extent.rows * core::ceil_div(extent.features, shape.features);
+    }
+    const double reading =
+        static_cast<double>(rows) / kRowsPerSlab / static_cast<double>(tiles + 1);
+    const double slabs = plan_.matrices * shape.features / double{kSlabFeatures};
+    return (static_cast<double>(core::ceil_div(tiles, threads)) + 0.5) * (slabs + reading);
   }
 
   /// Calls `body(task, scratch)` for tasks below `end`, until other threads have taken the rest.
@@ -49,17 +67,14 @@ class Driver {
     const int thread = omp_get_thread_num();
     if (thread >= plan_.max_threads) return;
     const Scratch scratch = plan_.scratch(workspace_, thread);
-    std::int64_t task = next_task_.load();
-    while (task < end) {
-      if (next_task_.compare_exchange_weak(task, task + 1)) body(task, scratch);
-    }
+    for (std::int64_t task = next_task_++; task < end; task = next_task_++) body(task, scratch);
   }
 
   void work() {
     TileCursor cursor(products_, shape_);
     take_tasks(tiles_, [&](std::int64_t task, const Scratch& scratch) {
       const Tile tile = cursor.at(task);
-      sum_tile(plan_, tile, 0, workspace_.integers, scratch, scratch.sums);
+      sum_tile(plan_, tile, 0, workspace_, scratch, scratch.sums);
       finish_tile(tile, scratch.sums);
     });
   }
@@ -75,10 +90,12 @@ class Driver {
         return workspace_.partial_sums + (task - first * splits) * plan_.tile_sums();
       };
       take_tasks(end * splits, [&](std::int64_t task, const Scratch& scratch) {
-        sum_tile(plan_, summing.at(task / splits), static_cast<int>(task % splits),
-                 workspace_.integers, scratch, part(task));
+        sum_tile(plan_, summing.at(task / splits), static_cast<int>(task % splits), workspace_,
+                 scratch, part(task));
       });
 #pragma omp barrier
+#pragma omp single nowait
+      next_task_ = end * splits;
 #pragma omp for schedule(static)
       for (std::int64_t number = first; number < end; ++number) {
         const Tile tile = adding.at(number);
@@ -97,7 +114,7 @@ class Driver {
   const Workspace& workspace_;
   TileShape shape_;
   std::int64_t tiles_ = 0;
-  std::atomic<std::int64_t> next_task_ = 0;
+  alignas(kLineBytes) std::atomic<std::int64_t> next_task_ = 0;
 };
 
 void write_zeros(const core::GemmProblem& problem, std::int64_t first_row) {
@@ -117,7 +134,7 @@ Plan plan_for(const core::ListProblems& list) {
     largest.w.rows = std::max<std::int64_t>(largest.w.rows, entry.n);
     largest.w.cols = std::max<std::int64_t>(largest.w.cols, entry.k);
   }
-  return Plan(largest);
+  return Plan(largest, false);
 }
 
 }  // namespace
@@ -132,10 +149,15 @@ void gemm(const core::GemmProblem& problem, const core::Call& call) {
   const Workspace workspace = plan.workspace(call.workspace);
   const GroupProducts products{problem};
   const std::int64_t rows = products.end(products.count() - 1);
-  if (plan.integer) {
+  if (plan.arithmetic == Arithmetic::integer || plan.shares_terms) {
     const std::int64_t blocks = block_count(problem.k());
     parallel_for(rows, problem.k(), [&](std::int64_t row) {
-      read_blocks(problem.x, {0, row, 0, problem.k()}, workspace.integers + row * blocks);
+      const Run run{0, row, 0, problem.k()};
+      if (plan.shares_terms) {
+        read_blocks(problem.x, run, problem.w.format, workspace.terms, row);
+      } else {
+        read_blocks(problem.x, run, workspace.integers + row * blocks);
+      }
     });
   }
   Driver(products, plan, workspace).run();

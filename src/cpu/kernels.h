@@ -51,12 +51,25 @@ struct IntegerBlock {
   std::int32_t start;
 };
 
+/// One BF16 term of 32 activations, paired as the weights are, and with a gain.
+struct Bf16Block {
+  std::uint32_t pairs[kBlockElements / 2];
+};
+
 template <class Element>
 struct Rows {
   const Element* data = nullptr;
   std::int64_t stride = 0;
   int count = 0;
+
+  // BF16 blocks lie as [block][term][row], so that 16 rows are one run of memory.
+  int terms = 1;
+  std::int64_t term_stride = 0;
 };
+
+/// AMX takes up to two tiles of rows at a time.
+inline constexpr int kAmxRows = 16;
+inline constexpr int kAmxBandRows = 2 * kAmxRows;
 
 /// Adds x·wᵀ to `sums`, [x.count, kSlabFeatures]. Each sum grows in the order of k and in the same
 /// steps whatever the number of rows, which makes results independent of tiles and threads.
@@ -88,10 +101,24 @@ struct Kernels {
   void (*activate)(const Activation& activation, const float* up, int rows, float* gate);
 };
 
+/// The product of a set that multiplies BF16 pairs.
+struct Bf16Kernels {
+  /// AMX, which is fast enough for operands of several terms. Above `kAmxRows` rows it reads x and
+  /// changes `sums` up to a multiple of that, and at any height it needs `scratch`.
+  bool tiles;
+  /// Its sums carry the gain. Where they are not finite, the FP32 product must replace them.
+  Multiply<Bf16Block>* multiply;
+  void (*split)(const float* values, int blocks, Format weights, int terms, Bf16Block* out,
+                std::int64_t term_stride);
+  void (*remove_gain)(float* sums, int rows);
+};
+
 // Each is defined by its file in isa/, where the build has it.
 extern const Kernels portable_kernels;
 extern const Kernels avx2_kernels;
 extern const Kernels avx512_kernels;
 extern const Kernels neon_kernels;
+extern const Bf16Kernels avx512_bf16_kernels;
+extern const Bf16Kernels amx_kernels;
 
 }  // namespace nybl::cpu

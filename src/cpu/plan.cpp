@@ -9,6 +9,7 @@
 #include "core/arena.h"
 #include "cpu/pack.h"
 #include "cpu/plane.h"
+#include "cpu/select.h"
 
 namespace nybl::cpu {
 namespace {
@@ -19,7 +20,8 @@ constexpr int kDefaultTile = 256;
 /// Streams read this much of each row at a time.
 constexpr int kStreamRowBytes = 2048;
 
-// Together these keep the workspace under 64 MiB, besides the activations as integers.
+// Together these keep the workspace under 64 MiB, besides two bytes for each element of x.
+constexpr std::int64_t kTermsBudget = std::int64_t{3} << 20;
 constexpr std::int64_t kScratchBudget = std::int64_t{52} << 20;
 constexpr std::int64_t kPartialSumsBudget = std::int64_t{8} << 20;
 
@@ -34,6 +36,36 @@ int processor_count() {
 
 int at_most(std::int64_t value, std::int64_t limit) {
   return static_cast<int>(std::max<std::int64_t>(1, std::min(value, limit)));
+}
+
+/// The BF16 numbers whose sum is exactly an element of this type.
+int bf16_terms(Format format) {
+  switch (format) {
+    case Format::bf16:
+    case Format::mxfp4:
+      return 1;
+    case Format::f16:
+      return 2;
+    case Format::f32:
+      return 3;
+  }
+  core::unknown_case();
+}
+
+const char* tier_of(Arithmetic arithmetic) {
+  return arithmetic == Arithmetic::fp32 ? "f32" : arithmetic == Arithmetic::bf16 ? "bf16" : "int8";
+}
+
+Arithmetic arithmetic_for(const core::GemmProblem& problem) {
+  const Bf16Kernels* bf16 = instruction_set().bf16;
+  const bool tiles = bf16 != nullptr && bf16->tiles;
+  // Scaling each block of integer sums takes longer than AMX needs for the block in BF16.
+  if (!tiles && problem.w.format == Format::mxfp4 && problem.k() >= kShortestIntegerK &&
+      (problem.x.format == Format::mxfp4 || problem.options.precision == Precision::fast)) {
+    return Arithmetic::integer;
+  }
+  const int products = bf16_terms(problem.x.format) * bf16_terms(problem.w.format);
+  return bf16 != nullptr && products <= (tiles ? 4 : 1) ? Arithmetic::bf16 : Arithmetic::fp32;
 }
 
 }  // namespace
@@ -51,29 +83,27 @@ std::vector<Config> all_configs() {
   return configs;
 }
 
-Plan::Plan(const core::GemmProblem& problem) {
+Plan::Plan(const core::GemmProblem& problem, bool one_x)
+    : arithmetic(arithmetic_for(problem)),
+      terms(bf16_terms(problem.x.format)),
+      x_rows_(problem.m()),
+      k_blocks_(block_count(problem.k())) {
   const Config& config = problem.options.config;
-  const Format format = problem.w.format;
-  const std::int64_t blocks = block_count(problem.k());
   const std::int64_t padded_n = core::round_up(problem.n(), kSlabFeatures);
 
-  integer = format == Format::mxfp4 && problem.k() >= kShortestIntegerK &&
-            (problem.x.format == Format::mxfp4 || problem.options.precision == Precision::fast);
-  integer_blocks_ = integer ? problem.m() * blocks : 0;
+  if (arithmetic == Arithmetic::bf16 && one_x) {
+    // The room is kept even where it is too small, so that fewer rows never need more workspace.
+    const std::int64_t needed = Bf16Rows::size(x_rows_, k_blocks_, terms);
+    const std::int64_t room = (2 * problem.m() * problem.k() + kTermsBudget) / kLineBytes;
+    term_blocks_ = std::min(needed, room);
+    shares_terms = needed <= room;
+  }
   matrices = problem.gated ? 2 : 1;
   tile_m = at_most(problem.m(), config.tile_m.value_or(kDefaultTile));
   tile_n = at_most(padded_n, config.tile_n.value_or(kDefaultTile / matrices));
   tile_n_is_free = !config.tile_n;
   split_k = config.split_k.value_or(1);
-
-  cache_blocks_ = at_most(blocks, config.tile_k.value_or(kDefaultTile) / kBlockElements);
-  stream_blocks_ =
-      config.tile_k ? cache_blocks_ : at_most(blocks, kStreamRowBytes / block_bytes(format));
-
-  const auto is_packed = [](const core::Matrix& w) { return w.storage == core::Storage::packed; };
-  if (!is_packed(problem.w) || (problem.gated && !is_packed(problem.up))) {
-    panel_bytes_ = slab_bytes(format, std::max(cache_blocks_, stream_blocks_));
-  }
+  choose_chunks(problem);
 
   cut_scratch(nullptr, scratch_bytes_);
   max_threads =
@@ -86,7 +116,7 @@ Plan::Plan(const core::GemmProblem& problem) {
 
 Step Plan::step(const Config& wanted) const {
   return {.kernel = "gemm",
-          .tier = integer ? "int8" : "f32",
+          .tier = tier_of(arithmetic),
           .reduction = split_k > 1 ? "workspace" : "",
           .config = {.tile_m = wanted.tile_m.value_or(kDefaultTile),
                      .tile_n = wanted.tile_n.value_or(kDefaultTile / matrices),
@@ -95,24 +125,52 @@ Step Plan::step(const Config& wanted) const {
           .blocks = std::min(omp_get_max_threads(), max_threads)};
 }
 
+void Plan::choose_chunks(const core::GemmProblem& problem) {
+  const Format format = problem.w.format;
+  const auto is_packed = [](const core::Matrix& w) { return w.storage == core::Storage::packed; };
+  const bool packed = is_packed(problem.w) && (!problem.gated || is_packed(problem.up));
+  const auto blocks = [&](std::int64_t by_default) {
+    const std::optional<int>& tile_k = problem.options.config.tile_k;
+    return at_most(k_blocks_, tile_k ? *tile_k / kBlockElements : by_default);
+  };
+
+  cache_blocks_ = blocks(kDefaultTile / kBlockElements);
+  stream_blocks_ = fp32_stream_blocks_ = blocks(kStreamRowBytes / block_bytes(format));
+  if (!packed) panel_bytes_ = slab_bytes(format, std::max(cache_blocks_, stream_blocks_));
+
+  const bool tiles = arithmetic == Arithmetic::bf16 && bf16_kernels().tiles;
+  if (tiles) stream_rows_ = kAmxBandRows;
+  // A chunk is as long as its copies allow: of the weights, or of so many rows of x.
+  if (shares_terms && packed) stream_blocks_ = blocks(k_blocks_);
+  if (tiles && !shares_terms) stream_blocks_ = std::min(stream_blocks_, 4 * cache_blocks_);
+  if (tiles || tile_m > kStreamRows) widened_bytes_ = slab_bytes(Format::f32, cache_blocks_);
+}
+
 Scratch Plan::cut_scratch(std::byte* memory, std::size_t& bytes) const {
   core::Arena arena({memory, 0});
-  const std::size_t rows = tile_m;
-  const std::size_t x_blocks =
-      std::max(rows * cache_blocks_, std::min<std::size_t>(rows, kStreamRows) * stream_blocks_);
-  const std::size_t widened = rows > kStreamRows ? slab_bytes(Format::f32, cache_blocks_) : 0;
+  // The largest chunk of x is that of the tallest tile, or of the tallest that streams.
+  std::size_t x_bytes = 0;
+  for (const int rows : {tile_m, std::min(tile_m, kStreamRows), std::min(tile_m, kAmxBandRows)}) {
+    x_bytes = std::max(x_bytes, sizeof(float) * kBlockElements * rows * fp32_chunk_blocks(rows));
+    if (arithmetic != Arithmetic::bf16 || shares_terms) continue;
+    x_bytes =
+        std::max(x_bytes, sizeof(Bf16Block) * Bf16Rows::size(rows, chunk_blocks(rows), terms));
+  }
+  const int spare_rows = arithmetic == Arithmetic::fp32 ? 0 : padded_rows(tile_m);
   const Scratch scratch{.sums = arena.take<float>(tile_sums()),
-                        .spare_sums = arena.take<float>(integer ? rows * kSlabFeatures : 0),
-                        .x = arena.take<float>(x_blocks * kBlockElements),
+                        .spare_sums = arena.take<float>(std::int64_t{spare_rows} * kSlabFeatures),
+                        .x = arena.take(x_bytes),
                         .panels = arena.take(panel_bytes_),
-                        .widened = arena.take(widened)};
+                        .widened = arena.take(widened_bytes_)};
   bytes = arena.size();
   return scratch;
 }
 
 Workspace Plan::workspace(Buffer memory) const {
   core::Arena arena(memory);
-  return {.integers = arena.take<IntegerBlock>(integer_blocks_),
+  const std::int64_t integer_blocks = arithmetic == Arithmetic::integer ? x_rows_ * k_blocks_ : 0;
+  return {.integers = arena.take<IntegerBlock>(integer_blocks),
+          .terms = {arena.take<Bf16Block>(term_blocks_), x_rows_, terms},
           .partial_sums = arena.take<float>(tile_sums() * wave_tiles * split_k),
           .scratch = arena.take(scratch_bytes_ * max_threads),
           .bytes = arena.size()};

@@ -1,5 +1,5 @@
 // How products are cut up, and the workspace that this needs. Of all these choices only `split_k`
-// and `integer` change a result's bits, and neither depends on the rows or on the threads.
+// and `arithmetic` change a result's bits, and neither depends on the rows or on the threads.
 #pragma once
 
 #include <cstddef>
@@ -8,23 +8,32 @@
 
 #include "core/problem.h"
 #include "cpu/kernels.h"
+#include "cpu/rows.h"
 #include "nybl/explain.h"
 
 namespace nybl::cpu {
 
 std::vector<Config> all_configs();
 
+enum class Arithmetic : std::uint8_t { fp32, integer, bf16 };
+
+/// The rows of sums that a tile of this height keeps: AMX writes whole tiles.
+inline int padded_rows(int rows) {
+  return rows <= kAmxRows ? rows : core::round_up(rows, kAmxRows);
+}
+
 /// One thread's memory.
 struct Scratch {
   float* sums = nullptr;        ///< [slab][row][feature], for the gate and then for `up`.
   float* spare_sums = nullptr;  ///< One slab.
-  float* x = nullptr;
+  void* x = nullptr;            ///< A chunk of the tile's rows, unless all of x is shared.
   std::byte* panels = nullptr;
   std::byte* widened = nullptr;
 };
 
 struct Workspace {
   IntegerBlock* integers = nullptr;  ///< All of x, for the integer product.
+  Bf16Rows terms{};                  ///< All of x, for the BF16 product, if the plan shares it.
   float* partial_sums = nullptr;     ///< For split-K: [tile of the wave][split][Plan::tile_sums()]
   std::byte* scratch = nullptr;
   std::size_t bytes = 0;
@@ -32,10 +41,13 @@ struct Workspace {
 
 /// Serves every problem up to the size of the one that it is made for.
 struct Plan {
-  explicit Plan(const core::GemmProblem& problem);
+  /// With `one_x`, all products read rows of `problem.x`.
+  explicit Plan(const core::GemmProblem& problem, bool one_x = true);
 
-  bool integer = false;
-  int matrices = 1;  ///< 2 if gated.
+  Arithmetic arithmetic = Arithmetic::fp32;
+  int terms = 1;              ///< Of x, in the BF16 product.
+  bool shares_terms = false;  ///< Whether they are made once for all tiles.
+  int matrices = 1;           ///< 2 if gated.
   int tile_m = 0;
   int tile_n = 0;
   bool tile_n_is_free = false;  ///< Whether tiles may narrow to keep all threads busy.
@@ -43,9 +55,14 @@ struct Plan {
   int wave_tiles = 0;  ///< The tiles whose partial sums are kept at one time.
   int max_threads = 0;
 
-  /// The blocks of K that a tile of this height takes at a time.
-  int chunk_blocks(int rows) const { return rows <= kStreamRows ? stream_blocks_ : cache_blocks_; }
-  std::int64_t tile_sums() const { return std::int64_t{matrices} * tile_m * tile_n; }
+  /// The blocks of K that a tile of this height takes at a time. Few rows stream long chunks of
+  /// weights, and more share short ones, which stay in the cache.
+  int chunk_blocks(int rows) const { return rows <= stream_rows_ ? stream_blocks_ : cache_blocks_; }
+  /// The same in the FP32 product, which also mends the sums of the others.
+  int fp32_chunk_blocks(int rows) const {
+    return rows <= kStreamRows ? fp32_stream_blocks_ : cache_blocks_;
+  }
+  std::int64_t tile_sums() const { return std::int64_t{matrices} * padded_rows(tile_m) * tile_n; }
 
   /// For `explain`: the largest tile, and the most threads.
   Step step(const Config& wanted) const;
@@ -55,11 +72,17 @@ struct Plan {
   Scratch scratch(const Workspace& workspace, int thread) const;
 
  private:
+  void choose_chunks(const core::GemmProblem& problem);
   Scratch cut_scratch(std::byte* memory, std::size_t& bytes) const;
 
+  int stream_rows_ = kStreamRows;
   int stream_blocks_ = 0;
+  int fp32_stream_blocks_ = 0;
   int cache_blocks_ = 0;
-  std::int64_t integer_blocks_ = 0;
+  std::int64_t x_rows_ = 0;
+  std::int64_t k_blocks_ = 0;
+  std::int64_t term_blocks_ = 0;
+  std::int64_t widened_bytes_ = 0;
   std::int64_t panel_bytes_ = 0;
   std::size_t scratch_bytes_ = 0;
 };

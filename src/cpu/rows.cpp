@@ -125,4 +125,15 @@ void read_blocks(const core::Matrix& matrix, const Run& run, IntegerBlock* out) 
   });
 }
 
+void read_blocks(const core::Matrix& matrix, const Run& run, Format weights, const Bf16Rows& out,
+                 std::int64_t row) {
+  for_each_piece(run, [&](const Run& piece) {
+    Piece<float> values;
+    read_blocks(matrix, piece, values.data());
+    bf16_kernels().split(values.data(), static_cast<int>(block_count(piece.count)), weights,
+                         out.terms, out.at(row, (piece.col - run.col) / kBlockElements),
+                         out.term_stride());
+  });
+}
+
 }  // namespace nybl::cpu

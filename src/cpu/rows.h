@@ -55,8 +55,30 @@ void write_floats(const float* values, const core::MutableArray& array, const Ru
 /// Short runs of many rows arrive faster when asked for a few rows early.
 void prefetch(const Plane& plane, const Run& run);
 
+/// Rows of x for the BF16 product, as [block][term][row].
+struct Bf16Rows {
+  Bf16Block* data = nullptr;
+  std::int64_t rows = 0;
+  int terms = 1;
+
+  /// An odd stride spreads the blocks over the cache's sets. AMX reads past the last row.
+  static std::int64_t size(std::int64_t rows, std::int64_t blocks, int terms) {
+    return blocks * terms * (rows | 1) + kAmxRows;
+  }
+  std::int64_t term_stride() const { return rows | 1; }
+  Bf16Block* at(std::int64_t row, std::int64_t block) const {
+    return data + block * terms * term_stride() + row;
+  }
+  Rows<Bf16Block> view(std::int64_t row, int count, std::int64_t block) const {
+    return {at(row, block), 1, count, terms, term_stride()};
+  }
+};
+
 // These start at a block, and fill their last block up with zeros.
 void read_blocks(const core::Matrix& matrix, const Run& run, float* out);
 void read_blocks(const core::Matrix& matrix, const Run& run, IntegerBlock* out);
+/// Into `row` of `out`, paired for weights of that type.
+void read_blocks(const core::Matrix& matrix, const Run& run, Format weights, const Bf16Rows& out,
+                 std::int64_t row);
 
 }  // namespace nybl::cpu

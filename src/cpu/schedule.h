@@ -64,6 +64,7 @@ struct TileShape {
   int features = 0;
 
   std::int64_t tiles_in(const Extent& extent) const {
+    if (extent.rows == 0) return 0;  // Most experts at few tokens: spare them the divisions.
     return core::ceil_div(extent.rows, rows) * core::ceil_div(extent.features, features);
   }
 };

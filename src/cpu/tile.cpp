@@ -25,11 +25,10 @@ struct Summation {
 
   /// `chunk_of_x(block, count)` is made once for each chunk of K, and serves all `slabs`.
   template <class Element, class ChunkOfX>
-  void run(Multiply<Element>* multiply, const ChunkOfX& chunk_of_x, Range slabs,
+  void run(Multiply<Element>* multiply, int step, const ChunkOfX& chunk_of_x, Range slabs,
            float* sums) const {
     const core::GemmProblem& problem = tile.product->problem;
     std::fill_n(sums, (slabs.end - slabs.begin) * tile.slab_sums(), 0.F);
-    const int step = plan.chunk_blocks(tile.rows);
     for (std::int64_t block = blocks.begin; block < blocks.end; block += step) {
       const int count = static_cast<int>(std::min<std::int64_t>(step, blocks.end - block));
       const Rows<Element> x = chunk_of_x(block, count);
@@ -42,21 +41,30 @@ struct Summation {
     }
   }
 
-  void in_floats(Range slabs, float* sums) const {
+  /// Calls `read(run, row)` for each of the tile's rows of a chunk of x.
+  template <class Read>
+  void read_chunk(std::int64_t block, std::int64_t count, const Read& read) const {
     constexpr int kRowsAhead = 4;
     const core::Matrix& x = tile.product->problem.x;
     const Plane values = values_of(x, 0);
+    const std::int64_t col = block * kBlockElements;
+    const std::int64_t cols = std::min(count * kBlockElements, x.cols - col);
+    for (int row = 0; row < tile.rows; ++row) {
+      if (!has_scales(x.format)) prefetch(values, {0, tile.row + row + kRowsAhead, col, cols});
+      read(Run{0, tile.row + row, col, cols}, row);
+    }
+  }
+
+  void in_floats(Range slabs, float* sums) const {
     const auto chunk_of_x = [&](std::int64_t block, std::int64_t count) {
-      const std::int64_t col = block * kBlockElements;
+      auto* floats = static_cast<float*>(scratch.x);
       const std::int64_t stride = count * kBlockElements;
-      const std::int64_t cols = std::min(stride, x.cols - col);
-      for (int row = 0; row < tile.rows; ++row) {
-        if (!has_scales(x.format)) prefetch(values, {0, tile.row + row + kRowsAhead, col, cols});
-        read_blocks(x, {0, tile.row + row, col, cols}, scratch.x + row * stride);
-      }
-      return Rows<float>{scratch.x, stride, tile.rows};
+      read_chunk(block, count, [&](const Run& run, int row) {
+        read_blocks(tile.product->problem.x, run, floats + row * stride);
+      });
+      return Rows<float>{floats, stride, tile.rows};
     };
-    run(kernels().multiply_floats, chunk_of_x, slabs, sums);
+    run(kernels().multiply_floats, plan.fp32_chunk_blocks(tile.rows), chunk_of_x, slabs, sums);
   }
 
   void in_integers(const IntegerBlock* integers, Range slabs, float* sums) const {
@@ -64,8 +72,25 @@ struct Summation {
     const auto chunk_of_x = [&](std::int64_t block, int /*count*/) {
       return Rows<IntegerBlock>{integers + tile.row * stride + block, stride, tile.rows};
     };
-    run(kernels().multiply_integers, chunk_of_x, slabs, sums);
+    run(kernels().multiply_integers, plan.chunk_blocks(tile.rows), chunk_of_x, slabs, sums);
     for (std::int64_t slab = slabs.begin; slab < slabs.end; ++slab) {
+      repair(slab, sums + slab * tile.slab_sums());
+    }
+  }
+
+  void in_bf16(const Bf16Rows& shared, Range slabs, float* sums) const {
+    const core::GemmProblem& problem = tile.product->problem;
+    const auto chunk_of_x = [&](std::int64_t block, int count) {
+      if (plan.shares_terms) return shared.view(tile.row, tile.rows, block);
+      const Bf16Rows own{static_cast<Bf16Block*>(scratch.x), tile.rows, plan.terms};
+      read_chunk(block, count, [&](const Run& run, int row) {
+        read_blocks(problem.x, run, problem.w.format, own, row);
+      });
+      return own.view(0, tile.rows, 0);
+    };
+    run(bf16_kernels().multiply, plan.chunk_blocks(tile.rows), chunk_of_x, slabs, sums);
+    for (std::int64_t slab = slabs.begin; slab < slabs.end; ++slab) {
+      bf16_kernels().remove_gain(sums + slab * tile.slab_sums(), tile.rows);
       repair(slab, sums + slab * tile.slab_sums());
     }
   }
@@ -75,7 +100,7 @@ struct Summation {
   void repair(std::int64_t slab, float* sums) const {
     if (kernels().all_finite(sums, tile.rows)) return;
     in_floats({slab, slab + 1}, scratch.spare_sums);
-    for (std::int64_t i = 0; i < tile.slab_sums(); ++i) {
+    for (std::int64_t i = 0; i < std::int64_t{tile.rows} * kSlabFeatures; ++i) {
       if (!std::isfinite(sums[i])) sums[i] = scratch.spare_sums[i];
     }
   }
@@ -99,28 +124,55 @@ void blend(const Product& product, const Run& run, float* values) {
   for (int i = 0; i < run.count; ++i) values[i] += product.beta * old[i];
 }
 
+Run run_of(const Tile& tile, std::int64_t group, std::int64_t row, std::int64_t slab) {
+  const std::int64_t feature = tile.feature + slab * kSlabFeatures;
+  return {group, row, feature,
+          std::min<std::int64_t>(kSlabFeatures, tile.product->problem.n() - feature)};
+}
+
+void write_tile(const Tile& tile, float* sums) {
+  const Product& product = *tile.product;
+  const core::MutableArray& out = product.problem.out;
+  // Next to AMX, the general way would take a fifth of a large product's time.
+  const bool plain = out.col_stride == 1 && product.alpha == 1 && product.beta == 0;
+  const auto from_floats = kernels().from_floats;
+  const int bytes = core::byte_size(out.dtype);
+  for (std::int64_t row = 0; row < tile.rows; ++row) {
+    for (int slab = 0; slab < tile.slabs; ++slab) {
+      const Run run = run_of(tile, 0, tile.row + row, slab);
+      float* values = sums + slab * tile.slab_sums() + row * kSlabFeatures;
+      if (plain) {
+        from_floats(values, static_cast<int>(run.count), out.dtype,
+                    static_cast<std::byte*>(out.data) + out.offset(0, run.row, run.col) * bytes);
+      } else {
+        blend(product, run, values);
+        write_floats(values, out, run);
+      }
+    }
+  }
+}
+
 }  // namespace
 
-void sum_tile(const Plan& plan, const Tile& tile, int split, const IntegerBlock* integers,
+void sum_tile(const Plan& plan, const Tile& tile, int split, const Workspace& workspace,
               const Scratch& scratch, float* sums) {
   const std::int64_t blocks = block_count(tile.product->problem.k());
   const Summation summation{
       plan, tile, scratch, {blocks * split / plan.split_k, blocks * (split + 1) / plan.split_k}};
   const Range slabs{0, std::int64_t{tile.slabs} * plan.matrices};
-  if (plan.integer) {
-    summation.in_integers(integers, slabs, sums);
-  } else {
-    summation.in_floats(slabs, sums);
+  switch (plan.arithmetic) {
+    case Arithmetic::fp32:
+      return summation.in_floats(slabs, sums);
+    case Arithmetic::integer:
+      return summation.in_integers(workspace.integers, slabs, sums);
+    case Arithmetic::bf16:
+      return summation.in_bf16(workspace.terms, slabs, sums);
   }
 }
 
 void finish_tile(const Tile& tile, float* sums) {
   const Product& product = *tile.product;
   const core::GemmProblem& problem = product.problem;
-  const auto run_of = [&](std::int64_t group, std::int64_t row, std::int64_t slab) {
-    const std::int64_t feature = tile.feature + slab * kSlabFeatures;
-    return Run{group, row, feature, std::min<std::int64_t>(kSlabFeatures, problem.n() - feature)};
-  };
   const auto weigh = [&](const float* weights, float* slab) {
     if (weights != nullptr) kernels().scale_rows(weights + tile.row, tile.rows, slab);
   };
@@ -128,22 +180,15 @@ void finish_tile(const Tile& tile, float* sums) {
     float* values = sums + slab * tile.slab_sums();
     float* up = problem.gated ? values + tile.slabs * tile.slab_sums() : nullptr;
     weigh(problem.x_weights, values);
-    add_bias(problem.bias, run_of(product.group, 0, slab), tile.rows, values);
+    add_bias(problem.bias, run_of(tile, product.group, 0, slab), tile.rows, values);
     if (problem.gated) {
       weigh(problem.x_weights, up);
-      add_bias(problem.up_bias, run_of(product.group, 0, slab), tile.rows, up);
+      add_bias(problem.up_bias, run_of(tile, product.group, 0, slab), tile.rows, up);
     }
     if (problem.activation) kernels().activate(*problem.activation, up, tile.rows, values);
     weigh(problem.out_weights, values);
   }
-  for (std::int64_t row = 0; row < tile.rows; ++row) {
-    for (int slab = 0; slab < tile.slabs; ++slab) {
-      const Run run = run_of(0, tile.row + row, slab);
-      float* values = sums + slab * tile.slab_sums() + row * kSlabFeatures;
-      blend(product, run, values);
-      write_floats(values, problem.out, run);
-    }
-  }
+  write_tile(tile, sums);
 }
 
 }  // namespace nybl::cpu

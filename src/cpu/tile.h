@@ -23,12 +23,12 @@ struct Tile {
   int rows = 0;
   int slabs = 0;
 
-  std::int64_t slab_sums() const { return std::int64_t{rows} * kSlabFeatures; }
+  std::int64_t slab_sums() const { return std::int64_t{padded_rows(rows)} * kSlabFeatures; }
   std::int64_t sum_count() const { return slab_sums() * slabs * (product->problem.gated ? 2 : 1); }
 };
 
-/// Sets `sums` to the tile's sums over part `split` of K. `integers` is x, if the plan wants that.
-void sum_tile(const Plan& plan, const Tile& tile, int split, const IntegerBlock* integers,
+/// Sets `sums` to the tile's sums over part `split` of K.
+void sum_tile(const Plan& plan, const Tile& tile, int split, const Workspace& workspace,
               const Scratch& scratch, float* sums);
 
 /// Turns a tile's sums into its outputs, and spoils them.

@@ -1,4 +1,5 @@
-add_executable(nybl_cpu_tests fixture.cpp kernels_test.cpp threads_test.cpp unknown_set_test.cpp)
+add_executable(nybl_cpu_tests bf16_test.cpp fixture.cpp kernels_test.cpp select_test.cpp
+                              threads_test.cpp)
 target_link_libraries(nybl_cpu_tests PRIVATE nybl_test_support GTest::gtest_main)
 
 set(NYBL_CPU_API_FILTER "*/cpu" CACHE STRING "The API tests that each instruction set runs")
@@ -7,7 +8,7 @@ set(NYBL_CPU_API_FILTER "*/cpu" CACHE STRING "The API tests that each instructio
 get_target_property(instruction_sets nybl_cpu_kernels NYBL_INSTRUCTION_SETS)
 foreach(isa IN LISTS instruction_sets)
   add_test(NAME cpu_${isa}_kernels
-           COMMAND nybl_cpu_tests --gtest_filter=-CpuUnknownSet.* --gtest_brief=1)
+           COMMAND nybl_cpu_tests --gtest_filter=-CpuSelect.* --gtest_brief=1)
   add_test(NAME cpu_${isa}_api
            COMMAND nybl_api_tests --gtest_filter=${NYBL_CPU_API_FILTER} --gtest_brief=1)
   # Spinning threads would starve the tests that run beside these.
@@ -17,8 +18,10 @@ foreach(isa IN LISTS instruction_sets)
     SKIP_REGULAR_EXPRESSION "NYBL_CPU_ISA: expected an instruction set")
 endforeach()
 
-add_test(NAME cpu_unknown_set COMMAND nybl_cpu_tests --gtest_filter=CpuUnknownSet.*)
+add_test(NAME cpu_unknown_set COMMAND nybl_cpu_tests --gtest_filter=CpuSelect.AnUnknownSet*)
 set_tests_properties(cpu_unknown_set PROPERTIES ENVIRONMENT NYBL_CPU_ISA=mmx LABELS cpu)
+add_test(NAME cpu_amx_refused COMMAND nybl_cpu_tests --gtest_filter=CpuSelect.*RefusesAmx*)
+set_tests_properties(cpu_amx_refused PROPERTIES ENVIRONMENT NYBL_CPU_ISA= LABELS cpu)
 
 # The linker keeps one copy of a weak function, and might keep the one that needs AVX-512.
 add_test(NAME cpu_kernels_share_no_code

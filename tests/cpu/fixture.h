@@ -54,6 +54,7 @@ struct Types {
 inline constexpr Types kAllTypes[] = {
     {DType::bf16, DType::bf16, Precision::full}, {DType::f16, DType::f16, Precision::full},
     {DType::f32, DType::f32, Precision::full},   {DType::bf16, DType::mxfp4, Precision::full},
-    {DType::f32, DType::mxfp4, Precision::fast}, {DType::mxfp4, DType::mxfp4, Precision::full}};
+    {DType::f32, DType::mxfp4, Precision::fast}, {DType::mxfp4, DType::mxfp4, Precision::full},
+    {DType::f16, DType::mxfp4, Precision::full}};
 
 }  // namespace nybl::cpu_test

@@ -25,13 +25,14 @@ MXFP4 uniform_mxfp4(Buffers& memory, std::int64_t rows, std::int64_t cols, int c
 TEST(CpuKernels, TheForcedInstructionSetIsTheOneInUse) {
   const char* forced = std::getenv("NYBL_CPU_ISA");
   if (forced == nullptr) GTEST_SKIP() << "NYBL_CPU_ISA is not set";
-  EXPECT_TRUE(backends().front().description.starts_with(forced)) << backends().front().description;
+  EXPECT_TRUE(backends().front().description.starts_with(forced + std::string(",")))
+      << backends().front().description;
 }
 
 TEST(CpuKernels, EveryTileHeightAndTailIsRightAndStaysInsideItsBuffers) {
   support::Random random(1);
   for (const Types& types : kAllTypes) {
-    for (const std::int64_t m : {1, 2, 3, 4, 7, 12, 13, 14, 15, 16, 17, 18}) {
+    for (const std::int64_t m : {1, 2, 3, 4, 7, 12, 13, 14, 15, 16, 17, 18, 32, 33, 49}) {
       Buffers memory(m % 2 == 0 ? Guard::before : Guard::behind);
       const std::int64_t n =
           16 * random.integer(1, 9) - random.integer(0, 1) * random.integer(1, 15);
@@ -190,14 +191,13 @@ TEST(CpuKernels, EveryKindOfActivationIsAccurateWithoutAGate) {
   }
 }
 
-TEST(CpuKernels, ExplainNamesTheProductAndItsSplits) {
+TEST(CpuKernels, ExplainShowsTheConfigAndItsSplits) {
   Buffers memory;
   const GemmArgs args{Tensor(nullptr, DType::f32, {}, {3, 64}), uniform_mxfp4(memory, 5, 64, 0, 0),
                       memory.matrix(DType::f32, 3, 5)};
   const Config config{.tile_m = 16, .tile_n = 64, .tile_k = 64, .split_k = 2};
   const std::vector<Step> steps = explain(args, {.precision = Precision::fast, .config = config});
   ASSERT_EQ(steps.size(), 1);
-  EXPECT_EQ(steps[0].tier, "int8");
   EXPECT_EQ(steps[0].reduction, "workspace");
   EXPECT_EQ(steps[0].config, config);
 }

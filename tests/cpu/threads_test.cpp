@@ -25,7 +25,7 @@ class CpuThreads : public testing::Test {
 
 TEST_F(CpuThreads, NeitherThreadsNorTilesChangeAnyBit) {
   for (const Types& types : kAllTypes) {
-    const Operand x = random_operand(memory, random, types.x, 18, 290);
+    const Operand x = random_operand(memory, random, types.x, 35, 290);
     const Operand w = random_operand(memory, random, types.w, 330, 290);
     for (const int split_k : {1, 4}) {
       Options options{.precision = types.precision, .config = {.split_k = split_k}};

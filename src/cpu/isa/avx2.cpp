@@ -21,15 +21,30 @@ struct Avx2 {
 
   static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
-  static Floats code_values(Words codes) {
-    const Floats magnitudes = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
-    return as<Floats>(as<Words>(_mm256_permutevar8x32_ps(magnitudes, as<__m256i>(codes))) |
-                      (codes << 28 & micro::kSignBit));
+  static Words shuffle(Words table, Words indices) {
+    return as<Words>(_mm256_shuffle_epi8(as<__m256i>(table), as<__m256i>(indices)));
+  }
+
+  // Byte shuffles look up the two bytes of each value as BF16. All eight calls for one vector share
+  // them, which leaves about three instructions for each.
+  static Floats code_values(Words words, int index) {
+    using micro::Bytes16;
+    constexpr Bytes16 kByHalves = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    constexpr Bytes16 kLow = {0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0,
+                              0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0};
+    constexpr Bytes16 kHigh = {0,    0x3F, 0x3F, 0x3F, 0x40, 0x40, 0x40, 0x40,
+                               0x80, 0xBF, 0xBF, 0xBF, 0xC0, 0xC0, 0xC0, 0xC0};
+    const Words codes =
+        shuffle(words, micro::repeated<Words>(kByHalves)) >> index % 2 * 4 & 0x0F0F0F0FU;
+    const auto low = as<__m256i>(shuffle(micro::repeated<Words>(kLow), codes));
+    const auto high = as<__m256i>(shuffle(micro::repeated<Words>(kHigh), codes));
+    const auto pairs =
+        as<Words>(index < 4 ? _mm256_unpacklo_epi8(low, high) : _mm256_unpackhi_epi8(low, high));
+    return as<Floats>(index % 4 < 2 ? pairs << 16 : pairs & 0xFFFF0000U);
   }
 
   static Words doubled_values(Words codes) {
-    const auto table = as<__m256i>(micro::doubled_code_table<Words>(kOffset));
-    return as<Words>(_mm256_shuffle_epi8(table, as<__m256i>(codes)));
+    return shuffle(micro::doubled_code_table<Words>(kOffset), codes);
   }
 
   // Each half word sums half a block. It may wrap on the way, but ends at most at 16·12·127.

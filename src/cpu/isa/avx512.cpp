@@ -1,11 +1,5 @@
 // AVX-512 with VNNI.
-#ifdef NYBL_CPU_SIMDE
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#else
-#include <immintrin.h>
-#endif
-
+#include "cpu/isa/avx512_intrinsics.h"
 #include "cpu/micro/table.h"
 
 namespace nybl::cpu {
@@ -25,9 +19,9 @@ struct Avx512 {
 
   static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
-  static Floats code_values(Words codes) {
+  static Floats code_values(Words words, int index) {
     const Floats values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.F, -0.5, -1, -1.5, -2, -3, -4, -6};
-    return _mm512_maskz_permutexvar_ps(0xFFFF, as<__m512i>(codes), values);
+    return _mm512_maskz_permutexvar_ps(0xFFFF, as<__m512i>(words >> 4 * index), values);
   }
 
   static Words doubled_values(Words codes) {

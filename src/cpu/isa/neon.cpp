@@ -19,9 +19,9 @@ struct Neon {
 
   static Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
-  static Floats code_values(Words codes) {
+  static Floats code_values(Words words, int index) {
     // Each code goes to its word's top byte, where its doubled value is a fixed-point number.
-    return vcvtq_n_f32_s32(as<Ints>(doubled_values((codes & 15U) << 24)), 25);
+    return vcvtq_n_f32_s32(as<Ints>(doubled_values((words >> 4 * index & 15U) << 24)), 25);
   }
 
   static Words doubled_values(Words codes) {

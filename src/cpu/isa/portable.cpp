@@ -19,7 +19,9 @@ struct Portable {
   static constexpr int kIntegerRows = 2;
 
   static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
-  static Floats code_values(Words codes) { return micro::code_value<Floats>(codes); }
+  static Floats code_values(Words words, int index) {
+    return micro::code_value<Floats>(words >> 4 * index);
+  }
   static Words doubled_values(Words codes) {
     return as<Words>(micro::doubled_codes(as<Bytes>(codes)));
   }

@@ -67,13 +67,11 @@ NYBL_INLINE static std::uint16_t to_f16(float value) {
   return (magnitude >= as<std::uint32_t>(0x1p16F) ? special : finite) | (bits >> 16 & 0x8000U);
 }
 
-/// Twice each code's value, plus `offset`, in every 16 bytes of a vector: a table for byte
-/// shuffles.
+using Bytes16 [[gnu::vector_size(16)]] = std::uint8_t;
+
+/// A table for byte shuffles, in every 16 bytes of a vector.
 template <class Words>
-NYBL_INLINE static Words doubled_code_table(int offset) {
-  using Bytes [[gnu::vector_size(16)]] = std::int8_t;
-  const Bytes table = Bytes{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12} +
-                      static_cast<std::int8_t>(offset);
+NYBL_INLINE static Words repeated(Bytes16 table) {
   using Quad [[gnu::vector_size(16)]] = std::uint32_t;
   Words words{};
   NYBL_UNROLL
@@ -81,6 +79,15 @@ NYBL_INLINE static Words doubled_code_table(int offset) {
     words[lane] = as<Quad>(table)[lane % 4];
   }
   return words;
+}
+
+/// Twice each code's value, plus `offset`.
+template <class Words>
+NYBL_INLINE static Words doubled_code_table(int offset) {
+  using Bytes [[gnu::vector_size(16)]] = std::int8_t;
+  return repeated<Words>(
+      as<Bytes16>(Bytes{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12} +
+                  static_cast<std::int8_t>(offset)));
 }
 
 /// Twice the value of each code in a vector of bytes, for want of a byte shuffle.

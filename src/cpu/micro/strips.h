@@ -67,12 +67,19 @@ NYBL_INLINE static void prefetch_scales(const Slab& w, int block) {
   prefetch_line<Isa>(w.scales, block / kWordBytes + 2, (w.blocks + kWordBytes - 1) / kWordBytes);
 }
 
+NYBL_INLINE static Slab strip_of(Slab w, int first_feature) {
+  w.values.data += first_feature / kPanelRows * w.values.stride;
+  w.scales.data += first_feature / kPanelRows * w.scales.stride;
+  return w;
+}
+
 /// Runs the register tile that starts at `row`: `kRows` high, or as high as the rest of `x`.
 template <class Product, class Format, int kRows, class Element>
 static void multiply_tile(const Rows<Element>& x, std::int64_t row, const Slab& w, float* sums) {
   if (x.count - row >= kRows) {
-    Product::template multiply<Format, kRows>({x.data + row * x.stride, x.stride, kRows}, w,
-                                              sums + row * kSlabFeatures);
+    Rows<Element> rows = x;
+    rows.data += row * x.stride;
+    Product::template multiply<Format, kRows>(rows, w, sums + row * kSlabFeatures);
   } else if constexpr (kRows > 1) {
     multiply_tile<Product, Format, kRows - 1>(x, row, w, sums);
   }
@@ -117,9 +124,7 @@ static void multiply_widened(const Rows<Element>& x, const Slab& strip, std::byt
 template <class Isa, class Product, class Format, class Element>
 static void multiply_slab(const Rows<Element>& x, const Slab& w, std::byte* scratch, float* sums) {
   for (int feature = 0; feature < kSlabFeatures; feature += kStripFeatures<Isa>) {
-    Slab strip = w;
-    strip.values.data += feature / kPanelRows * w.values.stride;
-    strip.scales.data += feature / kPanelRows * w.scales.stride;
+    const Slab strip = strip_of(w, feature);
     if (x.count <= kStreamRows) {
       multiply_streamed<Product, Format>(x, strip, sums + feature);
     } else {

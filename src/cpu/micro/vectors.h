@@ -59,9 +59,10 @@ static constexpr int kStripFeatures = Isa::kVectors* kLanes<Isa>;
 
 /// Where vector number `vector` of a strip has its part of a line.
 template <class Isa>
-NYBL_INLINE static std::int64_t vector_offset(std::int64_t panel_stride, int vector, int line) {
+NYBL_INLINE static std::int64_t vector_offset(std::int64_t panel_stride, int vector,
+                                              std::int64_t line) {
   const int row = vector * kLanes<Isa>;
-  return row / kPanelRows * panel_stride + std::int64_t{line} * kLineBytes +
+  return row / kPanelRows * panel_stride + line * kLineBytes +
          std::int64_t{row % kPanelRows} * kWordBytes;
 }
 

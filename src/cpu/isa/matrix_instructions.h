@@ -1,0 +1,44 @@
+// AMX and VDPBF16PS, each named after its instruction. tests/cpu/matrix_model.h models them.
+// GCC's own tile intrinsics do not tell it that they touch memory.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/micro/vectors.h"
+
+namespace nybl::cpu::micro {
+
+NYBL_INLINE static void ldtilecfg(const void* config) {
+  asm volatile("ldtilecfg (%0)" : : "r"(config) : "memory");
+}
+
+NYBL_INLINE static void tilerelease() { asm volatile("tilerelease"); }
+
+template <int kTile>
+NYBL_INLINE static void tileloadd(const void* source, std::int64_t stride) {
+  asm volatile("tileloadd (%0,%1), %%tmm%c2" : : "r"(source), "r"(stride), "i"(kTile) : "memory");
+}
+
+/// For data that should not push others out of the first-level cache.
+template <int kTile>
+NYBL_INLINE static void tileloaddt1(const void* source, std::int64_t stride) {
+  asm volatile("tileloaddt1 (%0,%1), %%tmm%c2" : : "r"(source), "r"(stride), "i"(kTile) : "memory");
+}
+
+template <int kTile>
+NYBL_INLINE static void tilestored(void* target, std::int64_t stride) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1)" : : "r"(target), "r"(stride), "i"(kTile) : "memory");
+}
+
+template <int kSums, int kRows, int kPanel>
+NYBL_INLINE static void tdpbf16ps() {
+  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kRows), "i"(kPanel));
+}
+
+template <class Floats, class Words>
+NYBL_INLINE static Floats vdpbf16ps(Floats sums, Words a, Words b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
+}  // namespace nybl::cpu::micro
