@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
+#include <span>
 
 #include "fixture.h"
 #include "support/floats.h"
@@ -86,6 +87,29 @@ TEST(CpuKernels, ExtremeScalesGiveTheFloat64Result) {
     const bool underflow = got[i] == 0 && std::abs(rounded) <= 36 * 0x1p-148;
     EXPECT_TRUE(same(got[i], rounded) || underflow)
         << got[i] << " for " << rounded << " in row " << i / kRows << ", column " << i % kRows;
+  }
+}
+
+TEST(CpuKernels, OneRowHasTheBitsOfManyAtEveryMagnitude) {
+  support::Random random(8);
+  for (int round = 0; round < 120; ++round) {
+    Buffers memory;
+    const auto exponent = static_cast<int>(random.integer(-140, 120));
+    const std::int64_t low = round % 2 == 0 ? random.integer(0, 250) : random.integer(55, 155);
+    const MutableTensor x = memory.matrix(DType::f32, 2, 192);
+    fill(x, [&](auto, auto) { return std::ldexp(random.normal(), exponent / (1 + round % 3)); });
+    const MutableMXFP4 w{memory.matrix(DType::u8, 64, 96), memory.matrix(DType::u8, 64, 6)};
+    fill(w.codes, [&](auto, auto) { return random.integer(0, 255); });
+    // One block lies anywhere, so that ordinary ones meet extreme sums.
+    const std::int64_t odd = random.integer(0, 250);
+    fill(w.scales,
+         [&](auto, auto block) { return (block == 2 ? odd : low) + random.integer(0, 4); });
+    Tensor first = x;
+    first.shape[0] = 1;
+    const std::vector<double> both = multiply(memory, Tensor(x), MXFP4(w));
+    ASSERT_TRUE(
+        std::ranges::equal(multiply(memory, first, MXFP4(w)), std::span(both).first(64), same))
+        << "round " << round;
   }
 }
 

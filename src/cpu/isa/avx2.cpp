@@ -1,6 +1,7 @@
 // AVX2 with FMA.
 #include <immintrin.h>
 
+#include "cpu/micro/one_row.h"
 #include "cpu/micro/table.h"
 
 namespace nybl::cpu {
@@ -43,6 +44,18 @@ struct Avx2 {
     return as<Floats>(index % 4 < 2 ? pairs << 16 : pairs & 0xFFFF0000U);
   }
 
+  static Floats lifted_code_values(Words words, int index) {
+    const Words doubled =
+        shuffle(micro::doubled_code_table<Words>(0), words >> index % 2 * 4 & 0x0F0F0F0FU);
+    const Words to_top = (Words{0, 4, 8, 12, 0, 4, 8, 12} + index / 2) << 24 | 0x808080U;
+    const Words top = index / 2 == 0   ? doubled << 24
+                      : index / 2 == 3 ? doubled & 0xFF000000U
+                                       : shuffle(doubled, to_top);
+    return __builtin_convertvector(as<Ints>(top), Floats);
+  }
+
+  static bool any(Ints mask) { return _mm256_movemask_ps(as<__m256>(mask)) != 0; }
+
   static Words doubled_values(Words codes) {
     return shuffle(micro::doubled_code_table<Words>(kOffset), codes);
   }
@@ -62,6 +75,6 @@ struct Avx2 {
 
 }  // namespace
 
-constinit const Kernels avx2_kernels = micro::make_kernels<Avx2>();
+constinit const Kernels avx2_kernels = micro::make_kernels<Avx2>(micro::OneRow<Avx2>::run);
 
 }  // namespace nybl::cpu

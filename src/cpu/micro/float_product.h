@@ -9,12 +9,6 @@
 
 namespace nybl::cpu::micro {
 
-/// One row needs four chains of multiply-adds to hide their latency.
-template <class Isa>
-struct Doubled : Isa {
-  static constexpr int kVectors = 2 * Isa::kVectors;
-};
-
 template <class Isa>
 struct FloatProduct {
   using Floats = typename Isa::Floats;
@@ -99,18 +93,9 @@ struct FloatProduct {
     store_sums<Isa>(tile, sums);
   }
 
-  static void run_one_row(const Rows<float>& x, const Slab& w, float* sums) {
-    for (int feature = 0; feature < kSlabFeatures; feature += kStripFeatures<Isa>) {
-      multiply<Mxfp4, 1>(x, strip_of(w, feature), sums + feature);
-    }
-  }
-
   static void run(const Rows<float>& x, const Slab& w, std::byte* scratch, float* sums) {
     switch (w.format) {
       case core::Format::mxfp4:
-        if constexpr (kVectors < 4) {
-          if (x.count == 1) return FloatProduct<Doubled<Isa>>::run_one_row(x, w, sums);
-        }
         return multiply_slab<Isa, FloatProduct, Mxfp4>(x, w, scratch, sums);
       case core::Format::bf16:
         return multiply_slab<Isa, FloatProduct, Bf16>(x, w, scratch, sums);

@@ -21,9 +21,9 @@ namespace nybl::cpu::micro {
 ///   start(first, second)       the sums that cancel the offset, given the block's totals of the
 ///                              first two and of the last two activations of each word
 template <class Isa>
-static constexpr Kernels make_kernels() {
+static constexpr Kernels make_kernels(Multiply<float>* multiply_floats = FloatProduct<Isa>::run) {
   static_assert(kStripFeatures<Isa> % kPanelRows == 0 && kSlabFeatures % kStripFeatures<Isa> == 0);
-  return {.multiply_floats = FloatProduct<Isa>::run,
+  return {.multiply_floats = multiply_floats,
           .multiply_integers = IntegerProduct<Isa>::run,
           .to_floats = to_floats,
           .from_floats = from_floats,
