@@ -7,7 +7,9 @@ import sys
 import time
 
 # Idle OpenMP threads spin for a while, and would take cores from the other process.
-SETTLE_SECONDS = 0.03
+SETTLE_SECONDS = 0.08
+# Threads that have slept take a while to find a core each.
+WARM_UP_SECONDS = 0.05
 
 
 def main() -> None:
@@ -30,7 +32,10 @@ def main() -> None:
         copies = weights(x.dtype, n, k, cycled_bytes)
         calls = [copies[i % len(copies)] for i in range(max(len(copies), least_calls))]
         time.sleep(SETTLE_SECONDS)
-        torch.nn.functional.linear(x, calls[-1])
+        start = time.perf_counter()
+        while time.perf_counter() - start < WARM_UP_SECONDS:
+            for w in calls:
+                torch.nn.functional.linear(x, w)
         start = time.perf_counter()
         for w in calls:
             torch.nn.functional.linear(x, w)
