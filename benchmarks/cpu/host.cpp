@@ -42,9 +42,9 @@ void expose(void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
 /// Of `step`, run on enough independent chains to hide its latency.
 template <class Vector, class Step>
 Limit vector_limit(const char* name, int products_per_lane, Step step) {
-  constexpr int kChains = 12;
-  constexpr int kSteps = 1 << 18;
-  const auto call = [step](int) {
+  static constexpr int kChains = 12;
+  static constexpr int kSteps = 1 << 18;
+  const auto call = [=](int) {
 #pragma omp parallel
     {
       Vector memory[kChains + 1] = {};

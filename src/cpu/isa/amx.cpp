@@ -144,10 +144,12 @@ void multiply_as(const Rows<Bf16Block>& x, const Slab& w, std::byte* scratch, fl
   for (int feature = 0; feature < kSlabFeatures; feature += kStripFeatures<Half>) {
     const Half half{{}, x, strip_of(w, feature), scratch};
     for (int band = 0; band * kAmxBandRows < x.count; ++band) {
-      const auto multiply_band = x.count - band * kAmxBandRows > kAmxRows
-                                     ? Half::template multiply_band<2>
-                                     : Half::template multiply_band<1>;
-      multiply_band(half, band, sums + std::int64_t{band} * kAmxBandRows * kSlabFeatures + feature);
+      float* band_sums = sums + std::int64_t{band} * kAmxBandRows * kSlabFeatures + feature;
+      if (x.count - band * kAmxBandRows > kAmxRows) {
+        Half::template multiply_band<2>(half, band, band_sums);
+      } else {
+        Half::template multiply_band<1>(half, band, band_sums);
+      }
     }
   }
 }
