@@ -50,7 +50,7 @@ struct Strip : Vectors {
   static constexpr int kPanelBytes = Format::kTerms * kTileBytes;
   /// A tile load waits until the stores to its memory are done, so decoding runs ahead.
   static constexpr int kBlocksAhead = 2;
-  static constexpr int kLinesInFlight = kSlabPanels * kLinesAhead;
+  static constexpr int kLinesInFlight = 64;
 
   Rows<Bf16Block> x;
   Slab w;
@@ -76,18 +76,13 @@ struct Strip : Vectors {
     }
   }
 
-  /// The next band's sums, and this band's share of the next chunk's weights.
-  void prefetch_ahead(int band, std::int64_t block, const float* sums) const {
+  /// Each block asks for a few rows of the next band's sums.
+  static void prefetch_sums(std::int64_t block, const float* sums) {
     constexpr int kRowsPerBlock = 4;
     NYBL_UNROLL
     for (int i = 0; i < kRowsPerBlock * kPanels; ++i) {
       const std::int64_t row = kAmxBandRows + block * kRowsPerBlock + i / kPanels;
       prefetch<kFirstLevel>(sums, row * kSumRowBytes + i % kPanels * kLineBytes);
-    }
-    const int bands = (x.count - 1) / kAmxBandRows + 1;
-    for (int line = band; line < Format::kLines; line += bands) {
-      prefetch_strip<Strip, kSecondLevel>(
-          w.values, ((w.blocks + block) * Format::kLines + line) * kLineBytes);
     }
   }
 
@@ -121,7 +116,7 @@ struct Strip : Vectors {
     for (int block = band == 0 ? -kBlocksAhead : 0; block < strip.w.blocks; ++block) {
       if (band == 0 && block + kBlocksAhead < strip.w.blocks) strip.decode(block + kBlocksAhead);
       if (block < 0) continue;
-      if (!strip.has_one_band()) strip.prefetch_ahead(band, block, sums);
+      if (!strip.has_one_band()) prefetch_sums(block, sums);
       for (int term = 0; term < x.terms; ++term, rows += x.term_stride) {
         for (std::int64_t w_term = 0; w_term < Format::kTerms; ++w_term) {
           strip.multiply_terms<kRowTiles>(rows, strip.decoded(block, 0) + w_term * kTileBytes);
