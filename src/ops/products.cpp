@@ -46,7 +46,8 @@ void with_work(const BlockProblem& p, Visit visit) {
 
 template <class Visit>
 void with_work(const MoeProblem& p, Visit visit) {
-  if (p.choices.experts > 0 && p.experts.down.has_output()) return visit(p);
+  const bool may_choose = p.choices.experts > 0 && p.choices.id_count > 0;
+  if (may_choose && p.experts.down.has_output()) return visit(p);
   with_work(zeros(p.out, p.x.rows, p.x.cols), visit);
 }
 
