@@ -12,6 +12,8 @@ from nybl._C import Error
 with torch.inference_mode(False):
     _LOST_SOURCE = torch.zeros((), device="cpu", requires_grad=True)
 
+_is_exporting = getattr(torch.compiler, "is_exporting", bool)  # torch 2.6 has none.
+
 
 def is_differentiable(operand: object) -> bool:
     if isinstance(operand, Tensor):
@@ -81,7 +83,8 @@ def forbid_traced_gradient(
 ) -> None:
     if not torch.is_grad_enabled():
         return
-    if hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting():
+    # Under dynamo, some versions of torch say that they are exporting when they only compile.
+    if not torch.compiler.is_dynamo_compiling() and _is_exporting():
         # An exported program would detach the stand-in for a lost source, with a warning.
         inputs = [operand for operand in inputs if isinstance(operand, Tensor)]
     zeros = [torch.ops.nybl.zero_without_gradient(operation, s) for s in _sources(inputs)]

@@ -59,10 +59,10 @@ class Block(torch.nn.Module):
         return nybl.moe(x, self.experts, *routing) + nybl.gemm(x, self.shared)
 
 
-@pytest.fixture(scope="module")
-def exported():
+@pytest.fixture(scope="module", params=[False, True], ids=["traced", "strict"])
+def exported(request):
     block = Block()
-    program = torch.export.export(block, (normal(5, 64, device="cpu"),))
+    program = torch.export.export(block, (normal(5, 64, device="cpu"),), strict=request.param)
     torch.export.save(program, file := io.BytesIO())
     return block, lambda: torch.export.load(io.BytesIO(file.getvalue()))
 
