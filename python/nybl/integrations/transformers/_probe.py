@@ -94,11 +94,11 @@ def _settings(module: nn.Module, word: str) -> list[float]:
     return list(dict.fromkeys(float(number) for number in numbers if 0 < number < math.inf))
 
 
-def _activations(module: nn.Module) -> Iterator[dict[str, Any]]:
+def _activations(module: nn.Module, gated: bool) -> Iterator[dict[str, Any]]:
     """Guesses at FeedForward's keywords, which the comparison decides among."""
     for limit in (*_settings(module, "limit"), None):
         for alpha in (*_settings(module, "alpha"), 1.0):
-            for up_offset in (0.0, 1.0):
+            for up_offset in (0.0, 1.0) if gated else (0.0,):
                 yield {"alpha": alpha, "limit": limit, "up_offset": up_offset}
         for kind in ("swiglustep", "gelu_tanh", "gelu", "relu2"):
             yield {"activation": kind, "limit": limit}
@@ -128,12 +128,8 @@ def _compare(module: nn.Module, layout: Layout, layer: type[Layer]) -> dict[str,
 
     operands = layout.operands(ours)
     bound = _TOLERANCE * expected.double().norm(dim=-1) + 1e-7
-    for activation in _activations(module):
-        try:
-            ffn = FeedForward(**operands, **activation)
-        except Error:  # Not every activation takes every setting.
-            continue
-        result = layer.compute(ffn, "full", *arguments)
+    for activation in _activations(module, layout.gated):
+        result = layer.compute(FeedForward(**operands, **activation), "full", *arguments)
         if ((result.double() - expected).norm(dim=-1) <= bound).all():
             return activation
     raise Error(
