@@ -42,7 +42,7 @@ void run_moe(const core::Backend& backend, const MoeProblem& problem, const core
                                      : unsorted_steps(backend, problem, call.workspace);
   core::BlockSteps experts(backend, steps.experts, steps.scratch);
   if (sorts) {
-    dispatch(steps.dispatch, launcher);
+    dispatch(steps.dispatch, experts.up.w, launcher);
     run_block(experts, launcher);
   } else {
     experts.up.x = problem.x;

@@ -1,11 +1,13 @@
 // Sorts (token, choice) pairs by expert, and gathers their rows. A pair's row is found by counting
 // the pairs that come before it, so there are no atomics and the order is always the same.
+#include <algorithm>
 #include <limits>
 #include <type_traits>
 
+#include "hopper/convert/convert.h"
 #include "hopper/moe/moe.h"
+#include "hopper/ptx/copy.cuh"
 #include "hopper/ptx/element.cuh"
-#include "hopper/ptx/sync.cuh"
 
 namespace nybl::hopper {
 namespace {
@@ -16,6 +18,7 @@ constexpr int kGatherWarps = 4;
 constexpr int kGatherThreads = 32 * kGatherWarps;
 constexpr int kSortWarps = 32;
 constexpr int kIdsAhead = 8;
+constexpr int kPrefetchBytes = 8192;
 /// Up to here each pair can afford to look at all the others, which saves a launch.
 constexpr int kFewPairs = 1024;
 constexpr int kWarpPairs = kFewPairs / kGatherWarps;
@@ -198,11 +201,31 @@ __global__ void __launch_bounds__(kGatherThreads) gather_kernel(const DispatchPr
   }
 }
 
+struct FewPairs {
+  DispatchProblem problem;
+  const std::byte* weights;  ///< To prefetch.
+  unsigned prefetches;
+};
+
+/// DRAM would idle until the GEMM has found its tiles. With two pairs an expert nearly every one is
+/// in use, so the first experts' weights are worth asking L2 for before the ids are known.
+unsigned count_prefetches(const DispatchProblem& problem, const core::Matrix& weights) {
+  constexpr std::size_t kBytes = 8 << 20;  // About what DRAM delivers in that time.
+  const bool pays = weights.storage == core::Storage::packed &&
+                    pair_count(problem) >= 2U * problem.choices.experts;
+  return pays ? std::min(packed_size(weights), kBytes) / kPrefetchBytes : 0;
+}
+
 /// A block takes a pair. In further blocks, each warp finds an expert's end.
 template <bool kMapped>
-__global__ void __launch_bounds__(kGatherThreads)
-    sort_and_gather_kernel(const DispatchProblem problem) {
-  ptx::begin_small_kernel(problem);
+__global__ void __launch_bounds__(kGatherThreads, 4) sort_and_gather_kernel(const FewPairs params) {
+  const DispatchProblem& problem = params.problem;
+  ptx::griddepcontrol_launch_dependents();
+  for (unsigned i = threadIdx.x * gridDim.x + blockIdx.x; i < params.prefetches;
+       i += gridDim.x * kGatherThreads) {
+    ptx::cp_async_bulk_prefetch(params.weights + i * kPrefetchBytes, kPrefetchBytes);
+  }
+  ptx::begin_small_kernel(params);
   const unsigned pairs = pair_count(problem);
   for (unsigned task = blockIdx.x; task < tasks_for_few(problem); task += gridDim.x) {
     if (task >= pairs) {
@@ -220,11 +243,13 @@ __global__ void __launch_bounds__(kGatherThreads)
 }
 
 template <bool kMapped>
-void launch(const DispatchProblem& problem, const Launcher& launcher) {
+void launch(const DispatchProblem& problem, const core::Matrix& weights, const Launcher& launcher) {
   const std::int64_t pairs = pair_count(problem);
   if (pairs <= kFewPairs) {
     launcher.launch_tasks("sort_and_gather", sort_and_gather_kernel<kMapped>,
-                          tasks_for_few(problem), kGatherThreads, problem);
+                          tasks_for_few(problem), kGatherThreads,
+                          {problem, static_cast<const std::byte*>(weights.values.data),
+                           count_prefetches(problem, weights)});
     return;
   }
   launcher.launch_tasks("sort", sort_kernel<kMapped>, problem.choices.experts, 32 * kSortWarps,
@@ -235,8 +260,10 @@ void launch(const DispatchProblem& problem, const Launcher& launcher) {
 
 }  // namespace
 
-void dispatch(const DispatchProblem& problem, const Launcher& launcher) {
-  (problem.choices.expert_map.data != nullptr ? launch<true> : launch<false>)(problem, launcher);
+void dispatch(const DispatchProblem& problem, const core::Matrix& weights,
+              const Launcher& launcher) {
+  (problem.choices.expert_map.data != nullptr ? launch<true> : launch<false>)(problem, weights,
+                                                                              launcher);
 }
 
 }  // namespace nybl::hopper

@@ -6,7 +6,9 @@
 namespace nybl::hopper {
 
 void route(const core::RouteProblem& problem, const Launcher& launcher);
-void dispatch(const core::DispatchProblem& problem, const Launcher& launcher);
+/// `weights` are those of the GEMM that follows.
+void dispatch(const core::DispatchProblem& problem, const core::Matrix& weights,
+              const Launcher& launcher);
 void combine(const core::CombineProblem& problem, const Launcher& launcher);
 
 }  // namespace nybl::hopper
