@@ -38,7 +38,7 @@ EpilogueForm epilogue_form(const GemmProblem& p) {
 /// What a GEMM knows of its layer.
 struct InLayer {
   int previous_bytes = 0;  ///< What `run` gave for the first GEMM, if this is the second.
-  UnsortedPairs pairs{};
+  const core::DispatchProblem* unsorted = nullptr;
 };
 
 class Gemm {
@@ -174,9 +174,19 @@ class Gemm {
     params.activation = problem_.activation.value_or(Activation{});
     params.row_weights = problem_.activation ? problem_.x_weights : problem_.out_weights;
     params.out = problem_.out;
-    params.unsorted = layer_.pairs;
-    if (layer_.pairs.sorted_row != nullptr) params.x_token_mask = 0;
+    if (layer_.unsorted != nullptr) describe_pairs(*layer_.unsorted, params);
     return params;
+  }
+
+  void describe_pairs(const core::DispatchProblem& pairs, GemmParams& params) const {
+    const core::Choices& choices = pairs.choices;
+    const bool is_first = layer_.previous_bytes == 0;
+    params.pair_arrays = {choices.ids, choices.weights, choices.expert_map,
+                          is_first ? pairs.sorted_row : nullptr};
+    params.unsorted = {pairs.sorted_weights, choices.id_count,
+                       static_cast<std::int16_t>(choices.top_k),
+                       static_cast<std::int16_t>(pairs.x.rows)};
+    if (is_first) params.x_token_mask = 0;
   }
 
   int launch(GemmParams& params, OperandKind kind, const Config& config) const {
@@ -194,7 +204,7 @@ class Gemm {
                   launcher_.sm_count()};
     if (params.k_blocks > 0) find_load_paths(params, kind, family);
     work.is_ragged = problem_.grouped;
-    if (layer_.pairs.tokens > 0) work.tokens = layer_.pairs.tokens * layer_.pairs.choices.top_k;
+    if (params.unsorted.tokens > 0) work.tokens = params.unsorted.tokens * params.unsorted.top_k;
     work.has_transposed_operand =
         params.x_path == LoadPath::mn_major || params.w_path == LoadPath::mn_major;
     work.previous_bytes = tiers_ ? 0 : layer_.previous_bytes;
@@ -233,11 +243,11 @@ void run_gemm(const GemmProblem& problem, Buffer workspace, const Launcher& laun
   Gemm(problem, workspace, launcher).run();
 }
 
-void run_block(const core::BlockSteps& steps, const Launcher& launcher, UnsortedPairs pairs) {
+void run_block(const core::BlockSteps& steps, const Launcher& launcher,
+               const core::DispatchProblem* unsorted) {
   const int first_bytes =
-      steps.up.has_output() ? Gemm(steps.up, steps.scratch, launcher, {0, pairs}).run() : 0;
-  pairs.sorted_row = nullptr;
-  Gemm(steps.down, steps.scratch, launcher, {first_bytes, pairs}).run();
+      steps.up.has_output() ? Gemm(steps.up, steps.scratch, launcher, {0, unsorted}).run() : 0;
+  Gemm(steps.down, steps.scratch, launcher, {first_bytes, unsorted}).run();
 }
 
 }  // namespace nybl::hopper

@@ -3,7 +3,6 @@
 
 #include "core/layers.h"
 #include "hopper/launch/launcher.h"
-#include "hopper/mainloop/params.h"
 
 namespace nybl::hopper {
 
@@ -11,7 +10,9 @@ std::size_t gemm_workspace(const core::GemmProblem& problem);
 void run_gemm(const core::GemmProblem& problem, Buffer workspace, const Launcher& launcher);
 
 /// Both GEMMs of a feed-forward block, so that the second can start beside the first.
-void run_block(const core::BlockSteps& steps, const Launcher& launcher, UnsortedPairs pairs = {});
+/// Given `unsorted`, they stand in for that step: see scheduler/pairs.cuh.
+void run_block(const core::BlockSteps& steps, const Launcher& launcher,
+               const core::DispatchProblem* unsorted = nullptr);
 
 std::size_t list_workspace(const core::ListProblems& list);
 std::vector<Config> list_configs();

@@ -1,6 +1,7 @@
 #include "hopper/launch/moe.h"
 
 #include "hopper/launch/gemm.h"
+#include "hopper/mainloop/params.h"
 #include "hopper/moe/moe.h"
 #include "hopper/plan/tiers.h"
 
@@ -43,13 +44,10 @@ void run_moe(const core::Backend& backend, const MoeProblem& problem, const core
   core::BlockSteps experts(backend, steps.experts, steps.scratch);
   if (sorts) {
     dispatch(steps.dispatch, experts.up.w, launcher);
-    run_block(experts, launcher);
   } else {
     experts.up.x = problem.x;
-    run_block(experts, launcher,
-              {static_cast<int>(problem.x.rows), problem.choices, steps.dispatch.sorted_row,
-               steps.dispatch.sorted_weights});
   }
+  run_block(experts, launcher, sorts ? nullptr : &steps.dispatch);
   combine(steps.combine, launcher);
 }
 

@@ -62,7 +62,7 @@ void map_activations(GemmParams& params, const Plan& plan) {
   const bool has_last_box = k_major && !is_ragged && params.m > tile.token_step;
   params.last_x_box_rows =
       has_last_box ? ((params.m - 1) % plan.share(params.m) + 1) % tile.token_step : 0;
-  if (params.last_x_box_rows > 0) params.maps[kLastX] = map(params.last_x_box_rows);
+  if (params.last_x_box_rows > 0) params.last_x_map = map(params.last_x_box_rows);
 }
 
 void map_weights(GemmParams& params, const TileLayout& tile) {

@@ -23,7 +23,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void run() {
-    ptx::warm_constants(params_, sizeof(params_.maps));
+    ptx::warm_constants(params_, offsetof(GemmParams, inputs));
     const ClusterPlace place = cluster_place<Tile>(params_);
     if (coord_.lane > 0 && coord_.lane < place.size()) {
       peer_empty_ = shared_.empty[0].mapa(place.rank ^ coord_.lane);

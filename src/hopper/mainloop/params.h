@@ -59,11 +59,19 @@ struct UnsortedPairs {
   static constexpr int kMostPairs = 32;
   static constexpr int kMostTokens = 8;
 
-  int tokens = 0;  ///< 0 for any other GEMM.
-  core::Choices choices{};
-  /// The first GEMM writes these two, as a sort would. For the second this is null.
-  std::int32_t* sorted_row = nullptr;
+  /// As in `core::Choices`.
+  struct Arrays {
+    core::Array ids;
+    core::Array weights;
+    core::Array expert_map;
+    /// The first GEMM writes this and `sorted_weights`, as a sort would. For the second it is null.
+    std::int32_t* sorted_row;
+  };
+
   float* sorted_weights = nullptr;
+  int id_count = 0;
+  std::int16_t top_k = 0;
+  std::int16_t tokens = 0;  ///< 0 for any other GEMM.
 };
 
 /// Which code an epilogue runs. The first two are unrolled and short.
@@ -75,8 +83,14 @@ enum class EpilogueForm : std::uint8_t {
 
 inline constexpr int kX = 0, kW = 1, kUp = 2, kLastX = 3;
 
+/// Past 1 KiB, a small feed-forward block measures about 2% slower.
 struct GemmParams {
-  CUtensorMap maps[4];  ///< Indexed by kX, kW, kUp, like `inputs`, and by kLastX.
+  CUtensorMap maps[3];  ///< Indexed by kX, kW and kUp, like `inputs`.
+  union {
+    CUtensorMap last_x_map{};  ///< For a dense GEMM. It follows `maps`, as if at kLastX.
+    UnsortedPairs::Arrays pair_arrays;
+    ListParams list;
+  };
   core::Array inputs[3];
   LoadPath x_path = LoadPath::k_major;
   LoadPath w_path = LoadPath::k_major;
@@ -103,7 +117,6 @@ struct GemmParams {
   int prefetch_k_blocks = 0;  ///< Of weights, to ask L2 for while the previous kernel ends.
   int stages = 0;
   int stage_tokens = 0;  ///< What a stage of one k-block has room for.
-  ListParams list{};
 
   int log_cluster_m = 0;
   int log_cluster_n = 0;
@@ -122,5 +135,8 @@ struct GemmParams {
   core::MutableArray out{};
   UnsortedPairs unsorted{};
 };
+
+static_assert(offsetof(GemmParams, last_x_map) == kLastX * sizeof(CUtensorMap));
+static_assert(sizeof(GemmParams) <= 1024);
 
 }  // namespace nybl::hopper

@@ -17,10 +17,13 @@ class Producer {
 
   __device__ __forceinline__ void run() {
     if (params_.prefetches_maps && uses_map(coord_.warp) && ptx::elect_sync()) {
-      ptx::prefetch_tensormap(&params_.maps[coord_.warp]);
+      ptx::prefetch_tensormap(params_.maps + coord_.warp);
     }
     // Scheduling takes about a microsecond, so it comes before the wait where it reads no input.
-    if (!params_.schedules_early) ptx::griddepcontrol_wait();
+    if (!params_.schedules_early) {
+      ptx::warm_constants(params_.pair_arrays);
+      ptx::griddepcontrol_wait();
+    }
     Scheduler scheduler(params_, shared_.scheduler, coord_);
     bool is_first = true;
     for (Work work; scheduler.next(work); is_first = false) {

@@ -99,7 +99,7 @@ class GroupScheduler {
     if (Tile::kServesLayers && params_.unsorted.tokens > 0) {
       // Under `weigh_input` each block needs the weights at once, so each writes the same values.
       const bool writes = coord.warp == 0 && (blockIdx.x == 0 || params_.row_weights != nullptr);
-      group_ = group_of_pair(params_.unsorted, lane_, writes);
+      group_ = group_of_pair(params_, lane_, writes);
       first_row_ = lane_ * params_.unsorted.tokens;
       end_row_ = first_row_ + params_.unsorted.tokens;
       cursor_.start(lane_, group_ >= 0, grid(1).count());

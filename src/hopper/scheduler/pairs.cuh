@@ -21,12 +21,14 @@ __device__ __forceinline__ int expert_in_l2(const core::Choices& choices, std::i
 }
 
 /// A whole warp calls this, a lane for each pair. It gives the expert of the lane's group, or −1.
-__device__ __forceinline__ int group_of_pair(const UnsortedPairs& pairs, int lane, bool writes) {
-  const core::Choices& choices = pairs.choices;
+__device__ __forceinline__ int group_of_pair(const GemmParams& params, int lane, bool writes) {
+  const UnsortedPairs& pairs = params.unsorted;
+  const auto& [ids, weights, expert_map, sorted_row] = params.pair_arrays;
+  const core::Choices choices{ids, weights, pairs.top_k, params.groups, expert_map, pairs.id_count};
   const int token = static_cast<int>(__fdividef(lane + 0.5F, choices.top_k));  // Exact, and short.
   const int choice = lane - token * choices.top_k;
   const bool exists = token < pairs.tokens;
-  writes = writes && exists && pairs.sorted_row != nullptr;
+  writes = writes && exists && sorted_row != nullptr;
   const std::int64_t id = exists ? load_id(choices, token, choice) : -1;
   const float weight =
       writes ? load_float(choices.weights, choices.weights.offset(0, token, choice)) : 0;
@@ -39,7 +41,7 @@ __device__ __forceinline__ int group_of_pair(const UnsortedPairs& pairs, int lan
   const int first = repeats ? lane : __ffs(same_expert) - 1;
   if (writes) {
     const int row = first * pairs.tokens + token;
-    pairs.sorted_row[lane] = expert < 0 ? -1 : row;
+    sorted_row[lane] = expert < 0 ? -1 : row;
     if (expert >= 0) pairs.sorted_weights[row] = weight;
   }
   __syncwarp();
