@@ -4,7 +4,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(nybl PRIVATE OpenMP::OpenMP_CXX)
 
 target_sources(nybl PRIVATE
-  backend.cpp experts.cpp fork.cpp gemm.cpp pack.cpp plan.cpp plane.cpp quantize.cpp route.cpp
+  backend.cpp experts.cpp gemm.cpp pack.cpp plan.cpp plane.cpp quantize.cpp route.cpp
   rows.cpp select.cpp tile.cpp)
 
 add_library(nybl_cpu_kernels OBJECT)

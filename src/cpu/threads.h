@@ -7,7 +7,7 @@
 #include <cfenv>
 #include <cstdint>
 
-#include "cpu/fork.h"
+#include "core/fork.h"
 
 namespace nybl::cpu {
 
@@ -40,8 +40,8 @@ void run_team(bool threaded, const Body& body) {
       body();
     }
   };
-  if (threaded && survived_fork() && omp_get_max_threads() > 1 && omp_in_parallel() == 0) {
-    run_on_deputy(run);
+  if (threaded && core::survived_fork() && omp_get_max_threads() > 1 && omp_in_parallel() == 0) {
+    core::run_on_deputy(run);
   } else {
     run();
   }

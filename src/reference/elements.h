@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "core/fork.h"
 #include "nybl/tensor.h"
 
 namespace nybl::reference {
@@ -22,6 +23,11 @@ void load_row(const Operand& operand, std::int64_t group, std::int64_t row, std:
 
 /// The magnitudes of codes 0 to 7.
 inline constexpr double kCodeValues[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+
+/// For few elements, starting threads takes longer than the work. After a fork it would hang.
+inline bool uses_threads(std::int64_t elements) {
+  return elements > 1 << 14 && !core::survived_fork();
+}
 
 class Rows {
  public:

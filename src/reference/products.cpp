@@ -10,9 +10,6 @@
 namespace nybl::reference {
 namespace {
 
-/// Below this many elements, starting threads takes longer than the work.
-constexpr std::int64_t kParallelWork = 1 << 14;
-
 double dot(std::span<const double> a, std::span<const double> b) {
   std::array<double, 8> sums{};  // Several, so that no addition waits for the last.
   std::size_t k = 0;
@@ -26,13 +23,13 @@ double dot(std::span<const double> a, std::span<const double> b) {
 
 Rows load_rows(const Operand& x, std::int64_t begin, std::int64_t end) {
   Rows rows(end - begin, extents(x)[2]);
-#pragma omp parallel for if (rows.count() * rows.length() > kParallelWork)
+#pragma omp parallel for if (uses_threads(rows.count() * rows.length()))
   for (std::int64_t row = begin; row < end; ++row) load_row(x, 0, row, rows[row - begin]);
   return rows;
 }
 
 void store_rows(const Rows& rows, const MutableTensor& out, std::int64_t begin = 0) {
-#pragma omp parallel for if (rows.count() * rows.length() > kParallelWork)
+#pragma omp parallel for if (uses_threads(rows.count() * rows.length()))
   for (std::int64_t row = 0; row < rows.count(); ++row) {
     for (std::int64_t col = 0; col < rows.length(); ++col) {
       store(out, {0, begin + row, col}, rows[row][col]);
@@ -47,7 +44,7 @@ Rows linear(const Rows& x, const Operand& w, const std::optional<Tensor>& bias,
   const std::int64_t features = extents(w)[1];
   Rows y(x.count(), features);
   if (x.count() == 0) return y;
-#pragma omp parallel for schedule(dynamic) if (features * (x.length() + x.count()) > kParallelWork)
+#pragma omp parallel for schedule(dynamic) if (uses_threads(features * (x.length() + x.count())))
   for (std::int64_t first = 0; first < features; first += kPanel) {
     Rows panel(std::min(kPanel, features - first), x.length());
     for (std::int64_t n = 0; n < panel.count(); ++n) load_row(w, group, first + n, panel[n]);

@@ -38,7 +38,7 @@ int code_of(double value, int scale) {
 template <class Visit>
 void for_each_row(const Operand& operand, Visit visit) {
   const Dims size = extents(operand);
-#pragma omp parallel for
+#pragma omp parallel for if (uses_threads(size[0] * size[1] * size[2]))
   for (std::int64_t index = 0; index < size[0] * size[1]; ++index) {
     std::vector<double> values(size[2]);
     load_row(operand, index / size[1], index % size[1], values);

@@ -85,7 +85,7 @@ void route_token(const RouteArgs& args, std::int64_t token) {
 
 void route(const RouteArgs& args) {
   if (check("reference::route", args).top_k == 0) return;
-#pragma omp parallel for
+#pragma omp parallel for if (uses_threads(args.logits.shape[0] * args.logits.shape[1]))
   for (std::int64_t token = 0; token < args.logits.shape[0]; ++token) route_token(args, token);
 }
 

@@ -1,4 +1,4 @@
-#include "cpu/fork.h"
+#include "core/fork.h"
 
 #include <omp.h>
 #include <pthread.h>
@@ -11,7 +11,7 @@
 #include <string>
 #include <thread>
 
-namespace nybl::cpu {
+namespace nybl::core {
 namespace {
 
 /// Never destroyed, since its thread waits for work until the process ends.
@@ -73,4 +73,4 @@ void run_on_deputy(const std::function<void()>& work) {
   deputy->run(work);
 }
 
-}  // namespace nybl::cpu
+}  // namespace nybl::core

@@ -4,7 +4,7 @@
 
 #include <functional>
 
-namespace nybl::cpu {
+namespace nybl::core {
 
 /// Whether this is the thread that came through a fork.
 bool survived_fork();
@@ -12,4 +12,4 @@ bool survived_fork();
 /// Runs `work` on a thread started since the fork, with the caller's thread count, and waits.
 void run_on_deputy(const std::function<void()>& work);
 
-}  // namespace nybl::cpu
+}  // namespace nybl::core
