@@ -8,6 +8,7 @@
 #include <string>
 
 #include "fixture.h"
+#include "nybl/reference.h"
 
 namespace nybl::cpu_test {
 namespace {
@@ -104,6 +105,20 @@ TEST_F(CpuThreads, ForkedChildrenRunOnThreadsOfTheirOwn) {
   EXPECT_TRUE(holds_after_fork(
       [&] { return is_right_on_threads() && holds_after_fork(is_right_on_threads); }));
   EXPECT_TRUE(is_right_on_threads());
+}
+
+TEST_F(CpuThreads, TheReferenceRunsInAForkedChild) {
+  constexpr std::int64_t kSide = 256;
+  const std::vector<float> ones(kSide * kSide, 1);
+  const Tensor x(ones.data(), DType::f32, {}, {kSide, kSide});
+  const auto is_right = [&] {
+    std::vector<float> y(ones.size());
+    reference::gemm({x, x, {y.data(), DType::f32, {}, {kSide, kSide}}});
+    return y == std::vector<float>(ones.size(), kSide);
+  };
+  omp_set_num_threads(3);
+  EXPECT_TRUE(is_right());
+  EXPECT_TRUE(holds_after_fork(is_right));
 }
 
 TEST_F(CpuThreads, InfoShowsOpenMpsThreadCount) {

@@ -153,7 +153,7 @@ class Gemm {
   }
 
   GemmParams common_params() const {
-    GemmParams params;
+    GemmParams params{};
     params.m = static_cast<int>(problem_.m());
     params.n = static_cast<int>(problem_.n());
     params.k = static_cast<int>(problem_.k());

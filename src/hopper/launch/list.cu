@@ -102,7 +102,7 @@ void run_list(const core::ListProblems& list, Buffer workspace, const Launcher& 
     (small ? upload<kSmallUpload> : upload<kLargeUpload>)(list.entries, scratch.entries, launcher);
   }
 
-  GemmParams params;
+  GemmParams params{};
   params.groups = static_cast<int>(list.entries.size());
   params.list = {list.on_device ? list.entries.data() : scratch.entries, scratch.maps,
                  list.options.config.tensormap_update.value_or(TensormapUpdate::smem)};
