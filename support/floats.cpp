@@ -72,6 +72,9 @@ double load(const void* element, DType dtype) {
     case DType::u8:
       return read<std::uint8_t>(element);
     case DType::mxfp4:
+    case DType::fp8:
+    case DType::nvfp4:
+    case DType::int4:
       break;
   }
   throw Error("load: expected the type of a tensor");
@@ -94,6 +97,9 @@ void store(void* element, DType dtype, double value) {
     case DType::u8:
       return write(element, static_cast<std::uint8_t>(value));
     case DType::mxfp4:
+    case DType::fp8:
+    case DType::nvfp4:
+    case DType::int4:
       break;
   }
   throw Error("store: expected the type of a tensor");

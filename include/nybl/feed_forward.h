@@ -33,7 +33,8 @@ struct Activation {
   float up_cap = 25;
 };
 
-/// The matrices share one type. For `moe`, every shape has a leading E.
+/// The matrices share one type, and gate and up one `Scaling`. For `moe`, every shape has a
+/// leading E.
 struct FeedForward {
   std::optional<Operand> gate;        ///< [H, D]
   Operand up;                         ///< [H, D]

@@ -15,7 +15,7 @@ namespace nybl {
 
 /// out = x·wᵀ + bias
 struct GemmArgs {
-  Operand x;                     ///< [M, K]
+  Operand x;                     ///< [M, K]; float, or MXFP4 or FP8 like `w`
   Operand w;                     ///< [N, K]
   MutableTensor out;             ///< [M, N]
   std::optional<Tensor> bias{};  ///< [N]

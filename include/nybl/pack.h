@@ -17,5 +17,6 @@ NYBL_API Packed pack(const Operand& w, Buffer storage, Stream stream = nullptr);
 /// Gives back the bytes that were packed. Preshuffled weights come back in plain order.
 NYBL_API void unpack(const Packed& packed, const MutableTensor& out, Stream stream = nullptr);
 NYBL_API void unpack(const Packed& packed, const MutableMXFP4& out, Stream stream = nullptr);
+NYBL_API void unpack(const Packed& packed, const MutableScaled& out, Stream stream = nullptr);
 
 }  // namespace nybl

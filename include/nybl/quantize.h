@@ -19,7 +19,11 @@ enum class Rounding : std::uint8_t {
 NYBL_API void quantize(const Tensor& x, const MutableMXFP4& out, Rounding rounding = Rounding::even,
                        Stream stream = nullptr);
 
-/// `out` is BF16, FP16 or FP32.
+/// The block, the group, the type of the scales and whether there are zeros are those of `out`.
+NYBL_API void quantize(const Tensor& x, const MutableScaled& out, Stream stream = nullptr);
+
+/// `out` is BF16, FP16 or FP32. Values are worked out in FP32, and then rounded to it.
 NYBL_API void dequantize(const MXFP4& q, const MutableTensor& out, Stream stream = nullptr);
+NYBL_API void dequantize(const Scaled& q, const MutableTensor& out, Stream stream = nullptr);
 
 }  // namespace nybl

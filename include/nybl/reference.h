@@ -10,7 +10,9 @@
 namespace nybl::reference {
 
 NYBL_API void quantize(const Tensor& x, const MutableMXFP4& out, Rounding rounding);
+NYBL_API void quantize(const Tensor& x, const MutableScaled& out);
 NYBL_API void dequantize(const MXFP4& q, const MutableTensor& out);
+NYBL_API void dequantize(const Scaled& q, const MutableTensor& out);
 NYBL_API void gemm(const GemmArgs& args);
 NYBL_API void grouped_gemm(const GroupedGemmArgs& args);
 NYBL_API void gemm_list(const GemmListArgs& args);

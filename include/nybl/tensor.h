@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <type_traits>
 #include <variant>
 
@@ -12,8 +13,9 @@
 
 namespace nybl {
 
-/// `mxfp4` describes an `MXFP4` or `Packed` operand as a whole, and is never a tensor's own type.
-enum class DType : std::uint8_t { bf16, f16, f32, f64, u8, i32, i64, mxfp4 };
+/// Those from `mxfp4` on describe a quantised operand as a whole, and are never a tensor's own
+/// type.
+enum class DType : std::uint8_t { bf16, f16, f32, f64, u8, i32, i64, mxfp4, fp8, nvfp4, int4 };
 
 enum class DeviceType : std::uint8_t { cpu, cuda, rocm };
 
@@ -85,6 +87,76 @@ struct MutableMXFP4 {
   operator MXFP4() const { return {codes, scales}; }
 };
 
+/// The elements that share a scale. Blocks at the edge of a matrix may be short.
+struct Block {
+  int rows = 128;
+  int cols = 128;  ///< A multiple of 32, or at least K.
+
+  bool operator==(const Block&) const = default;
+};
+
+/// value · scale. `values` is u8 [..., R, K], of E4M3 bits. `scales` has one element for each
+/// block, f32 or u8 (E8M0). Weights have blocks of one whole row, or of all rows or a multiple
+/// of 32.
+struct FP8 {
+  Tensor values;
+  Tensor scales;
+  Block block{};
+};
+
+struct MutableFP8 {
+  MutableTensor values;
+  MutableTensor scales;
+  Block block{};
+
+  operator FP8() const { return {values, scales, block}; }
+};
+
+/// code · scale · global_scale. `codes` is as in `MXFP4`; `scales` is u8 [..., R, ceil(K/16)], of
+/// E4M3 bits; `global_scale` is f32 [...].
+struct NVFP4 {
+  Tensor codes;
+  Tensor scales;
+  Tensor global_scale;
+};
+
+struct MutableNVFP4 {
+  MutableTensor codes;
+  MutableTensor scales;
+  MutableTensor global_scale;
+
+  operator NVFP4() const { return {codes, scales, global_scale}; }
+};
+
+/// (code − zero) · scale, rounded to the type of `scales`. `codes` is u8 [..., R, K/2], low nibble
+/// first; `scales` is bf16 or f16 [..., R, K/group], where a group is a multiple of 32 or a row.
+struct INT4 {
+  Tensor codes;
+  Tensor scales;
+  std::optional<Tensor> zeros{};  ///< u8, shaped as `scales`; seven bits count. Without it, 8.
+};
+
+struct MutableINT4 {
+  MutableTensor codes;
+  MutableTensor scales;
+  std::optional<MutableTensor> zeros{};
+
+  operator INT4() const { return {codes, scales, zeros}; }
+};
+
+/// The formats whose scales may be any number, and not only powers of two.
+using Scaled = std::variant<FP8, NVFP4, INT4>;
+using MutableScaled = std::variant<MutableFP8, MutableNVFP4, MutableINT4>;
+
+/// What the tensors of a `Scaled` operand say beyond its format and its shape.
+struct Scaling {
+  Block block{0, 0};
+  DType dtype = DType::u8;  ///< Of the scales.
+  bool has_zeros = false;
+
+  bool operator==(const Scaling&) const = default;
+};
+
 /// Weights as `pack` left them in the caller's buffer. The bytes may move to another buffer on a
 /// device of the same type, but their layout is private and changes between releases.
 struct Packed {
@@ -93,9 +165,10 @@ struct Packed {
   Device device;
   int rank = 0;
   Dims shape{};  ///< Counts elements.
+  Scaling scaling{};
 };
 
-using Operand = std::variant<Tensor, MXFP4, Packed>;
+using Operand = std::variant<Tensor, MXFP4, Packed, FP8, NVFP4, INT4>;
 
 /// Every `Buffer` starts at a multiple of this many bytes.
 inline constexpr std::size_t kBufferAlignment = 16;

@@ -1,7 +1,5 @@
 #include "core/arguments.h"
 
-#include <variant>
-
 #include "core/registry.h"
 #include "core/text.h"
 
@@ -30,29 +28,6 @@ std::string spell(const Shape& shape) {
     dims.push_back(dim.size ? concat(dim.symbol, "=", *dim.size) : dim.symbol);
   }
   return concat("[", join(dims, ", "), "]");
-}
-
-bool is_empty(const Dims& dims, int rank) {
-  for (int dim = 0; dim < rank; ++dim) {
-    if (dims[dim] == 0) return true;
-  }
-  return false;
-}
-
-template <class Void>
-BasicArray<Void> array_of(const BasicTensor<Void>& tensor) {
-  const auto stride = [&](int from_end) {
-    return from_end <= tensor.rank ? tensor.strides[tensor.rank - from_end] : 0;
-  };
-  return {tensor.data, tensor.dtype, stride(3), stride(2), stride(1)};
-}
-
-Matrix matrix_of(Format format, const Dims& dims, int rank) {
-  return {.format = format,
-          .groups = rank == 3 ? dims[0] : 1,
-          .rows = dims[rank - 2],
-          .cols = dims[rank - 1],
-          .values = {.dtype = row_of(format).stored_as}};
 }
 
 }  // namespace
@@ -157,96 +132,6 @@ MutableArray Arguments::output(Name name, const MutableTensor& tensor, Types typ
 MutableArray Arguments::float_output(Name name, const MutableTensor& tensor, const Shape& shape) {
   const Types types = purpose_ == Purpose::reference ? kFloats.with(DType::f64) : kFloats;
   return output(name, tensor, types, shape);
-}
-
-Matrix Arguments::matrix(Name name, const Tensor& tensor, Types types, const Shape& shape) {
-  const Array values = input(name, tensor, types, shape);
-  Matrix result = matrix_of(format_of(tensor.dtype), tensor.shape, tensor.rank);
-  result.values = values;
-  return result;
-}
-
-void Arguments::expect_shuffled(Name name, const Tensor& tensor, std::int64_t rows,
-                                std::int64_t cols, std::int64_t row_multiple,
-                                std::int64_t col_multiple) const {
-  const Matrix got = matrix_of(Format::mxfp4, tensor.shape, tensor.rank);
-  if (got.rows < rows || got.cols < cols || got.rows % row_multiple != 0 ||
-      got.cols % col_multiple != 0) {
-    fail(name,
-         concat("preshuffled data of at least [", rows, ", ", cols, "] bytes in multiples of [",
-                row_multiple, ", ", col_multiple, "]"),
-         concat("shape ", text(tensor.shape, tensor.rank)));
-  }
-  if (purpose_ == Purpose::query || is_empty(tensor.shape, tensor.rank)) return;
-  const Array array = array_of(tensor);
-  if (array.col_stride != 1 || array.row_stride != got.cols) {
-    fail(name, "preshuffled data that is row-major and dense",
-         concat("strides ", text(tensor.strides, tensor.rank)));
-  }
-}
-
-Matrix Arguments::mxfp4(Name name, const MXFP4& q, const Shape& shape, bool written) {
-  const Name codes{name.head, "codes"};
-  const Name scales{name.head, "scales"};
-  const int row = shape.rank - 2;
-  const int col = shape.rank - 1;
-
-  Shape bytes = shape;
-  for (Dim& dim : bytes.dims) dim.size.reset();
-  bytes.dims[col] = {"K/2", std::nullopt, kMaxDimension / 2};
-  view(codes, q.codes, {DType::u8}, bytes, written);
-  Dims elements = q.codes.shape;
-  elements[col] *= 2;
-  expect_shape(name, elements, shape.rank, shape);
-  Matrix result = matrix_of(Format::mxfp4, elements, shape.rank);
-
-  const std::int64_t blocks = ceil_div(result.cols, kBlockElements);
-  bytes.dims[0].size = elements[0];
-  bytes.dims[row].size = q.preshuffled ? std::nullopt : std::optional(result.rows);
-  bytes.dims[col] = {"ceil(K/32)", q.preshuffled ? std::nullopt : std::optional(blocks)};
-  view(scales, q.scales, {DType::u8}, bytes, written);
-
-  result.values = array_of(q.codes);
-  result.scales = array_of(q.scales);
-  if (q.preshuffled) {
-    expect_shuffled(codes, q.codes, result.rows, result.cols / 2, 16, 32);
-    expect_shuffled(scales, q.scales, result.rows, blocks, 32, 8);
-    result.storage = Storage::preshuffled;
-    result.values.row_stride = q.codes.shape[col];
-    result.scales.row_stride = q.scales.shape[col];
-  }
-  return result;
-}
-
-Matrix Arguments::matrix(Name name, const MXFP4& q, Types types, const Shape& shape) {
-  expect_type(name, DType::mxfp4, types);
-  return mxfp4(name, q, shape, false);
-}
-
-Destination Arguments::mxfp4_output(Name name, const MutableMXFP4& q, const Shape& shape) {
-  mxfp4(name, q, shape, true);
-  return {array_of(q.codes), array_of(q.scales)};
-}
-
-Matrix Arguments::matrix(Name name, const Packed& packed, Types types, const Shape& shape) {
-  if (purpose_ == Purpose::reference) fail(name, "an unpacked operand", "a packed one");
-  expect_type(name, packed.dtype, types);
-  expect_shape(name, packed.shape, packed.rank, shape);
-  expect_device(name, packed.device);
-  Matrix result = matrix_of(format_of(packed.dtype), packed.shape, packed.rank);
-  if (result.cols * row_of(result.format).element_bits % 8 != 0) {
-    fail(name, "an even K", text(result.cols));
-  }
-  // Empty weights pack to no bytes, so a back end must not look for its layout there.
-  if (is_empty(packed.shape, packed.rank)) return result;
-  memory(name, packed.data, backend().packed_size(result), kBufferAlignment, false);
-  result.storage = Storage::packed;
-  result.values.data = packed.data;
-  return result;
-}
-
-Matrix Arguments::matrix(Name name, const Operand& operand, Types types, const Shape& shape) {
-  return std::visit([&](const auto& held) { return matrix(name, held, types, shape); }, operand);
 }
 
 void Arguments::memory(Name name, const void* data, std::size_t needed, std::size_t alignment,

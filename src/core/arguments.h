@@ -71,6 +71,21 @@ struct Shape {
 
 inline constexpr Dim kAnyExperts{"E", std::nullopt, kMaxExperts};
 
+inline bool is_empty(const Dims& dims, int rank) {
+  for (int dim = 0; dim < rank; ++dim) {
+    if (dims[dim] == 0) return true;
+  }
+  return false;
+}
+
+template <class Void>
+BasicArray<Void> array_of(const BasicTensor<Void>& tensor) {
+  const auto stride = [&](int from_end) {
+    return from_end <= tensor.rank ? tensor.strides[tensor.rank - from_end] : 0;
+  };
+  return {tensor.data, tensor.dtype, stride(3), stride(2), stride(1)};
+}
+
 enum class Purpose : std::uint8_t {
   call,
   query,      ///< For sizes and configs, which look at no pointer and no stride.
@@ -103,12 +118,12 @@ class Arguments {
   MutableArray output(Name name, const MutableTensor& tensor, Types types, const Shape& shape);
   MutableArray float_output(Name name, const MutableTensor& tensor, const Shape& shape);
 
-  /// `shape` counts elements, also for MXFP4.
+  /// `shape` counts elements, also for four-bit formats. These are defined in operands.cpp.
   Matrix matrix(Name name, const Tensor& tensor, Types types, const Shape& shape);
-  Matrix matrix(Name name, const MXFP4& q, Types types, const Shape& shape);
   Matrix matrix(Name name, const Packed& packed, Types types, const Shape& shape);
   Matrix matrix(Name name, const Operand& operand, Types types, const Shape& shape);
-  Destination mxfp4_output(Name name, const MutableMXFP4& q, const Shape& shape);
+  Destination quantized_output(Name name, const MutableMXFP4& q, const Shape& shape);
+  Destination quantized_output(Name name, const MutableScaled& q, const Shape& shape);
 
   /// Plain bytes, of which the call touches the first `needed`.
   void memory(Name name, const void* data, std::size_t needed, std::size_t alignment, bool written);
@@ -125,7 +140,14 @@ class Arguments {
  private:
   void view(Name name, const Tensor& tensor, Types types, const Shape& shape, bool written);
   void record(Name name, const Tensor& tensor, std::size_t alignment, bool written);
-  Matrix mxfp4(Name name, const MXFP4& q, const Shape& shape, bool written);
+  Matrix quantized(Name name, const MXFP4& q, Types types, const Shape& shape, bool written);
+  Matrix quantized(Name name, const FP8& q, Types types, const Shape& shape, bool written);
+  Matrix quantized(Name name, const NVFP4& q, Types types, const Shape& shape, bool written);
+  Matrix quantized(Name name, const INT4& q, Types types, const Shape& shape, bool written);
+  Matrix nibbles(Name name, Format format, const Tensor& codes, const Shape& shape, bool written);
+  Array per_block(Name name, const Tensor& tensor, Types types, const Matrix& q, int rank,
+                  bool written);
+  void expect_valid(Name name, const Matrix& q) const;
   void expect_shuffled(Name name, const Tensor& tensor, std::int64_t rows, std::int64_t cols,
                        std::int64_t row_multiple, std::int64_t col_multiple) const;
 

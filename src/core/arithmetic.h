@@ -22,11 +22,14 @@ NYBL_HOST_DEVICE constexpr auto round_up(T value, U multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
-/// Of one stored element; for MXFP4 that is a byte of two codes.
+/// Of one stored element; for a four-bit format that is a byte of two codes.
 NYBL_HOST_DEVICE constexpr int byte_size(DType dtype) {
   switch (dtype) {
     case DType::u8:
     case DType::mxfp4:
+    case DType::fp8:
+    case DType::nvfp4:
+    case DType::int4:
       return 1;
     case DType::bf16:
     case DType::f16:

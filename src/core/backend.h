@@ -37,6 +37,7 @@ class Backend {
   /// Waits for the stream and copies device memory. Only `NYBL_CHECK` does this.
   virtual void read(const void* source, void* host, std::size_t bytes, const Call& call) const;
 
+  /// `rounding` is for MXFP4. `x` may be empty where `out` has global scales.
   virtual void quantize(const Matrix& x, const Destination& out, Rounding rounding,
                         const Call& call) const;
   virtual void dequantize(const Matrix& q, const MutableArray& out, const Call& call) const;

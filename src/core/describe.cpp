@@ -11,6 +11,14 @@ namespace {
 
 constexpr Types kAnyOperand = kFloats.with_quantized();
 
+constexpr Types kAnyActivations = [] {
+  Types types{};
+  for (const FormatRow& row : kFormats) {
+    if (row.serves_as_x) types = types.with(row.dtype);
+  }
+  return types;
+}();
+
 DType type_of(const Matrix& matrix) { return row_of(matrix.format).dtype; }
 
 /// Float activations meet their own type or a quantised one, and quantised ones only their own.
@@ -27,7 +35,7 @@ void expect_multipliable(const Arguments& check, Name name, DType dtype) {
 
 void expect_unpacked(const Arguments& check, Name name, const Operand& operand) {
   if (std::holds_alternative<Packed>(operand)) {
-    check.fail(name, "a tensor or MXFP4", "packed weights");
+    check.fail(name, "a tensor or a plain quantised operand", "packed weights");
   }
 }
 
@@ -40,6 +48,18 @@ Matrix activations(Arguments& check, const Operand& x, Types types, const Shape&
   expect_unpacked(check, "x", x);
   const Matrix result = check.matrix("x", x, types, shape);
   expect_multipliable(check, "x", type_of(result));
+  return result;
+}
+
+/// Scales that change both from row to row and along K are for activations alone.
+Matrix weights(Arguments& check, Name name, const Operand& w, Types types, const Shape& shape) {
+  const Matrix result = check.matrix(name, w, types, shape);
+  const auto [rows, cols] = result.scaling.block;
+  if (result.format == Format::fp8 && rows % 32 != 0 && rows < result.rows &&
+      (rows != 1 || cols < result.cols)) {
+    check.fail(name, "FP8 weights in blocks of one whole row, or of all rows or a multiple of 32",
+               text(result.scaling));
+  }
   return result;
 }
 
@@ -59,10 +79,9 @@ template <class Args>
 GemmProblem product(Arguments& check, const Args& args, const Options& options, bool grouped) {
   const char* const rows = grouped ? "T" : "M";
   GemmProblem p{.grouped = grouped, .options = checked(check, options)};
-  p.x = activations(check, args.x, kAnyOperand, {{rows}, {"K"}});
-  p.w =
-      check.matrix("w", args.w, weights_for(p.x),
-                   {grouped ? std::optional(kAnyExperts) : std::nullopt, {{"N"}, {"K", p.x.cols}}});
+  p.x = activations(check, args.x, kAnyActivations, {{rows}, {"K"}});
+  p.w = weights(check, "w", args.w, weights_for(p.x),
+                {grouped ? std::optional(kAnyExperts) : std::nullopt, {{"N"}, {"K", p.x.cols}}});
   p.bias = bias(check, "bias", args.bias, experts_of(p.w, grouped), {"N", p.n()});
   p.out = check.float_output("out", args.out, {{rows, p.m()}, {"N", p.n()}});
   return p;
@@ -98,12 +117,15 @@ BlockProblem block(Arguments& check, const Matrix& x, const FeedForward& ffn,
   auto& [up, down] = p;
   const Dim model{"D", x.cols};
   up.gated = ffn.gate.has_value();
-  up.w = check.matrix(up.gated ? "gate" : "up", ffn.gate ? *ffn.gate : ffn.up, weights_for(x),
-                      {grouped ? std::optional(kAnyExperts) : std::nullopt, {{"H"}, model}});
+  up.w = weights(check, up.gated ? "gate" : "up", ffn.gate ? *ffn.gate : ffn.up, weights_for(x),
+                 {grouped ? std::optional(kAnyExperts) : std::nullopt, {{"H"}, model}});
   const std::optional<Dim> experts = experts_of(up.w, grouped);
   const Dim hidden{"H", up.n()};
   if (up.gated) {
-    up.up = check.matrix("up", ffn.up, {type_of(up.w)}, {experts, {hidden, model}});
+    up.up = weights(check, "up", ffn.up, {type_of(up.w)}, {experts, {hidden, model}});
+    if (up.up.scaling != up.w.scaling) {
+      check.fail("up", concat(up.w.scaling, ", like gate"), text(up.up.scaling));
+    }
     up.bias = bias(check, "gate_bias", ffn.gate_bias, experts, hidden);
   } else if (ffn.gate_bias) {
     check.fail("gate_bias", "none without a gate", "a tensor");
@@ -113,7 +135,7 @@ BlockProblem block(Arguments& check, const Matrix& x, const FeedForward& ffn,
   check.expect_shape("the hidden activations", {x.rows, up.n()}, 2, {{"M"}, hidden});
 
   down.x.cols = up.n();
-  down.w = check.matrix("down", ffn.down, {type_of(up.w)}, {experts, {model, hidden}});
+  down.w = weights(check, "down", ffn.down, {type_of(up.w)}, {experts, {model, hidden}});
   down.bias = bias(check, "down_bias", ffn.down_bias, experts, model);
   return p;
 }
@@ -163,8 +185,16 @@ Shape shape_like(const Matrix& matrix, int rank) {
   return {experts_of(matrix, rank == 3), {{"R", matrix.rows}, {"K", matrix.cols}}};
 }
 
+Matrix floats_to_quantize(Arguments& check, const Tensor& x, bool to_nibbles) {
+  const Matrix in = check.matrix("x", x, kFloats, any_matrices(x.rank, {"E"}));
+  if (to_nibbles && in.cols % 2 != 0) {
+    check.fail("x", "an even K", concat("shape ", text(x.shape, x.rank)));
+  }
+  return in;
+}
+
 Matrix packed_weights(Arguments& check, const Packed& packed, Types types) {
-  return check.matrix("packed", packed, types, any_matrices(packed.rank, kAnyExperts));
+  return weights(check, "packed", packed, types, any_matrices(packed.rank, kAnyExperts));
 }
 
 }  // namespace
@@ -296,20 +326,25 @@ RouteProblem describe(Arguments& check, const RouteArgs& args) {
 Conversion<Destination> describe_quantize(Arguments& check, const Tensor& x,
                                           const MutableMXFP4& out, Rounding rounding) {
   check.expect_known("rounding", rounding, Rounding::ceil);
-  const Matrix in = check.matrix("x", x, kFloats, any_matrices(x.rank, {"E"}));
-  if (in.cols % 2 != 0) check.fail("x", "an even K", concat("shape ", text(x.shape, x.rank)));
-  return {in, check.mxfp4_output("out", out, shape_like(in, x.rank))};
+  const Matrix in = floats_to_quantize(check, x, true);
+  return {in, check.quantized_output("out", out, shape_like(in, x.rank))};
 }
 
-Conversion<MutableArray> describe_dequantize(Arguments& check, const MXFP4& q,
+Conversion<Destination> describe_quantize(Arguments& check, const Tensor& x,
+                                          const MutableScaled& out) {
+  const Matrix in = floats_to_quantize(check, x, !std::holds_alternative<MutableFP8>(out));
+  return {in, check.quantized_output("out", out, shape_like(in, x.rank))};
+}
+
+Conversion<MutableArray> describe_dequantize(Arguments& check, const Operand& q,
                                              const MutableTensor& out) {
-  const Matrix in = check.matrix("q", q, kAnyOperand, any_matrices(q.codes.rank, {"E"}));
-  return {in, check.float_output("out", out, shape_like(in, q.codes.rank))};
+  const Matrix in = check.matrix("q", q, kAnyOperand, any_matrices(rank_of(q), {"E"}));
+  return {in, check.float_output("out", out, shape_like(in, rank_of(q)))};
 }
 
 Matrix describe_pack(Arguments& check, const Operand& w) {
   if (check.purpose() == Purpose::call) expect_unpacked(check, "w", w);
-  const Matrix result = check.matrix("w", w, kAnyOperand, any_matrices(rank_of(w), kAnyExperts));
+  const Matrix result = weights(check, "w", w, kAnyOperand, any_matrices(rank_of(w), kAnyExperts));
   expect_multipliable(check, "w", type_of(result));
   return result;
 }
@@ -319,6 +354,8 @@ int rank_of(const Operand& operand) {
       [](const auto& held) {
         if constexpr (requires { held.codes; }) {
           return held.codes.rank;
+        } else if constexpr (requires { held.values; }) {
+          return held.values.rank;
         } else {
           return held.rank;
         }
@@ -330,13 +367,28 @@ Conversion<Destination> describe_unpack(Arguments& check, const Packed& packed,
                                         const MutableTensor& out) {
   const Matrix in = packed_weights(check, packed, kFloats);
   expect_multipliable(check, "packed", packed.dtype);
-  return {in, {.values = check.output("out", out, {packed.dtype}, shape_like(in, packed.rank))}};
+  return {in,
+          {.values = check.output("out", out, {packed.dtype}, shape_like(in, packed.rank)),
+           .format = in.format}};
 }
 
 Conversion<Destination> describe_unpack(Arguments& check, const Packed& packed,
                                         const MutableMXFP4& out) {
   const Matrix in = packed_weights(check, packed, {DType::mxfp4});
-  return {in, check.mxfp4_output("out", out, shape_like(in, packed.rank))};
+  return {in, check.quantized_output("out", out, shape_like(in, packed.rank))};
+}
+
+Conversion<Destination> describe_unpack(Arguments& check, const Packed& packed,
+                                        const MutableScaled& out) {
+  const Matrix in = packed_weights(check, packed, kAnyOperand);
+  const Destination plain = check.quantized_output("out", out, shape_like(in, packed.rank));
+  check.expect_type("packed", packed.dtype, {row_of(plain.format).dtype});
+  if (plain.scaling != in.scaling) check.fail("out", text(in.scaling), text(plain.scaling));
+  return {in, plain};
+}
+
+Operand as_operand(const Scaled& q) {
+  return std::visit([](const auto& held) { return Operand(held); }, q);
 }
 
 }  // namespace nybl::core

@@ -37,13 +37,19 @@ struct Conversion {
 
 Conversion<Destination> describe_quantize(Arguments& check, const Tensor& x,
                                           const MutableMXFP4& out, Rounding rounding);
-Conversion<MutableArray> describe_dequantize(Arguments& check, const MXFP4& q,
+Conversion<Destination> describe_quantize(Arguments& check, const Tensor& x,
+                                          const MutableScaled& out);
+Conversion<MutableArray> describe_dequantize(Arguments& check, const Operand& q,
                                              const MutableTensor& out);
 Matrix describe_pack(Arguments& check, const Operand& w);
-int rank_of(const Operand& operand);
 Conversion<Destination> describe_unpack(Arguments& check, const Packed& packed,
                                         const MutableTensor& out);
 Conversion<Destination> describe_unpack(Arguments& check, const Packed& packed,
                                         const MutableMXFP4& out);
+Conversion<Destination> describe_unpack(Arguments& check, const Packed& packed,
+                                        const MutableScaled& out);
+
+int rank_of(const Operand& operand);
+Operand as_operand(const Scaled& q);
 
 }  // namespace nybl::core

@@ -50,14 +50,22 @@ struct Matrix {
   std::int64_t cols = 0;
   Array values{};  ///< Of the format's `stored_as` type, which is set even where `data` is not.
   Array scales{};
+  // Only `Scaled` formats have these. Packed ones keep the arrays in their own bytes.
+  Scaling scaling{};
+  Array zeros{};
+  Array global_scales{};  ///< Addressed (0, 0, group).
 
   bool is_empty() const { return groups == 0 || rows == 0 || cols == 0; }
 };
 
-/// Where a whole `Matrix` is written, strided. `scales` is for quantised formats.
+/// Where a whole `Matrix` is written, strided.
 struct Destination {
   MutableArray values{};
   MutableArray scales{};
+  Format format = Format::mxfp4;
+  Scaling scaling{};
+  MutableArray zeros{};
+  MutableArray global_scales{};
 };
 
 /// One product for each group of rows. With s = x_weights·(x·wᵀ) + bias, and u the same from `up`,

@@ -47,7 +47,13 @@ std::string fields(std::span<const Config> configs) {
 }  // namespace
 
 std::string text(DType dtype) {
-  return name_of(dtype, {"bf16", "f16", "f32", "f64", "u8", "i32", "i64", "mxfp4"});
+  return name_of(
+      dtype, {"bf16", "f16", "f32", "f64", "u8", "i32", "i64", "mxfp4", "fp8", "nvfp4", "int4"});
+}
+
+std::string text(const Scaling& scaling) {
+  return concat(scaling.dtype, " scales for blocks of ", scaling.block.rows, " x ",
+                scaling.block.cols, scaling.has_zeros ? ", with zeros" : "");
 }
 
 std::string text(Format format) { return text(row_of(format).dtype); }

@@ -14,6 +14,7 @@
 namespace nybl::core {
 
 std::string text(DType dtype);
+std::string text(const Scaling& scaling);
 std::string text(Format format);
 std::string text(Device device);
 std::string text(Cluster cluster);

@@ -72,7 +72,8 @@ class Cells {
 TuningRow parse_row(const CsvRecord& record, const Columns& columns) {
   const Cells cells(columns, record);
   if (parse_whole_number(cells["version"]) != kVersion) cells.fail("version", text(kVersion));
-  const auto types = {DType::bf16, DType::f16, DType::f32, DType::mxfp4};
+  const auto types = {DType::bf16, DType::f16,   DType::f32, DType::mxfp4,
+                      DType::fp8,  DType::nvfp4, DType::int4};
   const TuningKey key{
       cells.choice("backend", {DeviceType::cpu, DeviceType::cuda, DeviceType::rocm}),
       cells.choice("operation",

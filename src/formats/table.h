@@ -12,16 +12,17 @@
 
 namespace nybl::core {
 
-enum class Format : std::uint8_t { bf16, f16, f32, mxfp4 };
+enum class Format : std::uint8_t { bf16, f16, f32, mxfp4, fp8, nvfp4, int4 };
 
 struct FormatRow {
   Format format;
   DType dtype;  ///< How the public API names it.
   int element_bits;
-  DType stored_as;    ///< The type of the array that holds its elements.
-  int scale_columns;  ///< How many elements of a row share a scale, or 0.
+  DType stored_as;  ///< The type of the array that holds its elements.
+  bool serves_as_x;
+  bool is_scaled;  ///< Whether it is one of `Scaled`, which core/scaled.h reads and writes.
 
-  constexpr bool is_quantized() const { return scale_columns > 0; }
+  constexpr bool is_quantized() const { return stored_as != dtype; }
   /// The length of that array's rows, for rows of `cols` elements.
   constexpr std::int64_t stored_cols(std::int64_t cols) const {
     return cols * element_bits / (8 * byte_size(stored_as));
@@ -29,10 +30,13 @@ struct FormatRow {
 };
 
 inline constexpr std::array kFormats{
-    FormatRow{Format::bf16, DType::bf16, 16, DType::bf16, 0},
-    FormatRow{Format::f16, DType::f16, 16, DType::f16, 0},
-    FormatRow{Format::f32, DType::f32, 32, DType::f32, 0},
-    FormatRow{Format::mxfp4, DType::mxfp4, 4, DType::u8, kBlockElements},
+    FormatRow{Format::bf16, DType::bf16, 16, DType::bf16, true, false},
+    FormatRow{Format::f16, DType::f16, 16, DType::f16, true, false},
+    FormatRow{Format::f32, DType::f32, 32, DType::f32, true, false},
+    FormatRow{Format::mxfp4, DType::mxfp4, 4, DType::u8, true, false},
+    FormatRow{Format::fp8, DType::fp8, 8, DType::u8, true, true},
+    FormatRow{Format::nvfp4, DType::nvfp4, 4, DType::u8, false, true},
+    FormatRow{Format::int4, DType::int4, 4, DType::u8, false, true},
 };
 
 constexpr const FormatRow& row_of(Format format) { return kFormats.at(static_cast<int>(format)); }

@@ -12,10 +12,10 @@ namespace {
 
 using core::concat;
 
-void expect_mxfp4(const char* operation, const core::Matrix& w) {
-  if (w.format == core::Format::mxfp4) return;
-  throw Error(concat(operation, ": w: expected MXFP4, the one type of weights that the gfx950 ",
-                     "back end multiplies, got ", core::row_of(w.format).dtype));
+void expect_mxfp4(const char* operation, const char* name, core::Format format) {
+  if (format == core::Format::mxfp4) return;
+  throw Error(concat(operation, ": ", name, ": expected MXFP4, the one type of weights that the ",
+                     "gfx950 back end multiplies, got ", format));
 }
 
 bool takes_activations(core::Format format) {
@@ -25,6 +25,9 @@ bool takes_activations(core::Format format) {
     case core::Format::mxfp4:
       return true;
     case core::Format::f32:
+    case core::Format::fp8:
+    case core::Format::nvfp4:
+    case core::Format::int4:
       return false;
   }
   core::unknown_case();
@@ -41,7 +44,7 @@ void expect_supported(const core::GemmProblem& problem) {
     throw Error(concat("gemm: x: expected MXFP4, bf16 or f16 on the gfx950 back end, got ",
                        core::row_of(problem.x.format).dtype));
   }
-  expect_mxfp4("gemm", problem.w);
+  expect_mxfp4("gemm", "w", problem.w.format);
 }
 
 class Gfx950Backend final : public core::Backend {
@@ -75,16 +78,18 @@ class Gfx950Backend final : public core::Backend {
 
   void quantize(const core::Matrix& x, const core::Destination& out, Rounding rounding,
                 const core::Call& call) const override {
+    expect_mxfp4("quantize", "out", out.format);
     gfx950::quantize(x, out, rounding, call);
   }
 
   void dequantize(const core::Matrix& q, const core::MutableArray& out,
                   const core::Call& call) const override {
+    expect_mxfp4("dequantize", "q", q.format);
     gfx950::dequantize(q, out, call);
   }
 
   std::size_t packed_size(const core::Matrix& w) const override {
-    expect_mxfp4("pack", w);
+    expect_mxfp4("pack", "w", w.format);
     if (w.groups != 1) {
       throw Error(concat("pack: w: expected one matrix, as the gfx950 back end has no ",
                          "grouped_gemm, got ", w.groups));

@@ -63,6 +63,9 @@ bool Extent::is_float() const {
     case core::Format::f32:
       return true;
     case core::Format::mxfp4:
+    case core::Format::fp8:
+    case core::Format::nvfp4:
+    case core::Format::int4:
       return false;
   }
   core::unknown_case();
@@ -118,6 +121,9 @@ FloatType float_type(DType dtype) {
     case core::Format::f32:
       return FloatType::f32;
     case core::Format::mxfp4:
+    case core::Format::fp8:
+    case core::Format::nvfp4:
+    case core::Format::int4:
       break;
   }
   core::unknown_case();

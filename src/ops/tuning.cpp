@@ -39,6 +39,13 @@ std::vector<Config> configs_for(const TuningKey& key) {
         return shaped(dtype, cols);
       case core::Format::mxfp4:
         return MXFP4{shaped(DType::u8, cols / 2), shaped(DType::u8, core::ceil_div(cols, 32))};
+      case core::Format::fp8:
+        return FP8{shaped(DType::u8, cols), shaped(DType::f32, 1), {1, static_cast<int>(cols)}};
+      case core::Format::nvfp4:
+        return NVFP4{shaped(DType::u8, cols / 2), shaped(DType::u8, core::ceil_div(cols, 16)),
+                     experts ? tensor(DType::f32, {key.experts}) : tensor(DType::f32, {})};
+      case core::Format::int4:
+        return INT4{shaped(DType::u8, cols / 2), shaped(DType::bf16, 1)};
     }
     core::unknown_case();
   };

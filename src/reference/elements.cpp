@@ -73,6 +73,10 @@ std::uint8_t scale_byte(const MXFP4& q, std::int64_t group, std::int64_t row, st
   return shuffled_byte(q.scales, group, (word * 2 + block % 8 / 4) * 2 + row % 32 / 16);
 }
 
+int nibble(const Tensor& codes, std::int64_t group, std::int64_t row, std::int64_t col) {
+  return at<std::uint8_t>(codes, {group, row, col / 2}) >> (col % 2 * 4) & 15;
+}
+
 // Each kind of operand has these two, or `std::visit` does not compile.
 
 Dims extents_of(const Tensor& tensor) {
@@ -87,7 +91,9 @@ void decode_row(const Tensor& tensor, std::int64_t group, std::int64_t row, std:
   }
 }
 
-Dims extents_of(const MXFP4& q) {
+/// Two codes to a byte.
+Dims extents_of(const auto& q) requires requires { q.codes; }
+{
   Dims result = extents_of(q.codes);
   result[2] *= 2;
   return result;
@@ -103,6 +109,44 @@ void decode_row(const MXFP4& q, std::int64_t group, std::int64_t row, std::span<
     const int code = code_byte(q, group, row, col / 2) >> (col % 2 * 4) & 15;
     const double magnitude = kCodeValues[code & 7] * scale;
     out[col] = (magnitude >= 0x1p128 ? kInfinity : magnitude) * (code < 8 ? 1 : -1);
+  }
+}
+
+Dims extents_of(const FP8& q) { return extents_of(q.values); }
+
+void decode_row(const FP8& q, std::int64_t group, std::int64_t row, std::span<double> out) {
+  double scale = 0;
+  for (std::int64_t col = 0; col < std::ssize(out); ++col) {
+    if (col % q.block.cols == 0) {
+      scale = fp8_scale(q.scales, {group, row / q.block.rows, col / q.block.cols});
+    }
+    out[col] = from_e4m3(at<std::uint8_t>(q.values, {group, row, col})) * scale;
+  }
+}
+
+void decode_row(const NVFP4& q, std::int64_t group, std::int64_t row, std::span<double> out) {
+  const double global_scale = load(q.global_scale, {0, 0, group});
+  double scale = 0;
+  for (std::int64_t col = 0; col < std::ssize(out); ++col) {
+    if (col % 16 == 0) scale = from_e4m3(at<std::uint8_t>(q.scales, {group, row, col / 16}));
+    const int code = nibble(q.codes, group, row, col);
+    out[col] = kCodeValues[code & 7] * (code < 8 ? 1 : -1) * scale * global_scale;
+  }
+}
+
+void decode_row(const INT4& q, std::int64_t group, std::int64_t row, std::span<double> out) {
+  if (out.empty()) return;
+  const std::int64_t length = std::ssize(out) / extents_of(q.scales)[2];
+  for (std::int64_t first = 0; first < std::ssize(out); first += length) {
+    const Dims index{group, row, first / length};
+    const int zero = q.zeros ? at<std::uint8_t>(*q.zeros, index) % 128 : 8;
+    double values[16];
+    for (int code = 0; code < 16; ++code) {
+      values[code] = rounded((code - zero) * load(q.scales, index), q.scales.dtype);
+    }
+    for (std::int64_t col = first; col < first + length; ++col) {
+      out[col] = values[nibble(q.codes, group, row, col)];
+    }
   }
 }
 
@@ -131,6 +175,9 @@ double load(const Tensor& tensor, const Dims& index) {
     case DType::u8:
       return at<std::uint8_t>(tensor, index);
     case DType::mxfp4:
+    case DType::fp8:
+    case DType::nvfp4:
+    case DType::int4:
       break;
   }
   core::unknown_case();
@@ -153,9 +200,34 @@ void store(const MutableTensor& tensor, const Dims& index, double value) {
     case DType::f64:
       return put(tensor, index, value);
     case DType::mxfp4:
+    case DType::fp8:
+    case DType::nvfp4:
+    case DType::int4:
       break;
   }
   core::unknown_case();
+}
+
+double rounded(double value, DType dtype) {
+  alignas(double) std::byte room[sizeof(double)];
+  const MutableTensor cell(room, dtype, {}, {});
+  store(cell, {}, value);
+  return load(cell, {});
+}
+
+double from_e4m3(int byte) {
+  const int exponent = byte >> 3 & 15;
+  const int fraction = byte & 7;
+  if (exponent == 15 && fraction == 7) return kNan;
+  const double magnitude =
+      exponent == 0 ? fraction * 0x1p-9 : (8 + fraction) * 0x1p-10 * (1U << exponent);
+  return byte >> 7 != 0 ? -magnitude : magnitude;
+}
+
+double fp8_scale(const Tensor& scales, const Dims& index) {
+  const double stored = load(scales, index);
+  if (scales.dtype == DType::f32) return stored;
+  return stored == 255 ? kNan : std::ldexp(1.0, static_cast<int>(stored) - 127);
 }
 
 Dims extents(const Operand& operand) {

@@ -16,6 +16,12 @@ double load(const Tensor& tensor, const Dims& index);
 /// Rounds once, to nearest with ties to even.
 void store(const MutableTensor& tensor, const Dims& index, double value);
 
+/// What `store` and then `load` would give.
+double rounded(double value, DType dtype);
+
+double from_e4m3(int byte);
+double fp8_scale(const Tensor& scales, const Dims& index);
+
 /// (groups, rows, columns), in elements, with 1 for what a lower rank lacks.
 Dims extents(const Operand& operand);
 

@@ -46,6 +46,18 @@ void for_each_row(const Operand& operand, Visit visit) {
   }
 }
 
+void decode(const Operand& q, const MutableTensor& out) {
+  core::Arguments check("reference::dequantize", core::Purpose::reference);
+  core::describe_dequantize(check, q, out);
+  check.expect_no_overlap();
+  const DType first = out.dtype == DType::f64 ? DType::f64 : DType::f32;
+  for_each_row(q, [&](std::int64_t group, std::int64_t row, std::span<const double> values) {
+    for (std::int64_t k = 0; k < std::ssize(values); ++k) {
+      store(out, {group, row, k}, rounded(values[k], first));
+    }
+  });
+}
+
 }  // namespace
 
 void quantize(const Tensor& x, const MutableMXFP4& out, Rounding rounding) {
@@ -65,13 +77,7 @@ void quantize(const Tensor& x, const MutableMXFP4& out, Rounding rounding) {
   });
 }
 
-void dequantize(const MXFP4& q, const MutableTensor& out) {
-  core::Arguments check("reference::dequantize", core::Purpose::reference);
-  core::describe_dequantize(check, q, out);
-  check.expect_no_overlap();
-  for_each_row(q, [&](std::int64_t group, std::int64_t row, std::span<const double> values) {
-    for (std::int64_t k = 0; k < std::ssize(values); ++k) store(out, {group, row, k}, values[k]);
-  });
-}
+void dequantize(const MXFP4& q, const MutableTensor& out) { decode(q, out); }
+void dequantize(const Scaled& q, const MutableTensor& out) { decode(core::as_operand(q), out); }
 
 }  // namespace nybl::reference
