@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "formats/small_floats.h"
 #include "formats/table.h"
 #include "nybl/feed_forward.h"
 #include "nybl/quantize.h"
@@ -39,6 +40,18 @@ struct Slab {
   Panels values{};
   Panels scales{};      ///< For MXFP4: four scale bytes to a word.
   int first_scale = 0;  ///< Which byte of the first word belongs to the first block.
+};
+
+/// In FP8, NVFP4 and INT4, each half of a block has one scale.
+inline constexpr int kHalfElements = kBlockElements / 2;
+
+/// What the codes of a run of a row mean in those formats.
+struct HalfScales {
+  Format format = Format::fp8;
+  DType dtype = DType::u8;  ///< Of the stored scales.
+  float global_scale = 1;
+  const float* scales = nullptr;  ///< One for each half block, like `zeros`.
+  const int* zeros = nullptr;
 };
 
 /// 32 activations as 8-bit integers.
@@ -85,10 +98,15 @@ struct Kernels {
   void (*to_floats)(DType dtype, const std::byte* source, int count, float* out);
   void (*from_floats)(const float* values, int count, DType dtype, std::byte* out);
 
+  /// Takes whole half blocks.
+  core::Range (*range_of)(const float* values, int count);
+
   // These take whole blocks.
   void (*quantize)(const float* values, int blocks, Rounding rounding, std::uint8_t* codes,
                    std::uint8_t* scales);
   void (*dequantize)(const std::uint8_t* codes, const std::uint8_t* scales, int blocks, float* out);
+  void (*encode)(const float* values, int blocks, const HalfScales& scales, std::uint8_t* codes);
+  void (*decode)(const std::uint8_t* codes, int blocks, const HalfScales& scales, float* out);
   void (*round_to_integers)(const float* values, int blocks, IntegerBlock* out);
   void (*decode_to_integers)(const std::uint8_t* codes, const std::uint8_t* scales, int blocks,
                              IntegerBlock* out);

@@ -93,8 +93,30 @@ Panels panels_of(const Plane& plane, const Window& window, std::byte*& scratch) 
   return panels;
 }
 
+void pack_panel(const Plane& plane, const PackedPlane& target, std::int64_t panel, std::byte* out) {
+  const std::int64_t cols = target.row_stride / kPanelRows / target.element_bytes;
+  write_panel(plane, {panel * kPanelRows, 0, cols}, out + target.start + panel * target.row_stride);
+}
+
+/// What is not in panels.
+void pack_rest(const core::Matrix& w, std::int64_t group, const PackedLayout& layout,
+               std::byte* out) {
+  if (const PackedPlane& target = layout.scales; target.order == Plane::Order::strided) {
+    const Plane scales = scales_of(w, group);
+    std::fill(out + target.start, out + target.end, std::byte{});
+    for (std::int64_t row = 0; row < target.rows; ++row) {
+      read_raw(scales, {group, row, 0, target.cols}, out + target.start + target.offset(row, 0));
+    }
+  }
+  if (has_global_scale(w.format)) {
+    const float line[kPanelRows] = {global_scale_of(w, group)};
+    std::memcpy(out + layout.global_scale_start(), line, sizeof line);
+  }
+}
+
 void copy_row(const Plane& plane, const core::MutableArray& out, std::int64_t group,
               std::int64_t row) {
+  if (row >= plane.rows) return;
   for_each_piece({group, row, 0, plane.cols}, [&](const Run& piece) {
     Piece<std::uint32_t> elements;
     read_raw(plane, piece, elements.data());
@@ -104,20 +126,20 @@ void copy_row(const Plane& plane, const core::MutableArray& out, std::int64_t gr
 
 }  // namespace
 
-std::size_t packed_size(const core::Matrix& w) { return w.groups * PackedLayout(w).group_bytes(); }
+std::size_t packed_size(const core::Matrix& w) { return w.groups * PackedLayout(w).group_bytes; }
 
 void pack(const core::Matrix& w, void* storage) {
   const PackedLayout layout(w);
-  const std::int64_t blocks = block_count(w.cols);
   parallel_for(w.groups * layout.panels, kPanelRows * w.cols, [&](std::int64_t index) {
     const std::int64_t group = index / layout.panels;
     const std::int64_t panel = index % layout.panels;
-    std::byte* out = static_cast<std::byte*>(storage) + group * layout.group_bytes();
-    write_panel(values_of(w, group), {panel * kPanelRows, 0, blocks * block_cols(w.format)},
-                out + panel * layout.value_stride);
-    if (!has_scales(w.format)) return;
-    write_panel(scales_of(w, group), {panel * kPanelRows, 0, blocks},
-                out + layout.scales_offset() + panel * layout.scale_stride);
+    std::byte* out = static_cast<std::byte*>(storage) + group * layout.group_bytes;
+    pack_panel(values_of(w, group), layout.values, panel, out);
+    if (has_scales(w.format) && layout.scales.order == Plane::Order::panels) {
+      pack_panel(scales_of(w, group), layout.scales, panel, out);
+    }
+    if (w.scaling.has_zeros) pack_panel(zeros_of(w, group), layout.zeros, panel, out);
+    if (panel == 0) pack_rest(w, group, layout, out);
   });
 }
 
@@ -126,11 +148,38 @@ void unpack(const core::Matrix& packed, const core::Destination& out) {
     const std::int64_t group = index / packed.rows;
     const std::int64_t row = index % packed.rows;
     copy_row(values_of(packed, group), out.values, group, row);
-    if (has_scales(packed.format)) copy_row(scales_of(packed, group), out.scales, group, row);
+    copy_row(scales_of(packed, group), out.scales, group, row);
+    copy_row(zeros_of(packed, group), out.zeros, group, row);
+    if (row == 0 && has_global_scale(packed.format)) {
+      const float scale = global_scale_of(packed, group);
+      write_raw(&scale, out.global_scales, {0, 0, group, 1});
+    }
   });
 }
 
+Slab dequantized_slab_of(const core::Matrix& w, const SlabPlace& place, std::byte* scratch) {
+  const std::int64_t first = place.block * kBlockElements;
+  const std::int64_t cols = std::int64_t{place.blocks} * kBlockElements;
+  const Plane panels{.order = Plane::Order::panels,
+                     .element_bytes = sizeof(float),
+                     .row_stride = cols * kLineBytes};
+  std::memset(scratch, 0, kSlabPanels * panels.row_stride);
+  for (int row = 0; row < std::min<std::int64_t>(kSlabFeatures, w.rows - place.feature); ++row) {
+    const Run run{place.group, place.feature + row, first, std::min(cols, w.cols - first)};
+    for_each_piece(run, [&](const Run& piece) {
+      Piece<float> values;
+      read_blocks(w, piece, values.data());
+      std::byte* out = scratch + panels.offset(row, piece.col - first);
+      for (std::int64_t i = 0; i < piece.count; ++i) {
+        std::memcpy(out + i * kLineBytes, &values[i], sizeof(float));
+      }
+    });
+  }
+  return {.format = Format::f32, .blocks = place.blocks, .values = {scratch, panels.row_stride}};
+}
+
 Slab slab_of(const core::Matrix& w, const SlabPlace& place, std::byte* scratch) {
+  if (is_scaled(w.format)) return dequantized_slab_of(w, place, scratch);
   const std::int64_t cols = block_cols(w.format);
   Slab slab{.format = w.format, .blocks = place.blocks};
   slab.values = panels_of(values_of(w, place.group),
@@ -147,7 +196,7 @@ Slab slab_of(const core::Matrix& w, const SlabPlace& place, std::byte* scratch) 
 
 std::int64_t slab_bytes(Format format, std::int64_t blocks) {
   return PackedLayout({.format = format, .rows = kSlabFeatures, .cols = blocks * kBlockElements})
-      .group_bytes();
+      .group_bytes;
 }
 
 }  // namespace nybl::cpu

@@ -22,6 +22,8 @@ struct SlabPlace {
 
 /// A view of packed weights. Others are first copied to `scratch`, of `slab_bytes` bytes.
 Slab slab_of(const core::Matrix& w, const SlabPlace& place, std::byte* scratch);
+/// The weights as `dequantize` gives them in FP32, in `scratch`.
+Slab dequantized_slab_of(const core::Matrix& w, const SlabPlace& place, std::byte* scratch);
 std::int64_t slab_bytes(Format format, std::int64_t blocks);
 
 }  // namespace nybl::cpu

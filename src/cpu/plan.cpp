@@ -47,6 +47,9 @@ int bf16_terms(Format format) {
     case Format::f16:
       return 2;
     case Format::f32:
+    case Format::fp8:
+    case Format::nvfp4:
+    case Format::int4:
       return 3;
   }
   core::unknown_case();
@@ -57,6 +60,7 @@ const char* tier_of(Arithmetic arithmetic) {
 }
 
 Arithmetic arithmetic_for(const core::GemmProblem& problem) {
+  if (is_scaled(problem.w.format)) return Arithmetic::fp32;
   const Bf16Kernels* bf16 = instruction_set().bf16;
   const bool tiles = bf16 != nullptr && bf16->tiles;
   // Scaling each block of integer sums takes longer than AMX needs for the block in BF16.
@@ -126,9 +130,9 @@ Step Plan::step(const Config& wanted) const {
 }
 
 void Plan::choose_chunks(const core::GemmProblem& problem) {
-  const Format format = problem.w.format;
-  const auto is_packed = [](const core::Matrix& w) { return w.storage == core::Storage::packed; };
-  const bool packed = is_packed(problem.w) && (!problem.gated || is_packed(problem.up));
+  const Format format = is_scaled(problem.w.format) ? Format::f32 : problem.w.format;
+  const bool packed = !is_scaled(problem.w.format) && is_packed(problem.w) &&
+                      (!problem.gated || is_packed(problem.up));
   const auto blocks = [&](std::int64_t by_default) {
     const std::optional<int>& tile_k = problem.options.config.tile_k;
     return at_most(k_blocks_, tile_k ? *tile_k / kBlockElements : by_default);

@@ -9,7 +9,7 @@
 
 namespace nybl::cpu {
 
-/// One group's float elements, code bytes or scale bytes.
+/// One group's float elements, code bytes, scales or zero points.
 struct Plane {
   enum class Order : std::uint8_t { strided, shuffled_codes, shuffled_scales, panels };
 
@@ -44,25 +44,27 @@ struct Plane {
   }
 };
 
+inline bool is_packed(const core::Matrix& w) { return w.storage == core::Storage::packed; }
+
 Plane plane_of(const core::Array& array, std::int64_t group);
 Plane values_of(const core::Matrix& matrix, std::int64_t group);
 Plane scales_of(const core::Matrix& matrix, std::int64_t group);
+Plane zeros_of(const core::Matrix& matrix, std::int64_t group);
+
+inline bool has_global_scale(Format format) { return format == Format::nvfp4; }
+/// 1 where the format has none.
+float global_scale_of(const core::Matrix& matrix, std::int64_t group);
 
 inline std::int64_t block_count(std::int64_t elements) {
   return core::ceil_div(elements, kBlockElements);
 }
 
-/// Whether the format has a plane of scales, with a byte for each block.
-inline bool has_scales(Format format) {
-  switch (format) {
-    case Format::bf16:
-    case Format::f16:
-    case Format::f32:
-      return false;
-    case Format::mxfp4:
-      return true;
-  }
-  core::unknown_case();
+inline bool has_scales(Format format) { return core::row_of(format).is_quantized(); }
+inline bool is_scaled(Format format) { return core::row_of(format).is_scaled; }
+
+/// Of any format that has scales.
+inline Scaling scaling_of(const core::Matrix& matrix) {
+  return is_scaled(matrix.format) ? matrix.scaling : Scaling{{1, kBlockElements}};
 }
 
 /// The stored elements of one block: floats, or bytes of two codes.
@@ -74,17 +76,24 @@ inline int block_bytes(Format format) {
   return kBlockElements * core::row_of(format).element_bits / 8;
 }
 
-/// A packed group is its panels of values, then those of scales. Rows are padded with zeros to
-/// whole slabs, and columns to whole blocks.
+/// Where a plane lies in a packed group, with no data.
+struct PackedPlane : Plane {
+  std::int64_t start = 0;
+  std::int64_t end = 0;
+};
+
+/// A packed group is its values, scales, zeros and global scale, each in whole lines. Panels are
+/// padded with zeros to whole slabs and blocks. FP8's scales, which rows share, stay a matrix.
 struct PackedLayout {
   explicit PackedLayout(const core::Matrix& matrix);
 
   std::int64_t panels;
-  std::int64_t value_stride;
-  std::int64_t scale_stride;
+  PackedPlane values;
+  PackedPlane scales;
+  PackedPlane zeros;
+  std::int64_t group_bytes;
 
-  std::int64_t scales_offset() const { return panels * value_stride; }
-  std::int64_t group_bytes() const { return panels * (value_stride + scale_stride); }
+  std::int64_t global_scale_start() const { return zeros.end; }
 };
 
 /// The bytes of a panel whose rows have `row_bytes` bytes.

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "cpu/select.h"
+#include "formats/int4.h"
 
 namespace nybl::cpu {
 namespace {
@@ -43,6 +44,37 @@ CodePiece read_codes(const core::Matrix& matrix, const Run& piece) {
 }
 
 }  // namespace
+
+float read_scale(const core::Matrix& q, const Plane& scales, std::int64_t row, std::int64_t col) {
+  const std::byte* source = scales.data + scales.offset(row, col);
+  if (q.scaling.dtype == DType::u8) {
+    const auto byte = static_cast<std::uint32_t>(*source);
+    return q.format == Format::nvfp4 ? core::E4M3::widen(byte) : core::widen_e8m0(byte);
+  }
+  float scale = 0;
+  kernels().to_floats(q.scaling.dtype, source, 1, &scale);
+  return scale;
+}
+
+PieceScales::PieceScales(const core::Matrix& q, const Run& piece)
+    : format_(q.format), dtype_(q.scaling.dtype), global_scale_(global_scale_of(q, piece.group)) {
+  const Plane scales = scales_of(q, piece.group);
+  const Plane zeros = q.scaling.has_zeros ? zeros_of(q, piece.group) : Plane{};
+  const Block block = q.scaling.block;
+  const std::int64_t row = piece.row / block.rows;
+  std::int64_t done = 0;
+  for (std::int64_t col = piece.col / block.cols; done < piece.count; ++col) {
+    const float scale = read_scale(q, scales, row, col);
+    const int zero = q.scaling.has_zeros ? static_cast<int>(zeros.data[zeros.offset(row, col)]) &
+                                               core::int4::kZeroMask
+                                         : core::int4::kSymmetricZero;
+    for (; done < std::min(piece.count, (col + 1) * block.cols - piece.col);
+         done += kHalfElements) {
+      scales_[done / kHalfElements] = scale;
+      zeros_[done / kHalfElements] = zero;
+    }
+  }
+}
 
 void read_raw(const Plane& plane, const Run& run, void* out) {
   if (plane.has_dense_rows()) {
@@ -104,6 +136,16 @@ void read_blocks(const core::Matrix& matrix, const Run& run, float* out) {
         kernels().dequantize(q.codes.data(), q.scales.data(),
                              static_cast<int>(block_count(piece.count)),
                              out + (piece.col - run.col));
+      });
+      break;
+    case Format::fp8:
+    case Format::nvfp4:
+    case Format::int4:
+      for_each_piece(run, [&](const Run& piece) {
+        Piece<std::uint8_t> codes{};
+        read_raw(values_of(matrix, piece.group), codes_of(matrix.format, piece), codes.data());
+        kernels().decode(codes.data(), static_cast<int>(block_count(piece.count)),
+                         PieceScales(matrix, piece).view(), out + (piece.col - run.col));
       });
       break;
   }

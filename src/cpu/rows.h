@@ -45,6 +45,31 @@ inline Run scales_of(const Run& run) {
   return {run.group, run.row, run.col / kBlockElements, block_count(run.count)};
 }
 
+/// The stored bytes behind a run of FP8, NVFP4 or INT4.
+inline Run codes_of(Format format, const Run& run) {
+  return format == Format::fp8 ? run : codes_of(run);
+}
+
+/// One scale of those formats.
+float read_scale(const core::Matrix& q, const Plane& scales, std::int64_t row, std::int64_t col);
+
+/// The scales of a piece that starts a block.
+class PieceScales {
+ public:
+  PieceScales(const core::Matrix& q, const Run& piece);
+
+  HalfScales view() const {
+    return {format_, dtype_, global_scale_, scales_.data(), zeros_.data()};
+  }
+
+ private:
+  Format format_;
+  DType dtype_;
+  float global_scale_;
+  std::array<float, kPieceElements / kHalfElements> scales_{};
+  std::array<int, kPieceElements / kHalfElements> zeros_{};
+};
+
 // Stored elements, unconverted.
 void read_raw(const Plane& plane, const Run& run, void* out);
 void write_raw(const void* source, const core::MutableArray& array, const Run& run);

@@ -6,9 +6,17 @@ namespace nybl::cpu_test {
 namespace {
 
 std::int64_t rows_of(const Operand& operand) {
-  if (const auto* q = std::get_if<MXFP4>(&operand)) return q->codes.shape[0];
-  if (const auto* packed = std::get_if<Packed>(&operand)) return packed->shape[0];
-  return std::get<Tensor>(operand).shape[0];
+  return std::visit(
+      [](const auto& held) {
+        if constexpr (requires { held.codes; }) {
+          return held.codes.shape[0];
+        } else if constexpr (requires { held.values; }) {
+          return held.values.shape[0];
+        } else {
+          return held.shape[0];
+        }
+      },
+      operand);
 }
 
 }  // namespace

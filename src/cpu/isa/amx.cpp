@@ -158,6 +158,9 @@ void multiply(const Rows<Bf16Block>& x, const Slab& w, std::byte* scratch, float
     case Format::mxfp4:
       return multiply_as<Mxfp4Weights>(x, w, scratch, sums);
     case Format::f32:
+    case Format::fp8:
+    case Format::nvfp4:
+    case Format::int4:
       __builtin_trap();  // Too many terms for any plan.
   }
 }

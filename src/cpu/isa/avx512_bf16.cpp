@@ -78,6 +78,9 @@ void multiply(const Rows<Bf16Block>& x, const Slab& w, std::byte* scratch, float
       return multiply_slab<DotProduct, DotProduct, Mxfp4Weights>(x, w, scratch, sums);
     case Format::f16:
     case Format::f32:
+    case Format::fp8:
+    case Format::nvfp4:
+    case Format::int4:
       __builtin_trap();  // Too many terms for any plan.
   }
 }

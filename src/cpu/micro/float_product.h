@@ -102,6 +102,9 @@ struct FloatProduct {
       case core::Format::f16:
         return multiply_slab<Isa, FloatProduct, F16>(x, w, scratch, sums);
       case core::Format::f32:
+      case core::Format::fp8:
+      case core::Format::nvfp4:
+      case core::Format::int4:
         return multiply_slab<Isa, FloatProduct, F32>(x, w, scratch, sums);
     }
   }

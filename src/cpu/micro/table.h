@@ -6,6 +6,7 @@
 #include "cpu/micro/epilogue.h"
 #include "cpu/micro/float_product.h"
 #include "cpu/micro/integer_product.h"
+#include "cpu/micro/scaled_codes.h"
 
 namespace nybl::cpu::micro {
 
@@ -27,8 +28,11 @@ static constexpr Kernels make_kernels(Multiply<float>* multiply_floats = FloatPr
           .multiply_integers = IntegerProduct<Isa>::run,
           .to_floats = to_floats,
           .from_floats = from_floats,
+          .range_of = range_of,
           .quantize = quantize,
           .dequantize = dequantize,
+          .encode = encode,
+          .decode = decode,
           .round_to_integers = round_to_integers<Isa>,
           .decode_to_integers = decode_to_integers<Isa>,
           .all_finite = all_finite,
