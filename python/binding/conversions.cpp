@@ -1,3 +1,4 @@
+#include <optional>
 #include <type_traits>
 #include <utility>
 #include <variant>
@@ -29,6 +30,30 @@ MutableTensor writable(const Tensor& tensor) {
   return view;
 }
 MutableMXFP4 writable(const MXFP4& q) { return {writable(q.codes), writable(q.scales)}; }
+MutableScaled writable(const FP8& q) {
+  return MutableFP8{writable(q.values), writable(q.scales), q.block};
+}
+MutableScaled writable(const NVFP4& q) {
+  return MutableNVFP4{writable(q.codes), writable(q.scales), writable(q.global_scale)};
+}
+MutableScaled writable(const INT4& q) {
+  return MutableINT4{writable(q.codes), writable(q.scales),
+                     q.zeros ? std::optional(writable(*q.zeros)) : std::nullopt};
+}
+
+/// Calls `use` with whichever quantised operand `operand` holds.
+template <class Use>
+void visit_quantized(const Operand& operand, const ArgumentName& name, const Use& use) {
+  std::visit(
+      [&](const auto& held) {
+        if constexpr (requires { held.scales; }) {
+          use(held);
+        } else {
+          name.reject("a quantised operand", "a plain or packed one");
+        }
+      },
+      operand);
+}
 
 void run_route(const nb::tuple& arguments) {
   Call call("route", arguments);
@@ -55,7 +80,13 @@ void run_quantize(const nb::tuple& arguments) {
   const auto rounding =
       choice<Rounding>(call.next(), call.name("rounding"), {"even", "floor", "rceil", "ceil"});
   run_on(call, x.device, [&](Stream stream) {
-    quantize(x, writable(std::get<MXFP4>(out.operand)), rounding, stream);
+    visit_quantized(out.operand, call.name("out"), [&]<class Out>(const Out& held) {
+      if constexpr (std::is_same_v<Out, MXFP4>) {
+        quantize(x, writable(held), rounding, stream);
+      } else {
+        quantize(x, writable(held), stream);
+      }
+    });
   });
 }
 
@@ -65,8 +96,10 @@ void run_dequantize(const nb::tuple& arguments) {
   const Matrix q = read_matrix(call, call.next(), call.name("q"), Access::read, Fold::matrices);
   const MutableTensor out =
       call.admit(result, call.name("out"), Access::write, Fold::matrices).view;
-  run_on(call, out.device,
-         [&](Stream stream) { dequantize(std::get<MXFP4>(q.operand), out, stream); });
+  run_on(call, out.device, [&](Stream stream) {
+    visit_quantized(q.operand, call.name("q"),
+                    [&](const auto& held) { dequantize(held, out, stream); });
+  });
 }
 
 /// Takes lists, so that no matrix of a FeedForward is overwritten before all have passed the gate.

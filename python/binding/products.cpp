@@ -36,7 +36,7 @@ struct MatrixProduct : Product {
     const nb::handle x_object = call.next();
     const Matrix rows = read_matrix(call, x_object, call.name("x"), Access::read, fold);
     if (std::holds_alternative<Packed>(rows.operand)) {
-      call.name("x").reject("a tensor or MXFP4", x_object.type());
+      call.name("x").reject("a tensor, MXFP4 or FP8", x_object.type());
     }
     const nb::handle w_object = call.next();
     const Matrix weights = read_matrix(call, w_object, call.name("w"));

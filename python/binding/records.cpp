@@ -2,11 +2,13 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <array>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -17,6 +19,11 @@ constexpr Attribute kBound("_bound");
 constexpr Attribute kCodes("codes");
 constexpr Attribute kScales("scales");
 constexpr Attribute kPreshuffled("preshuffled");
+constexpr Attribute kValueBytes("_values");
+constexpr Attribute kScaleBytes("_scales");
+constexpr Attribute kBlock("block");
+constexpr Attribute kGlobalScale("global_scale");
+constexpr Attribute kZeros("zeros");
 constexpr Attribute kStorage("storage");
 constexpr std::array kMatrices{Attribute("gate"), Attribute("up"), Attribute("down")};
 constexpr std::array kBiases{Attribute("gate_bias"), Attribute("up_bias"), Attribute("down_bias")};
@@ -29,10 +36,44 @@ Matrix read_mxfp4(Call& call, nb::handle q, const ArgumentName& name, Access acc
   return {MXFP4{codes.view, scales.view, preshuffled}, codes};
 }
 
+Matrix read_fp8(Call& call, nb::handle q, const ArgumentName& name, Access access, Fold fold) {
+  std::pair<int, int> sides;
+  if (const nb::object given = kBlock.of(q); !nb::try_cast(given, sides)) {
+    name.reject("a block of two integers", given);
+  }
+  const Block block{sides.first, sides.second};
+  const Admitted values = call.admit(kValueBytes.of(q), name, access, fold);
+  const Admitted scales = call.admit(kScales.of(q), name, access, fold);
+  // Once they are folded into one matrix, a short block would run on into the next one's rows.
+  const Sizes shape = values.description.shape;
+  if (shape.size() > 2 && values.view.rank == 2 && block.rows > 1) {
+    const std::int64_t rows = shape[shape.size() - 2];
+    if (rows % block.rows != 0) {
+      name.reject("blocks of one row, or whole blocks, as it has leading dimensions", q);
+    }
+  }
+  return {FP8{values.view, scales.view, block}, values};
+}
+
+Matrix read_nvfp4(Call& call, nb::handle q, const ArgumentName& name, Access access, Fold fold) {
+  const Admitted codes = call.admit(kCodes.of(q), name, access, fold);
+  const Admitted scales = call.admit(kScaleBytes.of(q), name, access, fold);
+  return {NVFP4{codes.view, scales.view, call.admit(kGlobalScale.of(q), name, access).view}, codes};
+}
+
+Matrix read_int4(Call& call, nb::handle q, const ArgumentName& name, Access access, Fold fold) {
+  const Admitted codes = call.admit(kCodes.of(q), name, access, fold);
+  INT4 operand{codes.view, call.admit(kScales.of(q), name, access, fold).view};
+  if (const nb::object zeros = kZeros.of(q); !zeros.is_none()) {
+    operand.zeros = call.admit(zeros, name, access, fold).view;
+  }
+  return {operand, codes};
+}
+
 struct Format {
   std::string_view name;  ///< An operand's `format`.
   DType dtype;
-  /// Reads its class in nybl/_operands.py. Unpacked floats are plain tensors, and have none.
+  /// Reads its Python class. Unpacked floats are plain tensors, and have none.
   decltype(&read_mxfp4) read = nullptr;
 };
 
@@ -41,6 +82,9 @@ constexpr std::array kFormats{
     Format{"f16", DType::f16},
     Format{"f32", DType::f32},
     Format{"mxfp4", DType::mxfp4, read_mxfp4},
+    Format{"fp8", DType::fp8, read_fp8},
+    Format{"nvfp4", DType::nvfp4, read_nvfp4},
+    Format{"int4", DType::int4, read_int4},
 };
 
 struct BoundOperand {
@@ -61,15 +105,24 @@ BoundOperand bind_quantized(std::string_view name) {
   return {&format};
 }
 
+/// `Scaling` of nybl/_operands.py.
+using ScalingFields = std::tuple<int, int, std::string_view, bool>;
+
+Scaling scaling_of(const ScalingFields& fields) {
+  const auto& [rows, cols, type, has_zeros] = fields;
+  return {{rows, cols}, type == "u8" ? DType::u8 : format_named(type).dtype, has_zeros};
+}
+
 BoundOperand bind_packed(std::string_view name, const std::vector<std::int64_t>& shape,
-                         std::string_view device) {
+                         const ScalingFields& scaling, std::string_view device) {
   const ArgumentName w{"pack", "w"};
   if (shape.size() > kMaxRank) w.reject("at most 3 dimensions", nb::cast(shape));
   if (device != "cpu" && device != "cuda") w.reject("a cpu or cuda device", device);
   const Format& format = format_named(name);
   Packed packed{.dtype = format.dtype,
                 .device = {device == "cpu" ? DeviceType::cpu : gpu_type()},
-                .rank = static_cast<int>(shape.size())};
+                .rank = static_cast<int>(shape.size()),
+                .scaling = scaling_of(scaling)};
   std::ranges::copy(shape, packed.shape.begin());
   return {&format, packed, packed_size(packed)};
 }
@@ -164,7 +217,7 @@ Matrix read_matrix(Call& call, nb::handle value, const ArgumentName& name, Acces
     const Admitted values = call.admit(value, name, access, fold);
     return {Tensor(values.view), values};
   }
-  const auto bound = bound_of<BoundOperand>(value, name, "a tensor, MXFP4 or packed weights");
+  const auto bound = bound_of<BoundOperand>(value, name, "a tensor, quantised or packed weights");
   if (access == Access::read) call.admit_origin(value);
   return bound.packed ? read_packed(call, value, bound, name, access)
                       : bound.format->read(call, value, name, access, fold);

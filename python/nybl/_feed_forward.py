@@ -10,6 +10,8 @@ from nybl._dispatch import call
 from nybl._errors import bad_argument
 from nybl._operands import FeedForward
 from nybl._outputs import require_rank, require_tensor
+from nybl._quantize import dequantize
+from nybl._scaled import FP8
 
 
 def swiglu(
@@ -27,8 +29,15 @@ def swiglu(
     return result
 
 
+def require_fp8_weights(ffn: FeedForward) -> None:
+    if not isinstance(ffn, FeedForward):
+        raise bad_argument("moe", "ffn", "a nybl.FeedForward", type(ffn))
+    if getattr(ffn.down, "format", None) != "fp8":
+        raise bad_argument("moe", "x", "floats, as the weights are not FP8", "FP8")
+
+
 def moe(
-    x: Tensor,
+    x: Tensor | FP8,
     ffn: FeedForward,
     ids: Tensor,
     weights: Tensor,
@@ -46,7 +55,11 @@ def moe(
     `expert_map`, int32 [all experts], gives each id its index in `ffn`, or −1. An id that names no
     expert of `ffn` is skipped, whatever its weight. With `weigh_input` the weights multiply x, and
     not the results. `out` may be `x` itself. The other keywords are those of `gemm`.
+    An FP8 `x` needs FP8 weights, and is rounded to bfloat16 first.
     """
+    if type(x) is not Tensor and isinstance(x, FP8):  # The first test is the quicker.
+        require_fp8_weights(ffn)
+        x = dequantize(x, torch.bfloat16)
     result: Tensor = call(
         "moe",
         (

@@ -1,9 +1,9 @@
-"""Conversions between floats, quantised formats and packed weights."""
+"""Packed weights, and the conversions to and from them. Stored pickles name `pack` here."""
 
 from __future__ import annotations
 
 import copy
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -12,21 +12,22 @@ from nybl import _C
 from nybl._config import Config
 from nybl._dispatch import call
 from nybl._errors import bad_argument
-from nybl._gradient import is_differentiable
 from nybl._operands import (
     FLOAT_FORMATS,
-    MXFP4,
-    QUANTIZED,
     Device,
     Encoded,
     FeedForward,
     Operand,
     Quantized,
+    Scaling,
+    kind_of,
+    scaling_of,
     values_of,
 )
-from nybl._outputs import FLOATS, require_operand, require_tensor
-
-Converted = TypeVar("Converted", bound=Encoded)
+from nybl._outputs import require_operand, require_tensor
+from nybl._quantize import QUANTIZED, convert, made_from
+from nybl._quantize import dequantize as dequantize
+from nybl._quantize import quantize as quantize
 
 _RELEASE = f"nybl-{_C.version()}" + ("-rocm" if torch.version.hip else "")
 _MATRICES = ("gate", "up", "down")
@@ -36,15 +37,18 @@ _BIASES = ("gate_bias", "up_bias", "down_bias")
 class Packed(Encoded):
     """Weights in their device's fastest layout, which is private. Made by `nybl.pack`."""
 
-    __match_args__ = ("storage", "format", "_shape", "_layout")
+    __match_args__ = ("storage", "format", "_shape", "_layout", "_given_scaling")
 
-    def __init__(self, storage: Tensor, format: str, shape: torch.Size, layout: str) -> None:
+    def __init__(
+        self, storage: Tensor, format: str, shape: torch.Size, layout: str, scaling: Scaling
+    ) -> None:
         self.storage = storage
         """uint8 [E, bytes], or [1, bytes] for one matrix. A row may be copied to any Packed of this
-        format, matrix shape and type of device, but must not reach a file."""
+        format, kind of scales, matrix shape and type of device, but must not reach a file."""
         self.format = format
         self._shape = shape
         self._layout = layout  # It goes wherever a tracer takes the bytes, such as to a file.
+        self._given_scaling = scaling
 
     def _bind(self) -> object:
         release, _, device_type = self._layout.partition("/")
@@ -53,11 +57,15 @@ class Packed(Encoded):
                 f"packed weights: their layout is {self._layout}, which {_RELEASE} cannot read; "
                 "export the model again"
             )
-        return _C.bind_packed(self.format, self._shape, device_type)
+        return _C.bind_packed(self.format, self._shape, self._scaling, device_type)
 
     @property
     def shape(self) -> torch.Size:
         return self._shape
+
+    @property
+    def _scaling(self) -> Scaling:
+        return self._given_scaling
 
     def to(self, device: Device) -> Packed:
         """Packs again for the new device, unless it is the present one."""
@@ -76,34 +84,7 @@ class Packed(Encoded):
         return twin
 
     def __repr__(self) -> str:
-        kind = self.dtype or QUANTIZED[self.format].__name__
-        return f"Packed({kind}, shape={list(self.shape)}, device={self.device})"
-
-
-def _made_from(converted: Converted, source: Operand) -> Converted:
-    converted._from_differentiable = torch.is_grad_enabled() and is_differentiable(source)
-    return converted
-
-
-def quantize(x: Tensor, rounding: Literal["even", "floor", "rceil", "ceil"] = "even") -> MXFP4:
-    """`x` [..., K] as MXFP4, for any even K. `rounding` is the rule for the blocks' scales."""
-    require_tensor("quantize", "x", x)
-    if x.ndim == 0 or x.shape[-1] % 2 != 0:
-        raise bad_argument("quantize", "x", "an even last dimension", f"shape {list(x.shape)}")
-    q = MXFP4._empty(x, x.shape)
-    call("quantize", (q, x, rounding))
-    return _made_from(q, x)
-
-
-def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The values of `q`, rounded to `dtype`."""
-    if not isinstance(q, Quantized):
-        raise bad_argument("dequantize", "q", "a nybl.MXFP4", type(q))
-    if dtype not in FLOATS:
-        raise bad_argument("dequantize", "dtype", "bfloat16, float16 or float32", dtype)
-    result = values_of(q).new_empty(q.shape, dtype=dtype)
-    call("dequantize", (result, q))
-    return result
+        return f"Packed({kind_of(self)}, shape={list(self.shape)}, device={self.device})"
 
 
 def _format_of(w: Operand) -> str:
@@ -113,20 +94,20 @@ def _format_of(w: Operand) -> str:
     for format, dtype in FLOAT_FORMATS.items():
         if w.dtype == dtype:
             return format
-    raise bad_argument("pack", "w", "bfloat16, float16, float32 or MXFP4", w.dtype)
+    raise bad_argument("pack", "w", "bfloat16, float16, float32 or a quantised format", w.dtype)
 
 
 def packed_size(w: Operand) -> int:
-    """The bytes that `w` takes when it is packed. Only its format, shape and device matter."""
-    return _C.bind_packed(_format_of(w), w.shape, w.device.type).nbytes
+    """The bytes that `w` takes when it is packed. Its values do not matter."""
+    return _C.bind_packed(_format_of(w), w.shape, scaling_of(w), w.device.type).nbytes
 
 
 def _room_for(w: Operand, out: object, name: str = "out") -> Packed:
     """Where `w` is to be packed: `out`, a view of it if it is a tensor, or new memory."""
     format = _format_of(w)
     if isinstance(out, Packed):
-        if (out.format, out.shape, out.device) != (format, w.shape, w.device):
-            expected = f"packed {format} of shape {list(w.shape)} on {w.device}"
+        if (kind_of(out), out.shape, out.device) != (kind_of(w), w.shape, w.device):
+            expected = f"packed {kind_of(w)} of shape {list(w.shape)} on {w.device}"
             raise bad_argument("pack", name, expected, out)
         return out
     size, runs = packed_size(w), w.shape[0] if len(w.shape) == 3 else 1
@@ -143,7 +124,7 @@ def _room_for(w: Operand, out: object, name: str = "out") -> Packed:
     # As torch._dynamo.mark_static_address does, which would take a second to import. Without it,
     # torch.compile's CUDA graphs would copy the weights before every replay.
     storage._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
-    return Packed(storage, format, w.shape, f"{_RELEASE}/{w.device.type}")
+    return Packed(storage, format, w.shape, f"{_RELEASE}/{w.device.type}", scaling_of(w))
 
 
 def _fill(outs: list[Packed], ws: list[Operand]) -> None:
@@ -153,7 +134,7 @@ def _fill(outs: list[Packed], ws: list[Operand]) -> None:
     for out, w in pairs:
         if isinstance(w, Packed):
             out.storage.copy_(w.storage)
-        _made_from(out, w)
+        made_from(out, w)
 
 
 def _copy_of(bias: Tensor) -> Tensor:
@@ -226,9 +207,7 @@ def unpack(p: Packed | FeedForward) -> Tensor | Quantized | FeedForward:
         values = p.storage.new_empty(p.shape, dtype=p.dtype)
         call("unpack", (values, p))
         return values
-    q = QUANTIZED[p.format]._empty(p.storage, p.shape)
-    call("unpack", (q, p))
-    return _made_from(q, p)
+    return convert("unpack", QUANTIZED[p.format]._empty(p.storage, p.shape, p._scaling), p)
 
 
 # What pickled weights name. None runs code of the file's choosing, so `torch.load` may trust them.

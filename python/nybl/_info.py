@@ -12,10 +12,11 @@ from nybl import _C
 from nybl._autocast import autocast
 from nybl._config import Config
 from nybl._errors import bad_argument
-from nybl._feed_forward import moe, swiglu
+from nybl._feed_forward import moe, require_fp8_weights, swiglu
 from nybl._gemm import gemm, gemm_list, grouped_gemm, list_factors
 from nybl._operands import values_of
 from nybl._outputs import result_shape
+from nybl._scaled import FP8
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,9 @@ def _arguments(name: str, *arguments: Any, **keywords: Any) -> tuple[Any, ...]:
     if name == "gemm_list":
         factors = list_factors(given["xs"], given["ws"], given["alpha"], given["beta"], out)
         given["alpha"], given["beta"] = factors
+    elif name == "moe" and isinstance(x := given["x"], FP8):
+        require_fp8_weights(given["ffn"])
+        given["x"] = x.scales.new_empty(x.shape, dtype=torch.bfloat16)
     return autocast(name, (out, out_dtype, *given.values()))
 
 

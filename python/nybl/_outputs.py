@@ -19,7 +19,7 @@ def require_tensor(operation: str, name: str, value: object) -> None:
 
 def require_operand(operation: str, name: str, value: object) -> None:
     if not isinstance(value, (Tensor, Encoded)):
-        raise bad_argument(operation, name, "a tensor, MXFP4 or packed weights", type(value))
+        raise bad_argument(operation, name, "a tensor, quantised or packed weights", type(value))
 
 
 def require_rank(operation: str, name: str, shape: Sequence[int], rank: int) -> None:

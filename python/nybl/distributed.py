@@ -15,7 +15,7 @@ from nybl._errors import bad_argument
 from nybl._feed_forward import moe
 from nybl._gradient import forbid_gradient
 from nybl._layers import Layer
-from nybl._operands import Encoded, FeedForward, Operand, Quantized
+from nybl._operands import Encoded, FeedForward, Operand, Quantized, kind_of
 from nybl._outputs import require_tensor
 
 __all__ = ["ExpertParallel", "local_experts", "shard"]
@@ -78,7 +78,7 @@ def _agree(stance: _Stance, group: _Group, device: torch.device | None) -> None:
 def _outline(value: Any) -> Any:
     """A field of a FeedForward, without what depends on a rank's share."""
     if isinstance(value, Encoded):
-        return f"{value.format} {list(value.shape[1:])}"
+        return f"{kind_of(value)} {list(value.shape[1:])}"
     return list(value.shape[1:]) if isinstance(value, Tensor) else value
 
 

@@ -12,13 +12,14 @@ def assert_rows_close(result, expected, tolerance):
 
 
 def assert_identical(result, expected):
-    if isinstance(expected, nybl.MXFP4):
-        assert_identical(result.codes, expected.codes)
-        assert_identical(result.scales, expected.scales)
+    if isinstance(expected, (nybl.MXFP4, nybl.FP8, nybl.NVFP4, nybl.INT4)):
+        assert type(result) is type(expected)
+        for field in expected.__match_args__:
+            assert_identical(getattr(result, field), getattr(expected, field))
     elif isinstance(expected, (list, tuple)):
         for pair in zip(result, expected, strict=True):
             assert_identical(*pair)
-    elif isinstance(expected, str):
+    elif expected is None or isinstance(expected, str):
         assert result == expected
     else:
         torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)

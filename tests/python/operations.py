@@ -34,6 +34,18 @@ def make_call(name, device):
     packed_ffn = nybl.pack(feed_forward(D, H, device=device, dtype="mxfp4", gpt_oss=True))
     layer = feed_forward(E, D, H, device=device)
     packed_layer = nybl.pack(feed_forward(E, D, H, device=device, dtype="mxfp4", gpt_oss=True))
+
+    def as_fp8(x):
+        return nybl.quantize(x, format="fp8", block=(1, 128))
+
+    # Made only for the calls that need them.
+    fp8 = int4_ffn = None
+    if name == "gemm/fp8":
+        fp8 = nybl.quantize(dense, format="fp8", block=(32, 64))
+    elif name == "moe/fp8":
+        fp8 = nybl.pack(layer.map(lambda w: nybl.quantize(w, format="fp8")))
+    elif name == "unpack/scaled":
+        int4_ffn = nybl.pack(ffn.map(lambda w: nybl.quantize(w, format="int4", zeros=True)))
     functions = {
         "gemm": lambda x: [nybl.gemm(x, dense, bias)],
         "gemm/batched": lambda x: [nybl.gemm(x[None], quantized, out_dtype=torch.float32)],
@@ -54,6 +66,16 @@ def make_call(name, device):
         "quantize": lambda x: [nybl.dequantize(nybl.quantize(x, "rceil"))],
         "dequantize": lambda x: [nybl.dequantize(nybl.quantize(x[None]), torch.bfloat16)],
         "unpack": lambda x: [nybl.gemm(x, nybl.unpack(packed)), nybl.unpack(packed_dense)],
+        "gemm/fp8": lambda x: [nybl.gemm(as_fp8(x[None]), fp8)],
+        "moe/fp8": lambda x: [nybl.moe(as_fp8(x), fp8, _ids(x), x[:, :2])],
+        "quantize/scaled": lambda x: [
+            nybl.dequantize(nybl.quantize(x[None, None], format="nvfp4")),
+            nybl.dequantize(nybl.quantize(x, format="int4", zeros=True)),
+        ],
+        "unpack/scaled": lambda x: [
+            nybl.swiglu(x, int4_ffn),
+            nybl.gemm(x, nybl.unpack(int4_ffn.up)),
+        ],
     }
     return Call(functions[name], name.partition("/")[0])
 
@@ -65,5 +87,6 @@ every_operation = pytest.mark.parametrize(
         *("grouped_gemm", "grouped_gemm/packed", "gemm_list", "gemm_list/beta"),
         *("swiglu", "swiglu/packed", "moe", "moe/packed", "route"),
         *("quantize", "dequantize", "unpack"),
+        *("gemm/fp8", "moe/fp8", "quantize/scaled", "unpack/scaled"),
     ],
 )

@@ -22,7 +22,21 @@ def test_backward_is_an_error(name):
         loss(results, x).backward()
 
 
-@pytest.mark.parametrize("convert", [lambda w: w, nybl.pack, nybl.quantize])
+def through_every_conversion(w):
+    return nybl.unpack(nybl.pack(nybl.quantize(w, format="nvfp4").narrow(0, 0, 4)))
+
+
+def as_scales(w):
+    return nybl.INT4(torch.zeros(8, 16, dtype=torch.uint8), w[:, :1])
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        *(lambda w: w, nybl.pack, nybl.quantize, through_every_conversion),
+        *(as_scales, lambda w: nybl.pack(as_scales(w))),
+    ],
+)
 def test_backward_to_weights_is_an_error(convert):
     w = torch.nn.Parameter(normal(8, 32, device="cpu"))
     result = nybl.gemm(normal(2, 32, device="cpu"), convert(w))
@@ -30,7 +44,7 @@ def test_backward_to_weights_is_an_error(convert):
         loss([result], w).backward()
 
 
-@pytest.mark.parametrize("name", ["gemm", "gemm/mxfp4", "moe/packed"])
+@pytest.mark.parametrize("name", ["gemm", "gemm/mxfp4", "moe/packed", "moe/fp8"])
 def test_compiled_backward_is_an_error(name):
     function = make_call(name, "cpu").function
     x = normal(5, D, device="cpu").requires_grad_()
@@ -38,6 +52,12 @@ def test_compiled_backward_is_an_error(name):
     assert_identical(results, function(x))
     with pytest.raises(nybl.Error, match="no gradients"):
         loss(results, x).backward()
+
+
+def test_scales_keep_no_history():
+    q = nybl.quantize(torch.nn.Parameter(normal(8, 32, device="cpu")), format="fp8")
+    assert not q.scales.requires_grad
+    assert not nybl.unpack(nybl.pack(q)).scales.requires_grad
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,10 @@ def test_torch_load_takes_weights_with_its_defaults():
     ffn = feed_forward(64, 32, device="cpu", dtype="mxfp4", gpt_oss=True)
     x, config = normal(3, 64, device="cpu"), nybl.Config(split_k=1)
     saved = [ffn, nybl.pack(ffn), nybl.pack(feed_forward(64, 32, device="cpu"))]
+    floats = feed_forward(64, 32, device="cpu")
+    for format in ("fp8", "nvfp4", "int4"):
+        saved.append(floats.map(partial(nybl.quantize, format=format)))
+        saved.append(nybl.pack(saved[-1]))
     expected = [nybl.swiglu(x, block, config=config) for block in saved]
     torch.save((config, saved), file := io.BytesIO())
     config, loaded = torch.load(io.BytesIO(file.getvalue()))
@@ -53,10 +58,11 @@ class Block(torch.nn.Module):
         self.router = torch.nn.Parameter(normal(4, 64, device="cpu"))
         self.shared = nybl.pack(torch.nn.Parameter(normal(64, 64, device="cpu")))
         self.experts = nybl.pack(feed_forward(4, 64, 32, device="cpu", dtype="mxfp4"))
+        self.last = nybl.pack(nybl.quantize(normal(8, 64, device="cpu"), format="int4", zeros=True))
 
     def forward(self, x):
         routing = nybl.route(nybl.gemm(x, self.router), 2)
-        return nybl.moe(x, self.experts, *routing) + nybl.gemm(x, self.shared)
+        return nybl.gemm(nybl.moe(x, self.experts, *routing) + nybl.gemm(x, self.shared), self.last)
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["traced", "strict"])

@@ -66,3 +66,16 @@ def test_loading_a_table_during_calls(tmp_path):
         stop.set()
         thread.join()
     assert 8 in splits and len(splits) == 2  # The calls met both tables.
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4", "int4"])
+def test_a_row_is_for_one_format(format, tmp_path):
+    (tmp_path / "tuning.csv").write_text(HEADER + SPLIT_8.replace("f32,f32", f"f32,{format}"))
+    x, w = torch.ones(4, 4096), torch.ones(64, 4096)
+    try:
+        assert nybl.load_tuning(tmp_path / "tuning.csv") == []
+        for other in ("mxfp4", "fp8", "nvfp4", "int4"):
+            steps = nybl.explain("gemm", x, nybl.pack(nybl.quantize(w, format=other)))
+            assert any(step.config.split_k == 8 for step in steps) == (other == format)
+    finally:
+        nybl.clear_tuning()
