@@ -49,6 +49,25 @@ def read_config(folder: Path) -> dict[str, Any]:
     return _read_json(path) if path.is_file() else {}
 
 
+def read_quantization_config(folder: Path) -> dict[str, Any] | None:
+    """From config.json, or else from the file that an early release of its writer kept it in."""
+    config = read_config(folder)
+    for model in (config, config.get("text_config")):
+        for key in ("quantization_config", "compression_config"):
+            found = model.get(key) if isinstance(model, dict) else None
+            if isinstance(found, dict) and "quant_method" in found:
+                return found
+    if (path := folder / "hf_quant_config.json").is_file():
+        return {"quant_method": "modelopt", **_read_json(path).get("quantization", {})}
+    if (path := folder / "quantize_config.json").is_file():
+        return {"quant_method": "gptq", **_read_json(path)}
+    if (path := folder / "quant_config.json").is_file():
+        found = _read_json(path)
+        renamed = {"bits": found.get("w_bit"), "group_size": found.get("q_group_size")}
+        return {"quant_method": "awq", **renamed, **found}
+    return None
+
+
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())

@@ -1,5 +1,6 @@
 """The tensors of a save by name, whatever their container. An error names file and tensor."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ class Store:
         self._files = find_files(path)
         self._open_files: dict[Path, GgufFile | SafetensorsFile] = {}
         self._locations: dict[str, Path] | None = None
+        self._sorted_names: list[str] | None = None
 
     def locations(self, wanted: str | None = None) -> dict[str, Path]:
         """Each tensor's file. `wanted` is named in the error if a file cannot be opened."""
@@ -29,6 +31,14 @@ class Store:
             indexed = self._files[0].name.endswith(INDEX)
             self._locations = read_index(self._files[0]) if indexed else self._scan(wanted)
         return self._locations
+
+    def endings(self, prefix: str) -> list[str]:
+        """The rest of each name that starts with `prefix`. A model may have 100,000 names."""
+        if self._sorted_names is None:
+            self._sorted_names = sorted(self.locations(prefix))
+        names = self._sorted_names
+        first, last = bisect_left(names, prefix), bisect_left(names, prefix + "\U0010ffff")
+        return [name.removeprefix(prefix) for name in names[first:last]]
 
     def read(self, name: str) -> Tensor | MXFP4:
         path = self.locations(name).get(name)
