@@ -13,7 +13,6 @@ add_executable(
   input.cpp
   main.cpp
   measure.cpp
-  models.cpp
   problem_list.cpp
   progress.cpp
   report.cpp

@@ -29,7 +29,7 @@ class GemmCommand final : public OperationCommand {
     add_sizes(app_, "--shape", shape_, "Tokens, output features and reduction length")
         ->expected(3)
         ->option_text("M N K");
-    add_type_flags(dtypes_by_name());
+    add_type_flags(activation_types());
     constexpr Order kRows = Order::row_major;
     constexpr Order kColumns = Order::column_major;
     add_choice(app_, "--layout", layout_,
@@ -81,7 +81,7 @@ class GroupedCommand final : public OperationCommand {
     add_layer_flags(true);
     add_choice(app_, "--projection", down_, Names<bool>{{"gate_up", false}, {"down", true}},
                "Which of the layer's products");
-    add_type_flags(dtypes_by_name());
+    add_type_flags(activation_types());
     add_run_flags();
     add_config_flags();
     Config& config = settings_.options.config;
@@ -186,7 +186,7 @@ class TuneCommand final : public OperationCommand {
     add_sizes(app_, "--tokens", token_counts_, "Powers of 2 up to 4096, or to 512 on a CPU", 1)
         ->delimiter(',')
         ->option_text("M,...");
-    add_type_flags(dtypes_by_name());
+    add_type_flags(activation_types());
     app_.option_defaults()->group(kLayerGroup);
     model_.add_to(app_, true);
     app_.add_flag("--grouped", grouped_, "Tune its two products as grouped_gemm");

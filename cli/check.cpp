@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <variant>
 
 #include "nybl/reference.h"
 #include "support/floats.h"
@@ -70,7 +71,14 @@ Sample sample_product(const Matrix& x, const Matrix& w, std::int64_t group, std:
   sample.expected = OwnedTensor(DType::f64, {std::ssize(sample.rows), cols});
   const Matrix x_rows = x.rows(0, sample.rows);
   const Matrix w_rows = w.rows(group, sample.cols);
-  reference::gemm({.x = x_rows.operand(), .w = w_rows.operand(), .out = sample.expected.view()});
+  if (std::holds_alternative<FP8>(w.operand())) {
+    // Rows from several blocks are no FP8 weights. FP32 holds their values to within 2^-24.
+    const OwnedTensor wide_x = support::widen(x_rows.operand(), {std::ssize(sample.rows), k});
+    const OwnedTensor wide_w = support::widen(w_rows.operand(), {cols, k});
+    reference::gemm({Tensor(wide_x.view()), Tensor(wide_w.view()), sample.expected.view()});
+  } else {
+    reference::gemm({x_rows.operand(), w_rows.operand(), sample.expected.view()});
+  }
   return sample;
 }
 
@@ -98,8 +106,8 @@ double unit_roundoff(DType dtype) {
 
 double product_tolerance(DType x, Precision precision, std::int64_t k) {
   const double length = std::max(static_cast<double>(k) / 8192, 1.0);
-  if (precision == Precision::full) return 2e-5 * length;
-  return x == DType::mxfp4 ? 1e-3 * length : 4e-2;
+  if (precision == Precision::full && x != DType::fp8) return 2e-5 * length;
+  return Format(x).is_quantized() ? 1e-3 * length : 4e-2;
 }
 
 }  // namespace nybl::cli

@@ -43,20 +43,78 @@ CLI::Option* add_sizes(CLI::App& app, const std::string& flags, Target& target,
 
 inline Names<DType> float_types() {
   Names<DType> types = dtypes_by_name();
-  types.erase("mxfp4");
+  std::erase_if(types, [](const auto& entry) { return Format(entry.second).is_quantized(); });
   return types;
 }
+
+inline Names<DType> activation_types() {
+  Names<DType> types = float_types();
+  types.insert({{"mxfp4", DType::mxfp4}, {"fp8", DType::fp8}});
+  return types;
+}
+
+/// How FP8 and INT4 weights are scaled.
+class ScalingFlags {
+ public:
+  void add_to(CLI::App& app) {
+    add_sizes(app, "--block", block_, "FP8 weights that share a scale (128,128); 0 is a whole side")
+        ->expected(2)
+        ->delimiter(',')
+        ->option_text("N,K");
+    add_sizes(app, "--group", group_, "INT4 weights that share a scale (32); 0 is a whole row");
+    add_choice(app, "--scale-type", type_, scale_types_by_name(),
+               "f32 or e8m0 for FP8 (f32); bf16 or f16 for INT4 (bf16)");
+    app.add_flag("--zeros", zeros_, "Give each group of INT4 a zero point");
+  }
+
+  Format applied_to(Format w) const {
+    const auto expect = [](bool applies, const std::string& flag, const char* format) {
+      if (!applies) throw Error(flag + ": expected --w " + format);
+    };
+    const bool is_fp8 = w.dtype == DType::fp8;
+    const bool is_int4 = w.dtype == DType::int4;
+    if (!block_.empty()) {
+      expect(is_fp8, "--block", "fp8");
+      w.scaling.block = {block_[0], block_[1]};
+    }
+    if (group_) {
+      expect(is_int4, "--group", "int4");
+      w.scaling.block.cols = *group_;
+    }
+    if (type_) {
+      const bool is_half = type_ == DType::bf16 || type_ == DType::f16;
+      expect(is_half ? is_int4 : is_fp8, "--scale-type", is_half ? "int4" : "fp8");
+      w.scaling.dtype = *type_;
+    }
+    if (zeros_) {
+      expect(is_int4, "--zeros", "int4");
+      w.scaling.has_zeros = true;
+    }
+    return w;
+  }
+
+ private:
+  std::vector<int> block_;
+  std::optional<int> group_;
+  std::optional<DType> type_;
+  bool zeros_ = false;
+};
 
 /// A preset layer, any of whose sizes may be overridden.
 class ModelFlags {
  public:
   void add_to(CLI::App& app, bool routed) {
     const std::string usual = routed ? "gpt-oss-20b" : "qwen3.5-0.8b";
-    preset_ = models().at(usual);
-    add_choice(app, "--model", preset_, models(), "The layer (" + usual + ")");
+    const auto name_of_entry = [](const auto& entry) { return entry.first; };
+    preset_ = support::models().at(usual);
+    add_choice(
+        app, "--model", preset_, support::models(),
+        "The layer (" + usual + "): " + CLI::detail::join(support::models(), name_of_entry, ", "))
+        ->option_text("NAME");
     add_sizes(app, "--hidden", hidden_, "Features of the input and output");
     add_sizes(app, "--width", width_, "Features between the two products");
-    add_choice(app, "--activation", activation_, activations_by_name(), "In place of the model's");
+    add_choice(app, "--activation", activation_, support::activations_by_name(),
+               "In place of the model's");
     app.add_flag("--no-gate", no_gate_, "Apply the activation to up, and have no gate");
     if (!routed) return;
     add_sizes(app, "--experts", experts_, "Experts", 1, kMaxExperts);
@@ -129,6 +187,7 @@ class OperationCommand : public Command {
     add_choice(app_, "--x", x_, x_types, "Type of the activations");
     add_choice(app_, "--w", w_, dtypes_by_name(), "Type of the weights");
     add_choice(app_, "--out", out_, float_types(), "Type of the output");
+    scaling_.add_to(app_);
   }
 
   void add_layer_flags(bool routed) {
@@ -144,12 +203,15 @@ class OperationCommand : public Command {
   }
 
   /// Fills in the types that no flag gave, so that they go with those that one did.
-  Types types(DType usual_x, DType usual_w) const {
-    const bool float_w = w_ && w_ != DType::mxfp4;
-    const DType x = x_.value_or(float_w ? *w_ : usual_x);
+  Types types(DType usual_x, const Format& usual_w) const {
+    if (w_ && w_ != DType::mxfp4) usual_x = Format(*w_).is_quantized() ? DType::bf16 : *w_;
+    const DType x_type = x_.value_or(usual_x);
+    const Format x = x_type == DType::fp8 ? support::kFp8Activations : x_type;
+    const bool keeps_usual = usual_w.is_quantized() && !x.is_quantized();
+    const DType w = w_.value_or(keeps_usual ? usual_w.dtype : x_type);
     return {.x = x,
-            .w = w_.value_or(usual_w == DType::mxfp4 ? usual_w : x),
-            .out = out_.value_or(x == DType::mxfp4 ? DType::bf16 : x)};
+            .w = scaling_.applied_to(w == usual_w.dtype ? usual_w : w),
+            .out = out_.value_or(x.is_quantized() ? DType::bf16 : x_type)};
   }
 
   void add_run_flags(int fewest_iterations = 0) {
@@ -213,6 +275,7 @@ class OperationCommand : public Command {
   std::optional<DType> x_;
   std::optional<DType> w_;
   std::optional<DType> out_;
+  ScalingFlags scaling_;
   bool json_ = false;
 };
 

@@ -90,22 +90,22 @@ class GemmWorkload final : public Workload {
     if (is_exact(precision)) return {.outputs = {output}, .metric = Metric::difference};
     const Types& types = request_.types;
     return {.outputs = {output},
-            .tolerance = product_tolerance(types.x, precision, k) + unit_roundoff(types.out),
+            .tolerance = product_tolerance(types.x.dtype, precision, k) + unit_roundoff(types.out),
             .typical = typical()};
   }
 
  private:
   double typical() const {
     const Distribution& drawn = request_.distribution;
-    return drawn.root_mean_square(request_.types.x) * drawn.root_mean_square(request_.types.w) *
-           std::sqrt(request_.extents.k);
+    return drawn.root_mean_square(request_.types.x.dtype) *
+           drawn.root_mean_square(request_.types.w.dtype) * std::sqrt(request_.extents.k);
   }
 
   /// Whether the library promises the float64 result, rounded once.
   bool is_exact(Precision precision) const {
     const auto [low, high] = request_.distribution.scales;
-    return precision == Precision::full && request_.types.x == DType::mxfp4 && !request_.bias &&
-           low >= 124 && high <= 127;
+    return precision == Precision::full && request_.types.x.dtype == DType::mxfp4 &&
+           !request_.bias && low >= 124 && high <= 127;
   }
 
   void add_bias(const Sample& sample) const {

@@ -10,7 +10,7 @@ const Matrix& Input::on_device(int copy) {
   return copies_[copy];
 }
 
-Input Supplier::draw(DType format, const Shape& shape, const Distribution& distribution,
+Input Supplier::draw(const Format& format, const Shape& shape, const Distribution& distribution,
                      Order order, bool pack) {
   return upload(Matrix::random(format, shape, random, distribution, order, memory_), pack);
 }

@@ -41,7 +41,7 @@ class Supplier {
         device_(settings.device),
         memory_(settings.explain ? support::Memory::none : support::Memory::allocated) {}
 
-  Input draw(DType format, const Shape& shape, const Distribution& distribution = {},
+  Input draw(const Format& format, const Shape& shape, const Distribution& distribution = {},
              Order order = Order::row_major, bool pack = false);
   /// From −2 to 1, so that FP32 sums of their products are exact.
   Input draw_integers(DType dtype, const Shape& shape, Order order);

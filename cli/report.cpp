@@ -30,17 +30,28 @@ void print_line(std::string_view label, std::string_view text) {
 }
 
 std::string name_of(ActivationKind kind) {
-  for (const auto& [name, named] : activations_by_name()) {
+  for (const auto& [name, named] : support::activations_by_name()) {
     if (named.kind == kind) return name;
   }
   return "?";
 }
 
-std::string name_of(DType dtype) {
-  for (const auto& [name, named] : dtypes_by_name()) {
+std::string name_of(DType dtype, const std::map<std::string, DType>& names = dtypes_by_name()) {
+  for (const auto& [name, named] : names) {
     if (named == dtype) return name;
   }
   return "?";
+}
+
+bool has_choice_of_scaling(const Format& w) {
+  return w.dtype == DType::fp8 || w.dtype == DType::int4;
+}
+
+std::string describe(const Scaling& scaling) {
+  const auto side = [](int size) { return size == support::kWhole ? "all" : std::to_string(size); };
+  return fmt::format("{} for blocks of {} x {}{}", name_of(scaling.dtype, scale_types_by_name()),
+                     side(scaling.block.rows), side(scaling.block.cols),
+                     scaling.has_zeros ? ", with zeros" : "");
 }
 
 const char* name_of(Precision precision) { return precision == Precision::full ? "full" : "fast"; }
@@ -67,10 +78,16 @@ Json as_json(const Summary& summary) {
   if (summary.activation) {
     object.update({{"activation", name_of(*summary.activation)}, {"gated", summary.gated}});
   }
-  object.update({{"x", name_of(summary.types.x)},
-                 {"w", name_of(summary.types.w)},
+  object.update({{"x", name_of(summary.types.x.dtype)},
+                 {"w", name_of(summary.types.w.dtype)},
                  {"out", name_of(summary.types.out)},
                  {"packed", summary.packed}});
+  if (has_choice_of_scaling(summary.types.w)) {
+    const auto& [block, dtype, has_zeros] = summary.types.w.scaling;
+    object["scaling"] = {{"block", {block.rows, block.cols}},
+                         {"type", name_of(dtype, scale_types_by_name())},
+                         {"zeros", has_zeros}};
+  }
   return object;
 }
 
@@ -96,9 +113,11 @@ void print_call(const Summary& summary, const Settings& settings) {
   if (summary.activation) {
     print_line("activation", name_of(*summary.activation) + (summary.gated ? "" : ", no gate"));
   }
-  print_line("types", fmt::format("{} x {}{} -> {}, {} precision", name_of(summary.types.x),
-                                  summary.packed ? "packed " : "", name_of(summary.types.w),
+  print_line("types", fmt::format("{} x {}{} -> {}, {} precision", name_of(summary.types.x.dtype),
+                                  summary.packed ? "packed " : "", name_of(summary.types.w.dtype),
                                   name_of(summary.types.out), name_of(settings.options.precision)));
+  if (has_choice_of_scaling(summary.types.w))
+    print_line("scales", describe(summary.types.w.scaling));
   if (settings.options.config != Config{}) print_line("config", to_string(settings.options.config));
   print_line("device", fmt::format("{} ({})", cli::name_of(settings.device),
                                    backend_of(settings.device).description));
@@ -118,7 +137,14 @@ std::string describe(const Step& step) {
 
 const std::map<std::string, DType>& dtypes_by_name() {
   static const std::map<std::string, DType> dtypes = {
-      {"bf16", DType::bf16}, {"f16", DType::f16}, {"f32", DType::f32}, {"mxfp4", DType::mxfp4}};
+      {"bf16", DType::bf16}, {"f16", DType::f16},     {"f32", DType::f32},  {"mxfp4", DType::mxfp4},
+      {"fp8", DType::fp8},   {"nvfp4", DType::nvfp4}, {"int4", DType::int4}};
+  return dtypes;
+}
+
+const std::map<std::string, DType>& scale_types_by_name() {
+  static const std::map<std::string, DType> dtypes = {
+      {"bf16", DType::bf16}, {"f16", DType::f16}, {"f32", DType::f32}, {"e8m0", DType::u8}};
   return dtypes;
 }
 

@@ -11,6 +11,8 @@
 namespace nybl::cli {
 
 const std::map<std::string, DType>& dtypes_by_name();
+/// Those that FP8 and INT4 may have.
+const std::map<std::string, DType>& scale_types_by_name();
 
 std::string describe(const Summary& summary);
 std::string describe(const Verdict& verdict);

@@ -7,19 +7,21 @@
 #include <variant>
 #include <vector>
 
-#include "cli/models.h"
 #include "cli/problem_list.h"
 #include "nybl/options.h"
 #include "nybl/tensor.h"
+#include "support/models.h"
 #include "support/router.h"
 
 namespace nybl::cli {
 
+using support::Format;
+using support::Model;
 using support::Order;
 
 struct Types {
-  DType x = DType::bf16;
-  DType w = DType::mxfp4;
+  Format x = DType::bf16;
+  Format w = DType::mxfp4;
   DType out = DType::bf16;
 };
 

@@ -1,7 +1,5 @@
 #include "support/matrix.h"
 
-#include <string>
-
 #include "nybl/pack.h"
 
 namespace nybl::support {
@@ -21,39 +19,28 @@ OwnedTensor gather(const Tensor& source, std::int64_t group, const Indices& rows
 
 }  // namespace
 
-Matrix Matrix::random(DType format, const Shape& shape, Random& random,
+Matrix Matrix::random(const Format& format, const Shape& shape, Random& random,
                       const Distribution& distribution, Order order, Memory memory) {
-  if (format != DType::mxfp4) {
-    Matrix matrix(OwnedTensor(format, shape, {}, order, memory));
-    if (memory == Memory::allocated) random.fill_normal(matrix.tensor(), distribution.deviation);
-    return matrix;
+  Matrix matrix;
+  matrix.format_ = format.for_shape(shape);
+  for (std::size_t index = 0; const PartShape& part : part_shapes(format, shape)) {
+    matrix.parts_[index++] = OwnedTensor(part.dtype, part.shape, {}, order, memory);
   }
-  const std::int64_t k = shape.back();
-  if (k % 2 != 0) throw Error("MXFP4 needs an even K, got " + std::to_string(k));
-  const auto bytes = [&](std::int64_t cols) {
-    Shape stored = shape;
-    stored.back() = cols;
-    return OwnedTensor(DType::u8, stored, {}, order, memory);
-  };
-  Matrix matrix(bytes(k / 2));
-  matrix.format_ = format;
-  matrix.scales_ = bytes((k + 31) / 32);
-  if (memory == Memory::allocated) {
-    random.fill_mxfp4({matrix.tensor(), matrix.scales_.view()}, distribution.scales);
-  }
+  if (memory == Memory::allocated) random.fill_operand(matrix.parts(), distribution);
   return matrix;
 }
 
-Operand Matrix::operand() const {
-  if (packed_) return *packed_;
-  if (format_ == DType::mxfp4) return MXFP4{values_.view(), scales_.view()};
-  return Tensor(tensor());
+Operand Matrix::operand() const { return packed_ ? *packed_ : parts().operand(); }
+
+std::size_t Matrix::bytes() const {
+  std::size_t total = 0;
+  for (const OwnedTensor& part : parts_) total += part.memory().size();
+  return total;
 }
 
 Matrix Matrix::copy_to(Device device, Memory memory) const {
   Matrix copy = *this;
-  copy.values_ = values_.copy_to(device, memory);
-  copy.scales_ = scales_.copy_to(device, memory);
+  for (OwnedTensor& part : copy.parts_) part = part.copy_to(device, memory);
   if (copy.packed_) {
     copy.packed_->data = copy.tensor().data;
     copy.packed_->device = device;
@@ -65,22 +52,36 @@ Matrix Matrix::packed(Memory memory) const {
   const MutableTensor& plain = tensor();
   Matrix result;
   if (memory == Memory::none) {
-    result.packed_ = Packed{nullptr, format_, plain.device, plain.rank, plain.shape};
-    if (format_ == DType::mxfp4) result.packed_->shape[plain.rank - 1] *= 2;
+    Dims shape = plain.shape;
+    if (format_.is_quantized() && format_.dtype != DType::fp8) shape[plain.rank - 1] *= 2;
+    result.packed_ =
+        Packed{nullptr, format_.dtype, plain.device, plain.rank, shape, format_.scaling};
     return result;
   }
   const auto bytes = static_cast<std::int64_t>(packed_size(operand()));
-  result.values_ = OwnedTensor(DType::u8, {bytes}, plain.device);
+  result.parts_[0] = OwnedTensor(DType::u8, {bytes}, plain.device);
   const DeviceStream stream(plain.device);
-  result.packed_ = pack(operand(), result.values_.memory().buffer(), stream.get());
+  result.packed_ = pack(operand(), result.parts_[0].memory().buffer(), stream.get());
   stream.synchronize();
   return result;
 }
 
 Matrix Matrix::rows(std::int64_t group, const Indices& indices) const {
   Matrix result = *this;
-  result.values_ = gather(values_.view(), group, indices);
-  if (format_ == DType::mxfp4) result.scales_ = gather(scales_.view(), group, indices);
+  const Parts all = parts();
+  result.parts_[0] = gather(all.values, group, indices);
+  if (!format_.is_quantized()) return result;
+  Indices blocks = indices;
+  if (format_.dtype == DType::fp8) {
+    for (std::int64_t& row : blocks) row /= format_.scaling.block.rows;
+    result.format_.scaling.block.rows = 1;
+  }
+  result.parts_[1] = gather(all.scales, group, blocks);
+  if (format_.scaling.has_zeros) result.parts_[2] = gather(all.extra, group, blocks);
+  if (format_.dtype == DType::nvfp4) {
+    result.parts_[2] = OwnedTensor(DType::f32, {1});
+    set(result.parts_[2].view(), {}, get(all.extra, {group}));
+  }
   return result;
 }
 

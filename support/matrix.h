@@ -1,11 +1,13 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "support/format.h"
 #include "support/random.h"
 #include "support/tensors.h"
 
@@ -17,27 +19,28 @@ using Indices = std::vector<std::int64_t>;
 class Matrix {
  public:
   Matrix() = default;
-  explicit Matrix(OwnedTensor values) : format_(values.view().dtype), values_(std::move(values)) {}
+  explicit Matrix(OwnedTensor values) : format_(values.view().dtype), parts_{std::move(values)} {}
 
   /// On the host. `shape` counts elements.
-  static Matrix random(DType format, const Shape& shape, Random& random,
+  static Matrix random(const Format& format, const Shape& shape, Random& random,
                        const Distribution& distribution = {}, Order order = Order::row_major,
                        Memory memory = Memory::allocated);
 
   Operand operand() const;
-  /// For MXFP4, the codes.
-  const MutableTensor& tensor() const { return values_.view(); }
-  std::size_t bytes() const { return values_.memory().size() + scales_.memory().size(); }
+  /// For a quantised format, the codes.
+  const MutableTensor& tensor() const { return parts_[0].view(); }
+  std::size_t bytes() const;
 
   Matrix copy_to(Device device, Memory memory = Memory::allocated) const;
   Matrix packed(Memory memory = Memory::allocated) const;
-  /// A 2-D copy of some rows of one group, from host memory.
+  /// A 2-D copy of some rows of one group, from host memory. Each gets its own scales.
   Matrix rows(std::int64_t group, const Indices& indices) const;
 
  private:
-  DType format_ = DType::f32;
-  OwnedTensor values_;
-  OwnedTensor scales_;
+  Parts parts() const { return {format_, tensor(), parts_[1].view(), parts_[2].view()}; }
+
+  Format format_ = DType::f32;
+  std::array<OwnedTensor, 3> parts_;
   std::optional<Packed> packed_;
 };
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/arithmetic.h"
+#include "formats/small_floats.h"
 #include "support/floats.h"
 #include "support/tensors.h"
 
@@ -49,6 +50,40 @@ void fill(Random& random, const MutableTensor& tensor, const Draw& draw) {
   if (size == 8) fill_as<std::uint64_t>(random, tensor, draw);
 }
 
+constexpr double kMeanSquareOfE2M1 = (0.25 + 1 + 2.25 + 4 + 9 + 16 + 36) / 8;
+
+/// Between 1/2 and 2 times a constant, with a mean square of 1.
+double spread(Random& random) { return std::exp2(2 * random.uniform() - 1) / 1.163; }
+
+double e4m3_byte(double value) { return core::E4M3::narrow(static_cast<float>(value)); }
+
+void fill_fp8(Random& random, const Parts& q, double deviation) {
+  constexpr double kValues = 110;  // As when a block's largest is 448.
+  fill(random, q.values, [&] { return e4m3_byte(kValues * random.normal()); });
+  if (q.scales.dtype == DType::f32) {
+    return fill(random, q.scales, [&] { return deviation / kValues * spread(random); });
+  }
+  const std::int64_t byte = 127 + std::lround(std::log2(deviation / kValues));
+  random.fill_integers(q.scales, byte - 2, byte);
+}
+
+void fill_nvfp4(Random& random, const Parts& q, double deviation) {
+  constexpr double kScales = 200;
+  const double global_scale = deviation / kScales / std::sqrt(kMeanSquareOfE2M1);
+  random.fill_integers(q.values, 0, 255);
+  fill(random, q.scales, [&] { return e4m3_byte(kScales * spread(random)); });
+  fill(random, q.extra, [&] { return global_scale * spread(random); });
+}
+
+void fill_int4(Random& random, const Parts& q, const Distribution& distribution) {
+  const auto [low, high] = q.format.scaling.has_zeros ? distribution.zeros : std::array{8, 8};
+  const auto variance = [](int count) { return (count * count - 1) / 12.0; };
+  const double steps = std::sqrt(variance(16) + variance(high - low + 1));
+  random.fill_integers(q.values, 0, 255);
+  fill(random, q.scales, [&] { return distribution.deviation / steps * spread(random); });
+  if (q.format.scaling.has_zeros) random.fill_integers(q.extra, low, high);
+}
+
 }  // namespace
 
 std::uint64_t Random::bits() {  // SplitMix64
@@ -82,20 +117,28 @@ void Random::fill_mxfp4(const MutableMXFP4& q, ScaleRange scales) {
   fill_integers(q.scales, scales[0], scales[1]);
 }
 
+void Random::fill_operand(const Parts& parts, const Distribution& distribution) {
+  const DType dtype = parts.format.dtype;
+  if (dtype == DType::mxfp4) return fill_mxfp4({parts.values, parts.scales}, distribution.scales);
+  if (dtype == DType::fp8) return fill_fp8(*this, parts, distribution.deviation);
+  if (dtype == DType::nvfp4) return fill_nvfp4(*this, parts, distribution.deviation);
+  if (dtype == DType::int4) return fill_int4(*this, parts, distribution);
+  fill_normal(parts.values, distribution.deviation);
+}
+
 Distribution Distribution::of_weights(std::int64_t k) {
   const double deviation = 1 / std::sqrt(std::max<std::int64_t>(k, 1));
   const Distribution usual;
   const auto shift =
       static_cast<int>(std::lround(std::log2(deviation / usual.root_mean_square(DType::mxfp4))));
-  return {deviation, {usual.scales[0] + shift, usual.scales[1] + shift}};
+  return {deviation, {usual.scales[0] + shift, usual.scales[1] + shift}, {6, 9}};
 }
 
 double Distribution::root_mean_square(DType format) const {
   if (format != DType::mxfp4) return deviation;
-  constexpr double kMeanSquareOfCodes = (0.25 + 1 + 2.25 + 4 + 9 + 16 + 36) / 8;
   double sum = 0;
   for (int scale = scales[0]; scale <= scales[1]; ++scale) {
-    sum += std::ldexp(kMeanSquareOfCodes, 2 * (scale - 127));
+    sum += std::ldexp(kMeanSquareOfE2M1, 2 * (scale - 127));
   }
   return std::sqrt(sum / (scales[1] - scales[0] + 1));
 }

@@ -1,3 +1,4 @@
+// The feed-forward layers of known models.
 #pragma once
 
 #include <cstdint>
@@ -5,8 +6,9 @@
 #include <string>
 
 #include "nybl/feed_forward.h"
+#include "support/format.h"
 
-namespace nybl::cli {
+namespace nybl::support {
 
 /// A feed-forward layer. It is dense if it has no experts.
 struct Model {
@@ -14,7 +16,7 @@ struct Model {
   std::int64_t width = 0;
   std::int64_t experts = 0;
   std::int64_t top_k = 0;
-  DType weights = DType::bf16;
+  Format weights = DType::bf16;
   bool gated = true;
   bool biases = false;
   Activation activation{};
@@ -24,4 +26,4 @@ struct Model {
 const std::map<std::string, Model>& models();
 const std::map<std::string, Activation>& activations_by_name();
 
-}  // namespace nybl::cli
+}  // namespace nybl::support
