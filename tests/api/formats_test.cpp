@@ -9,32 +9,11 @@ namespace nybl::test {
 namespace {
 
 using enum DType;
-using testing::AssertionFailure;
-using testing::AssertionResult;
 
 constexpr Rounding kRoundings[] = {Rounding::even, Rounding::floor, Rounding::rceil,
                                    Rounding::ceil};
 
 MutableMXFP4 writable(const TestMatrix& q) { return {q.values().view(), q.scales().view()}; }
-
-/// Downloads `got`. Any NaN equals any other; zeros differ by their sign.
-AssertionResult equals(const TestTensor& got, const TestTensor& want) {
-  got.download();
-  if (!got.surroundings_intact()) return AssertionFailure() << "wrote outside the output";
-  const std::vector<double> left = support::values(got.host());
-  const std::vector<double> right = support::values(want.host());
-  AssertionResult failure = AssertionFailure();
-  std::size_t wrong = 0;
-  const std::size_t length = got.host().shape[got.host().rank - 1];
-  for (std::size_t at = 0; at < left.size(); ++at) {
-    const bool same = left[at] == right[at] && std::signbit(left[at]) == std::signbit(right[at]);
-    if (same || (std::isnan(left[at]) && std::isnan(right[at])) || ++wrong > 5) continue;
-    failure << "\n  [" << at / length << ", " << at % length << "] got " << left[at] << ", want "
-            << right[at];
-  }
-  return wrong == 0 ? testing::AssertionSuccess()
-                    : failure << "\n  " << wrong << " of " << left.size() << " wrong";
-}
 
 Shape random_shape(Random& random) {
   Shape shape{random.integer(1, 140),

@@ -22,6 +22,46 @@ class Promises : public DeviceTest {
  protected:
   /// Among them are few tiles with a long K, which a GPU splits, and sizes for its 8-bit tiers.
   static Cases every_operation() {
+    Cases all = format() == mxfp4 ? plain_and_mxfp4_operations() : scaled_operations();
+    for (const auto& test : all) test->upload();
+    return all;
+  }
+
+  static Cases scaled_operations() {
+    Cases all;
+    const std::vector<Pairing> pairings = gemm_pairings(format());
+    const std::vector<int> ends{3, 3, 40, 80};
+    for (const auto& [x, w] : {pairings.front(), pairings.back()}) {
+      const bool is_first = all.empty();
+      const MatrixSpec one = stored(w, is_first ? packed : plain);
+      const MatrixSpec other = stored(w, is_first ? plain : packed);
+      for (const GemmSpec& spec :
+           {GemmSpec{5, sized(40, 136), sized(512, 4096), stored(x), one},
+            {90, sized(40, 136), sized(128, 1024), stored(x), other, ends}}) {
+        all.push_back(std::make_unique<GemmCase>(device(), spec));
+      }
+    }
+    const auto [x, w] = usual_pairings(format()).back();
+    for (const FeedForwardSpec& spec :
+         {FeedForwardSpec{5, sized(128, 512), sized(128, 512), stored(x), stored(w, packed)},
+          {2, sized(64, 1056), 160, {bf16}, {format(), packed}, 4},
+          {19, sized(64, 160), 160, {bf16}, {format()}, 4}}) {
+      all.push_back(std::make_unique<FeedForwardCase>(device(), spec));
+    }
+    return all;
+  }
+
+  /// `usual`, unless a scaled format is being tested.
+  static std::vector<Pairing> pairings(const std::vector<std::pair<DType, DType>>& usual,
+                                       std::vector<Pairing> (*scaled)(DType)) {
+    if (format() != mxfp4) return scaled(format());
+    std::vector<Pairing> all;
+    all.reserve(usual.size());
+    for (const auto& [x, w] : usual) all.push_back({x, w});
+    return all;
+  }
+
+  static Cases plain_and_mxfp4_operations() {
     Cases all;
     const std::int64_t large = sized(40, 1032);
     for (const GemmSpec& spec : {GemmSpec{5, 136, 4096},
@@ -48,7 +88,6 @@ class Promises : public DeviceTest {
           device(),
           ListSpec{{{136, 72, 200}, {8, 264, 72}}, bf16, f32, Data::normal, list_on_device}));
     }
-    for (const auto& test : all) test->upload();
     return all;
   }
 
@@ -91,6 +130,7 @@ class Promises : public DeviceTest {
 };
 
 NYBL_INSTANTIATE_ON_EVERY_DEVICE(Promises);
+NYBL_INSTANTIATE_WITH_EVERY_SCALED_FORMAT(Promises);
 
 TEST_P(Promises, TheSameBitsWhateverTheWorkspaceHolds) {
   for (const auto& test : every_operation()) {
@@ -192,7 +232,7 @@ void check_workspace_outlives_its_table(Case& test, const TuningKey& key) {
 
 TEST_P(Promises, AWorkspaceStillServesAfterTheTuningTableChanges) {
   GemmCase dense(device(), {70, 136, 512});
-  GemmCase grouped(device(), {70, 136, 512, {bf16}, {mxfp4}, std::vector{5, 70}});
+  GemmCase grouped(device(), {70, 136, 512, {bf16}, {format()}, std::vector{5, 70}});
   FeedForwardCase block(device(), {70, 128, 256});
   FeedForwardCase layer(device(), {.m = 35, .d = 128, .h = 256, .experts = 3});
   for (Case* test : std::initializer_list<Case*>{&dense, &grouped, &block, &layer}) test->upload();
@@ -223,12 +263,12 @@ TEST_P(Promises, ThreadsAndStreamsAtOnce) {
 }
 
 TEST_P(Promises, GemmIsBatchInvariant) {
-  for (const auto& [x, w] : operand_types()) {
+  for (const auto& [x, w] : pairings(operand_types(), gemm_pairings)) {
     GemmCase test(device(), {.m = sized(260, 1030),
                              .n = sized(72, 1032),
-                             .k = sized(544, 2080),
-                             .x = {.dtype = x, .low_scale = 115},
-                             .w = {w, packed},
+                             .k = w.fit(sized(544, 2080)),
+                             .x = {.dtype = x.dtype, .low_scale = 115, .scaling = x.scaling},
+                             .w = stored(w, packed),
                              .bias = f32,
                              .row_step = 29});
     check_invariance(test, test.out, [&](int first, int count, const Options& options) {
@@ -242,8 +282,11 @@ TEST_P(Promises, GemmIsBatchInvariant) {
 
 TEST_P(Promises, GroupedGemmIsBatchInvariant) {
   const std::vector<int> ends{3, 3, 103, 140, 300};
-  for (const auto& [x, w] : {std::pair{bf16, bf16}, {bf16, mxfp4}, {mxfp4, mxfp4}}) {
-    GemmCase test(device(), {300, 72, sized(544, 2080), {.dtype = x, .low_scale = 115}, {w}, ends});
+  for (const auto& [x, w] :
+       pairings({{bf16, bf16}, {bf16, mxfp4}, {mxfp4, mxfp4}}, usual_pairings)) {
+    GemmCase test(
+        device(),
+        {300, 72, w.fit(sized(544, 2080)), {.dtype = x.dtype, .low_scale = 115}, stored(w), ends});
     check_invariance(test, test.out, [&](int first, int count, const Options& options) {
       const TestTensor moved(device(), i32, {std::ssize(ends)});
       moved.fill([&](const Dims& index) { return std::clamp(ends[index[0]] - first, 0, count); });
@@ -258,11 +301,12 @@ TEST_P(Promises, GroupedGemmIsBatchInvariant) {
 
 TEST_P(Promises, SwigluAndMoeAreBatchInvariant) {
   for (const std::optional<std::int64_t> experts : {std::optional<std::int64_t>(), {4}}) {
-    for (const DType w : {bf16, mxfp4}) {
+    for (const auto& [x, w] : pairings({{bf16, bf16}, {bf16, mxfp4}}, usual_pairings)) {
       FeedForwardCase test(device(), {.m = 300,
-                                      .d = sized(160, 1056),
-                                      .h = sized(160, 1120),
-                                      .w = {w, packed},
+                                      .d = w.fit(sized(160, 1056)),
+                                      .h = w.fit(sized(160, 1120)),
+                                      .x = stored(x),
+                                      .w = stored(w, packed),
                                       .experts = experts,
                                       .out = f32,
                                       .row_step = 7});

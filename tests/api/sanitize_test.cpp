@@ -1,4 +1,5 @@
 // Few and small launches that reach every family of kernels, to run under compute-sanitizer.
+#include <algorithm>
 #include <cmath>
 
 #include "tests/support/device_test.h"
@@ -191,6 +192,70 @@ TEST_P(Sanitize, EveryActivationWithAnExpertMap) {
       check_some_configs(test);
     } else {
       EXPECT_TRUE(test.passes());
+    }
+  }
+}
+
+TEST_P(Sanitize, ScaledProducts) {
+  const Layout odd{.transposed = true, .padding = 1, .offset = 1};
+  for (const DType type : {fp8, nvfp4, int4}) {
+    for (const auto& [x, w] : gemm_pairings(type)) {
+      GemmCase test(device(), {.m = 19,
+                               .n = 136,
+                               .k = w.fit(sized(161, 545)),
+                               .x = stored(x),
+                               .w = stored(w, packed),
+                               .out = bf16,
+                               .bias = f32});
+      check_some_configs(test);
+    }
+    const auto [x, w] = gemm_pairings(type).back();
+    GemmSpec spec{90, 67, w.fit(69), stored(x), stored(w), std::vector{3, 3, 80}};
+    spec.x.layout = spec.w.layout = spec.w.scale_layout = spec.out_layout = odd;
+    EXPECT_TRUE(GemmCase(device(), spec).passes());
+  }
+}
+
+TEST_P(Sanitize, ScaledLayers) {
+  for (const DType type : {fp8, nvfp4, int4}) {
+    for (const auto& [x, w] : usual_pairings(type)) {
+      for (const auto& [m, experts] :
+           {std::pair<int, std::optional<std::int64_t>>{19, {}}, {19, 3}, {2, 3}}) {
+        FeedForwardCase test(device(), {.m = m,
+                                        .d = w.fit(130),
+                                        .h = w.fit(130),
+                                        .x = stored(x),
+                                        .w = stored(w, packed),
+                                        .experts = experts,
+                                        .bias = bf16});
+        if (x.dtype == bf16 && experts) {
+          check_some_configs(test);
+        } else {
+          EXPECT_TRUE(test.passes());
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Sanitize, ScaledConversions) {
+  for (const DType type : {fp8, nvfp4, int4}) {
+    for (const Pairing& pairing : main_pairings(type)) {
+      const Shape shape{2, 35, pairing.w.fit(69)};
+      const TestTensor x(device(), bf16, shape);
+      const TestMatrix q(device(), stored(pairing.w), shape);
+      const support::Parts parts = q.plain_parts();
+      x.fill(3);
+      x.upload();
+      quantize(x.view(), parts.scaled());
+      const GuardedMemory storage(device(), packed_size(q.view()), 0, kBufferAlignment);
+      unpack(pack(q.view(), storage.buffer()), parts.scaled());
+      x.poison();
+      dequantize(support::as_scaled(q.view()), x.view());
+      x.download();
+      // Symmetric INT4 is the coarsest, and gives 7/7.5 of it.
+      const auto is_near = [](double value) { return std::abs(value - 3) < 0.25; };
+      EXPECT_TRUE(std::ranges::all_of(support::values(x.host()), is_near)) << stored(pairing.w);
     }
   }
 }

@@ -258,6 +258,29 @@ TEST_P(Tuning, SuppliesTheConfigThatTheCallerLeftOpen) {
   check_table_is_used(block, tuning_key(block.args()));
 }
 
+TEST_P(Tuning, HasRowsOfTheirOwnForScaledFormats) {
+  for (const auto& [x, w] :
+       {Pairing{bf16, fp8}, {kFp8Activations, fp8}, {f16, nvfp4}, {bf16, int4}}) {
+    GemmCase test(device(), {13, 64, 2048, stored(x), stored(w, Storage::packed)});
+    test.upload();
+    const TuningRow row{tuning_key(test.args()), {.split_k = 2}};
+    EXPECT_EQ(row.key, (TuningKey{device().type, Operation::gemm, x.dtype, w.dtype, Precision::full,
+                                  1, 64, 2048, 16}));
+    const Folder folder;
+    write_tuning(folder.file(), {&row, 1});
+    const std::string types = std::string(",gemm,") + name(x.dtype) + "," + name(w.dtype) + ",";
+    EXPECT_NE(folder.content().find(types), std::string::npos) << folder.content();
+    for (const int split : {2, 4}) {
+      TuningRow other = changed(row, 16, 8);
+      other.key.w = other.key.x = mxfp4;
+      write_tuning(folder.file(), std::vector{other, changed(row, 16, split)});
+      EXPECT_EQ(load_tuning(folder.file()), std::vector<std::string>{});
+      EXPECT_TRUE(test.launches({.config = {.split_k = split}}));
+      EXPECT_TRUE(test.passes());
+    }
+  }
+}
+
 TEST_P(Tuning, SkipsAConfigThatThisBuildLacks) {
   FeedForwardCase test(device(), {.m = 5, .d = 64, .h = 128, .experts = 3});
   test.upload();

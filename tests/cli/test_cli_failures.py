@@ -4,6 +4,7 @@ LAYER = "--tokens 3 --hidden 64 --width 32 --out f32"
 OPERATIONS = [
     "gemm --shape 7 40 64 --out f32",
     "gemm --shape 7 40 64 --x bf16 --out f32",
+    "gemm --shape 7 40 64 --x fp8 --out f32",
     "grouped --problem_sizes_mnkl (8,8,8,1),(5,24,16,1) --c_dtype Float32",
     f"grouped {LAYER}",
     f"swiglu {LAYER}",

@@ -47,6 +47,15 @@ def test_models(tune, file, flags, operations):
     assert [row.split(",")[1] for row in rows(file)] == operations
 
 
+def test_each_format_gets_a_row_of_its_own(command, tune, file):
+    for flags in ("--w fp8", "--x fp8", "--w nvfp4", "--w int4 --group 64 --zeros"):
+        tune(f"--shape 32 128 --tokens 2 {flags}")
+    types = [" ".join(row.split(",")[2:4]) for row in rows(file)]
+    assert types == ["bf16 fp8", "fp8 fp8", "bf16 nvfp4", "bf16 int4"]
+    result = command.run("gemm --device cpu --w int4 --shape 2 32 128", NYBL_TUNING=str(file))
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def test_tuning_again_replaces_its_own_rows_only(tune, file):
     tune("--shape 32 64 --tokens 1,4")
     untouched = rows(file)[0]

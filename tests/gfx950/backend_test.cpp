@@ -46,6 +46,29 @@ TEST_F(Gfx950, OtherDevicesAreRefused) {
   EXPECT_THAT(backends().back().description, HasSubstr("no AMD GPU"));
 }
 
+TEST_F(Gfx950, Fp8Nvfp4AndInt4AreRefusedByName) {
+  for (const DType format : {DType::fp8, DType::nvfp4, DType::int4}) {
+    const TestMatrix w(kRocm, {format}, {32, 64});
+    const TestTensor x(kRocm, DType::bf16, {32, 64});
+    const TestTensor out(kRocm, DType::f32, {32, 32});
+    const GemmArgs args{Tensor(x.view()), w.view(), out.view()};
+    const auto is_refused = [&](const std::string& argument, const std::function<void()>& call) {
+      return fails_with(
+          call, {argument + ": expected MXFP4", "gfx950", std::string("got ") + name(format)});
+    };
+    EXPECT_TRUE(is_refused("gemm: w", [&] { gemm(args, {}); }));
+    EXPECT_TRUE(is_refused("gemm: w", [&] { explain(args); }));
+    EXPECT_TRUE(is_refused("pack: w", [&] { packed_size(w.view()); }));
+    EXPECT_TRUE(is_refused("quantize: out", [&] { quantize(x.view(), w.plain_parts().scaled()); }));
+    EXPECT_TRUE(
+        is_refused("dequantize: q", [&] { dequantize(support::as_scaled(w.view()), x.view()); }));
+    if (format == DType::fp8) {
+      EXPECT_TRUE(is_refused("gemm: x", [&] { gemm({w.view(), w.view(), out.view()}, {}); }));
+    }
+  }
+  EXPECT_THAT(machine().launches, testing::IsEmpty());
+}
+
 TEST_F(Gfx950, RunsOnTheCallersDeviceAndStreamWithoutWaitingOrAllocating) {
   machine().architectures = {"gfx950", "gfx950"};
   const Device second{DeviceType::rocm, 1};

@@ -138,11 +138,25 @@ AssertionResult Case::gives(double value, const Options& options) {
   return gives(expected, options);
 }
 
-AssertionResult Case::passes_with_every_config(Options options) {
+AssertionResult Case::passes_with_every_config(const Options& options) {
+  return passes_with_each([](const Config& config) { return config; }, options);
+}
+
+AssertionResult Case::passes_with_every_tile() {
+  return passes_with_each([](const Config& c) { return Config{c.tile_m, c.tile_n, c.tile_k}; }, {});
+}
+
+AssertionResult Case::passes_with_every_split() {
+  return passes_with_each([](const Config& c) { return Config{.split_k = c.split_k}; }, {});
+}
+
+AssertionResult Case::passes_with_each(Config (*part)(const Config&), Options options) {
   if (!uploaded_) upload();
-  std::vector<Config> all = configs();
-  if (all.empty()) return AssertionFailure() << describe() << " has no configs";
-  all.insert(all.begin(), Config{});
+  std::vector<Config> all(1);
+  for (const Config& config : configs()) {
+    if (std::ranges::count(all, part(config)) == 0) all.push_back(part(config));
+  }
+  if (all.size() == 1) return AssertionFailure() << describe() << " has no configs";
 
   // Which configs fail tells most about a fault, so all are tried, unless the device is in error.
   constexpr int kDetailed = 2;

@@ -63,7 +63,10 @@ class Case {
   testing::AssertionResult gives(double value, const Options& options = {});
   testing::AssertionResult gives(const std::vector<Expected>& expected,
                                  const Options& options = {});
-  testing::AssertionResult passes_with_every_config(Options options = {});
+  testing::AssertionResult passes_with_every_config(const Options& options = {});
+  /// These leave the rest of the Config to the library.
+  testing::AssertionResult passes_with_every_tile();
+  testing::AssertionResult passes_with_every_split();
   /// Whether the call has a step that `agrees` with `wanted`.
   testing::AssertionResult launches(const Step& wanted, const Options& options = {});
 
@@ -75,6 +78,8 @@ class Case {
   virtual std::vector<Expected> expect(Precision precision) const = 0;
 
  private:
+  /// With no Config, and with what `part` keeps of each listed one.
+  testing::AssertionResult passes_with_each(Config (*part)(const Config&), Options options);
   const std::vector<Expected>& expectation(Precision precision);
   void clear_where_nan(const std::vector<Expected>& expected) const;
   testing::AssertionResult outputs_match(const std::vector<Expected>& expected) const;

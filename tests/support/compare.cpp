@@ -122,4 +122,22 @@ testing::AssertionResult matches(const Tensor& got, const Expected& expected) {
                                      << expected.row_limit << ", in rows" << runs(rows);
 }
 
+testing::AssertionResult equals(const TestTensor& got, const TestTensor& want) {
+  got.download();
+  if (!got.surroundings_intact()) return testing::AssertionFailure() << "wrote outside the output";
+  const std::vector<double> left = support::values(got.host());
+  const std::vector<double> right = support::values(want.host());
+  testing::AssertionResult failure = testing::AssertionFailure();
+  std::size_t wrong = 0;
+  const std::size_t length = got.host().shape[got.host().rank - 1];
+  for (std::size_t at = 0; at < left.size(); ++at) {
+    const bool same = left[at] == right[at] && std::signbit(left[at]) == std::signbit(right[at]);
+    if (same || (std::isnan(left[at]) && std::isnan(right[at])) || ++wrong > 5) continue;
+    failure << "\n  [" << at / length << ", " << at % length << "] got " << left[at] << ", want "
+            << right[at];
+  }
+  return wrong == 0 ? testing::AssertionSuccess()
+                    : failure << "\n  " << wrong << " of " << left.size() << " wrong";
+}
+
 }  // namespace nybl::test

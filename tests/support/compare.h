@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "nybl/tensor.h"
+#include "tests/support/test_tensor.h"
 
 namespace nybl::test {
 
@@ -47,5 +48,8 @@ inline double summation_error(std::int64_t terms) {
 
 /// `got` is a matrix on the host. A failure tells how many elements are wrong, where, and how.
 testing::AssertionResult matches(const Tensor& got, const Expected& expected);
+
+/// Downloads `got`. Any NaN equals any other; zeros differ by their sign.
+testing::AssertionResult equals(const TestTensor& got, const TestTensor& want);
 
 }  // namespace nybl::test

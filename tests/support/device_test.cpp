@@ -4,6 +4,8 @@
 
 #include <cstdlib>
 
+#include "tests/support/test_tensor.h"
+
 namespace nybl::test {
 
 void DeviceTest::SetUp() {
@@ -35,6 +37,26 @@ std::vector<std::pair<DType, DType>> DeviceTest::operand_types() {
   }
   pairs.emplace_back(DType::mxfp4, DType::mxfp4);
   return pairs;
+}
+
+std::vector<Pairing> DeviceTest::every_pairing(bool with_fp8_x) {
+  std::vector<Pairing> all;
+  for (const Format& w : scalings_of(format())) {
+    for (const DType x : float_types()) all.push_back({x, w});
+    if (with_fp8_x && format() == DType::fp8) all.push_back({kFp8Activations, w});
+  }
+  return all;
+}
+
+Pairing DeviceTest::random_pairing(Random& random, bool with_fp8_x) {
+  using enum DType;
+  const Format w = pick(random, scalings_of(format()));
+  if (with_fp8_x && format() == fp8 && random.integer(0, 3) == 0) {
+    const auto block =
+        pick<Block>(random, {{1, 128}, {1, 32}, {1, kWhole}, {kWhole, kWhole}, {3, 64}});
+    return {{fp8, {block, pick<DType>(random, {f32, u8})}}, w};
+  }
+  return {pick<DType>(random, {bf16, f16, bf16, f16, sized(1, 0) == 1 ? f32 : bf16}), w};
 }
 
 bool failed_enough() {

@@ -15,21 +15,17 @@ Shape with_experts(const FeedForwardSpec& spec, Shape shape) {
   return shape;
 }
 
-TestMatrix draw_weights(Device device, MatrixSpec spec, const Shape& shape, Random& random) {
-  const auto [deviation, scales] = support::Distribution::of_weights(shape.back());
-  spec.low_scale = scales[0];
-  spec.high_scale = scales[1];
+TestMatrix draw_weights(Device device, const MatrixSpec& spec, const Shape& shape, Random& random) {
   TestMatrix matrix(device, spec, shape);
-  matrix.fill(Data::normal, random, deviation);
+  matrix.fill(random, support::Distribution::of_weights(shape.back()));
   return matrix;
 }
 
 }  // namespace
 
-FeedForwardSpec random_feed_forward(Random& random, DType x, DType w) {
+FeedForwardSpec random_feed_forward(Random& random, DType x, const Format& w) {
   const auto size = [&] {
-    return core::round_up(random.integer(1, 260),
-                          pick<int>(random, {w == DType::mxfp4 ? 2 : 1, 32}));
+    return w.fit(core::round_up(random.integer(1, 260), pick<int>(random, {1, 32})));
   };
   const std::vector<DType> floats{DType::bf16, DType::f16, DType::f32};
   FeedForwardSpec spec{.m = random.integer(1, pick<int>(random, {4, 40, 200})),
@@ -46,7 +42,7 @@ FeedForwardSpec random_feed_forward(Random& random, DType x, DType w) {
                        .weights = pick(random, floats)};
   spec.w.layout.broadcast = false;  // Equal rows would make rounding errors add up.
   if (random.integer(0, 1) == 1) spec.bias = pick(random, floats);
-  if (spec.w.storage == Storage::plain) {
+  if (spec.w.storage == Storage::plain && (w.dtype != DType::fp8 || w.scaling.block.rows == 1)) {
     spec.fusion = pick<Fusion>(random, {Fusion::none, Fusion::halves, Fusion::alternate_rows});
   }
   if (random.integer(0, 3) == 0) spec.up = random_matrix(random, w, true);
@@ -186,6 +182,20 @@ testing::AssertionResult FeedForwardCase::passes_in_place() {
   return is_right() << " of " << describe();
 }
 
+testing::AssertionResult FeedForwardCase::passes_on_first(std::int64_t count) {
+  out.fill([&](const Dims& at) { return at[0] < count ? std::nan("") : out.get(at); });
+  out.upload();
+  MoeArgs args = moe_args();
+  for (Tensor* all : {&args.x, &args.ids, &args.weights}) *all = slice(*all, 0, 0, count);
+  args.out = slice(args.out, 0, 0, count);
+  const Scratch scratch(args.x.device, nybl::workspace_size(args));
+  moe(args, scratch.context());
+  testing::AssertionResult result = is_right();
+  if (!scratch.memory.bands_intact())
+    result = testing::AssertionFailure() << "wrote outside the workspace";
+  return result << "\n  with the first " << count << " tokens of " << describe();
+}
+
 void FeedForwardCase::upload_inputs() {
   for (TestMatrix* matrix : {&x, &gate, &up, &down}) matrix->upload();
   for (const TestTensor& tensor : {gate_bias, up_bias, down_bias, ids, weights, expert_map}) {
@@ -232,7 +242,9 @@ std::vector<Expected> FeedForwardCase::expect(Precision precision) const {
   const double limit = row_limit(precision);
   for (std::int64_t row = 0; row < want.rows; ++row) {
     double squares = 0;
-    for (std::int64_t col = 0; col < want.cols; ++col) squares += std::pow(want.at(row, col), 2);
+    for (std::int64_t col = 0; col < want.cols; ++col) {
+      if (!std::isnan(want.at(row, col))) squares += std::pow(want.at(row, col), 2);
+    }
     const double typical = std::sqrt(squares / static_cast<double>(want.cols));
     for (std::int64_t col = 0; col < want.cols; ++col) {
       slack.at(row, col) = 6 * limit * std::max(typical, is_large ? 0 : 0.5);

@@ -46,7 +46,7 @@ struct FeedForwardSpec {
   std::int64_t row_step = 1;
 };
 
-FeedForwardSpec random_feed_forward(Random& random, DType x, DType w);
+FeedForwardSpec random_feed_forward(Random& random, DType x, const Format& w);
 
 /// `swiglu` or `moe`, with weights scaled so that every layer's values are about 1.
 class FeedForwardCase : public Case {
@@ -59,6 +59,8 @@ class FeedForwardCase : public Case {
   Table reference() const;
   /// As `passes`, for a `moe` that reads x from `out`.
   testing::AssertionResult passes_in_place();
+  /// After `passes`: runs a `moe` again on its first `count` tokens alone.
+  testing::AssertionResult passes_on_first(std::int64_t count);
 
   std::string describe() const override;
   std::vector<Config> configs() const override;

@@ -27,7 +27,7 @@ void add_share_of_row_maximum(const MutableTensor& magnitudes) {
 
 }  // namespace
 
-GemmSpec random_gemm(Random& random, DType x, DType w, std::int64_t largest) {
+GemmSpec random_gemm(Random& random, const Format& x, const Format& w, std::int64_t largest) {
   const auto size = [&] {
     const std::int64_t any =
         random.integer(1, pick<std::int64_t>(random, {8, 70, largest, largest}));
@@ -36,7 +36,7 @@ GemmSpec random_gemm(Random& random, DType x, DType w, std::int64_t largest) {
   const std::vector<DType> floats{DType::bf16, DType::f16, DType::f32};
   GemmSpec spec{.m = size(),
                 .n = size(),
-                .k = size() * (w == DType::mxfp4 ? 2 : 1),
+                .k = w.fit(size() * (w.is_quantized() && w.dtype != DType::fp8 ? 2 : 1)),
                 .x = random_matrix(random, x, false),
                 .w = random_matrix(random, w, true),
                 .out = pick(random, floats),
@@ -125,6 +125,7 @@ void GemmCase::launch(const Context& context, const Options& options) const {
 
 void GemmCase::redraw(Random& random) {
   x.fill(spec_.data, random);
+  if (w.format().is_scaled()) w.fill(spec_.data, random);
   if (spec_.ends) set_ends(random_ends(random, std::ssize(*spec_.ends), spec_.m));
 }
 
@@ -160,6 +161,7 @@ bool GemmCase::is_exact(Precision precision) const {
   const auto narrow = [](const MatrixSpec& m) { return m.low_scale >= 124 && m.high_scale <= 127; };
   if (precision == Precision::fast || !spec_.random || !narrow(spec_.x) || !narrow(spec_.w))
     return false;
+  if (w.format().is_scaled()) return spec_.data == Data::ones;
   return spec_.data != Data::normal || (spec_.x.dtype == DType::mxfp4 && !spec_.bias);
 }
 
@@ -173,8 +175,8 @@ std::vector<Expected> GemmCase::expect(Precision precision) const {
   double share = summation_error(spec_.k);
   double row_limit = 2e-5;
   const support::OwnedTensor x_magnitudes = x.magnitudes();
-  if (precision == Precision::fast) {
-    const bool rounded = spec_.x.dtype != DType::mxfp4;
+  if (precision == Precision::fast || spec_.x.dtype == DType::fp8) {
+    const bool rounded = !x.format().is_quantized();
     share += 0x1p-6 + (rounded ? 0x1p-4 : 0);
     row_limit = rounded ? 4e-2 : 1e-3;
     if (rounded) add_share_of_row_maximum(x_magnitudes.view());

@@ -27,7 +27,7 @@ struct GemmSpec {
   std::int64_t row_step = 1;
 };
 
-GemmSpec random_gemm(Random& random, DType x, DType w, std::int64_t largest);
+GemmSpec random_gemm(Random& random, const Format& x, const Format& w, std::int64_t largest);
 
 /// The ends of `groups` uneven groups, some empty, that hold at most `rows` rows.
 std::vector<int> random_ends(Random& random, std::int64_t groups, std::int64_t rows);

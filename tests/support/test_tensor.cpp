@@ -21,7 +21,8 @@ struct Row {
 }  // namespace
 
 const char* name(DType dtype) {
-  constexpr std::array kNames{"bf16", "f16", "f32", "f64", "u8", "i32", "i64", "mxfp4"};
+  constexpr std::array kNames{"bf16", "f16",   "f32", "f64",   "u8",  "i32",
+                              "i64",  "mxfp4", "fp8", "nvfp4", "int4"};
   return kNames.at(static_cast<std::size_t>(dtype));
 }
 
