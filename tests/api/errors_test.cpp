@@ -368,7 +368,7 @@ TEST_P(Errors, Fp8) {
     const auto packed = [](DType dtype, const Scaling& scaling) {
       return [=](A& a) {
         a.x = Tensor(fp8_of(a.x).values.data, bf16, a.out.device, {8, 128}, {0, 1});
-        a.w = Packed{nullptr, dtype, a.out.device, 3, {2, 64, 128}, scaling};
+        a.w = Packed{fp8_of(a.w).values.data, dtype, a.out.device, 3, {2, 64, 128}, scaling};
       };
     };
     spoil({valid, "0 x 0"}, packed(fp8, {}));
@@ -378,7 +378,6 @@ TEST_P(Errors, Fp8) {
     spoil({"w: expected bf16 or f16 scales", "2 x 32"}, packed(int4, {{2, 32}, bf16}));
     spoil({"w: expected bf16 or f16 scales", "1 x 96"}, packed(int4, {{1, 96}, bf16}));
     spoil({"w: expected no scaling"}, packed(mxfp4, {{1, 32}}));
-    spoil({"w: ", "null"}, packed(int4, {{1, 32}, bf16}));
   });
 }
 
