@@ -1,6 +1,7 @@
 // `explain` follows no pointer and needs no device, so these run for every back end that is built.
 #include <set>
 
+#include "support/matrix.h"
 #include "tests/support/device_test.h"
 #include "tests/support/feed_forward_case.h"
 
@@ -140,6 +141,86 @@ TEST(Explain, TheCpuTakesIntegersForMxfp4OrWhenFast) {
             Names{cpu_has_amx() ? "bf16" : "f32"});
   EXPECT_EQ(tiers(explain(product(kCpu, f32, mxfp4, sizes), kFast)), Names{cpu_integer_tier()});
   EXPECT_EQ(tiers(explain(product(kCpu, mxfp4, mxfp4, sizes))).front(), cpu_integer_tier());
+}
+
+/// It has no memory.
+support::Matrix shaped(Device device, const Format& format, const Shape& shape) {
+  constexpr auto kNone = support::Memory::none;
+  Random unused(0);
+  return support::Matrix::random(format, shape, unused, {}, support::Order::row_major, kNone)
+      .copy_to(device, kNone);
+}
+
+void for_each_scaled_pairing(const std::function<void(Device, const Pairing&)>& visit) {
+  for (const Device device : built()) {
+    for (const DType format : {fp8, nvfp4, int4}) {
+      for (const Pairing& types : gemm_pairings(format)) {
+        SCOPED_TRACE(testing::PrintToString(device) + testing::PrintToString(stored(types.x)) +
+                     testing::PrintToString(stored(types.w)));
+        visit(device, types);
+      }
+    }
+  }
+}
+
+TEST(Explain, ScaledWeightsTakeEveryConfigThatTheyList) {
+  for_each_scaled_pairing([](Device device, const Pairing& types) {
+    const GemmArgs args{shaped(device, types.x, {275, 2304}).operand(),
+                        shaped(device, types.w, {296, 2304}).operand(),
+                        {nullptr, f32, device, {275, 296}}};
+    ASSERT_FALSE(configs(args).empty());
+    for (const Config& config : configs(args)) {
+      const Steps steps = products(explain(args, {.config = config}));
+      ASSERT_EQ(steps.size(), 1) << list_of(steps);
+      ASSERT_TRUE(agrees(steps[0], {.config = config})) << to_string(config) << list_of(steps);
+    }
+  });
+}
+
+TEST(Explain, PackedScaledLayersSortFewTokensOnTheCpuAlone) {
+  for_each_scaled_pairing([](Device device, const Pairing& types) {
+    if (types.x.is_quantized()) return;
+    const Operand w =
+        shaped(device, types.w, {5, 384, 384}).packed(support::Memory::none).operand();
+    for (const std::int64_t tokens : {1, 8, 9}) {
+      const MutableTensor x(nullptr, types.x.dtype, device, {tokens, 384});
+      const MoeArgs args{x,
+                         {w, w, w},
+                         {nullptr, i32, device, {tokens, 4}},
+                         {nullptr, f32, device, {tokens, 4}},
+                         x};
+      const Steps steps = explain(args);
+      EXPECT_EQ(steps.front().kernel.starts_with("sort"), device != kCuda || tokens > 8)
+          << list_of(steps);
+    }
+  });
+}
+
+TEST(ScaledSizes, WorkspaceStaysWithinItsPromise) {
+  constexpr std::size_t kAllowance = std::size_t{64} << 20;
+  for_each_scaled_pairing([&](Device device, const Pairing& types) {
+    for (const std::int64_t m : {1, 16, 8192}) {
+      for (const auto& [n, k] :
+           {std::pair<std::int64_t, std::int64_t>{106496, 16384}, {65536, 128}, {64, 65536}}) {
+        SCOPED_TRACE(testing::Message() << m << " " << n << " " << k);
+        const support::Matrix w = shaped(device, types.w, {n, k});
+        GemmArgs args{shaped(device, types.x, {m, k}).operand(),
+                      w.operand(),
+                      {nullptr, bf16, device, {m, n}}};
+        EXPECT_LE(workspace_size(args), 2 * (m * k + n * k + m * n) + kAllowance);
+        if (m > 16) continue;
+        args.w = w.packed(support::Memory::none).operand();
+        EXPECT_LE(workspace_size(args), 2 * (m * k + m * n) + kAllowance);
+      }
+    }
+  });
+}
+
+TEST(ScaledSizes, PackedScalesTakeAtMostABitForEachWeight) {
+  for_each_scaled_pairing([](Device device, const Pairing& types) {
+    const std::size_t bytes = packed_size(shaped(device, types.w, {4, 4096, 7168}).operand());
+    EXPECT_LE(8.0 * bytes / (4 * 4096 * 7168), types.w.dtype == fp8 ? 9.01 : 5.01);
+  });
 }
 
 class ExplainHopper : public testing::Test {

@@ -263,7 +263,8 @@ TEST_P(Promises, ThreadsAndStreamsAtOnce) {
 }
 
 TEST_P(Promises, GemmIsBatchInvariant) {
-  for (const auto& [x, w] : pairings(operand_types(), gemm_pairings)) {
+  for (const auto& [x, w] :
+       pairings(operand_types(), is_large() ? gemm_pairings : usual_pairings)) {
     GemmCase test(device(), {.m = sized(260, 1030),
                              .n = sized(72, 1032),
                              .k = w.fit(sized(544, 2080)),

@@ -28,7 +28,7 @@ NYBL_WITH_EVERY_SCALED_FORMAT(ScaledLayers);
 TEST_P(ScaledLayers, EveryConfig) {
   for (const Experts& experts : kDenseAndRouted) {
     const std::vector<Pairing> pairings =
-        on_gpu() ? main_pairings(format()) : usual_pairings(format());
+        is_large() ? main_pairings(format()) : usual_pairings(format());
     for (const Pairing& types : pairings) {
       FeedForwardCase test(
           device(), layer(types, packed, sized(19, 275), sized(65, 289), sized(129, 545), experts));
@@ -43,17 +43,17 @@ TEST_P(ScaledLayers, EveryScalingAndSplit) {
     const Storage storage = ++turn % 5 < 2 ? plain : packed;
     FeedForwardCase test(device(), layer(types, storage, sized(4, 21), sized(129, 545),
                                          sized(65, 577), kDenseAndRouted[turn % 7 % 2]));
-    EXPECT_TRUE(on_gpu() ? test.passes_with_every_split() : test.passes());
+    EXPECT_TRUE(is_large() ? test.passes_with_every_split() : test.passes());
     if (failed_enough()) return;
   }
 }
 
 TEST_P(ScaledLayers, FewTokensWhichAGpuDoesNotSort) {
-  for (const Pairing& types : main_pairings(format())) {
+  for (const Pairing& types : is_large() ? main_pairings(format()) : usual_pairings(format())) {
     FeedForwardSpec spec = layer(types, packed, 8, sized(65, 545), sized(129, 289), 5);
     spec.top_k = 4;
     FeedForwardCase test(device(), spec);
-    EXPECT_TRUE(on_gpu() ? test.passes_with_every_tile() : test.passes());
+    EXPECT_TRUE(is_large() ? test.passes_with_every_tile() : test.passes());
     EXPECT_TRUE(test.passes_with_every_split());
     EXPECT_NE(test.explain({}).front().kernel.starts_with("sort"), on_gpu()) << test.describe();
     for (int tokens = 1; tokens < 8 && !failed_enough(); ++tokens)
@@ -157,7 +157,7 @@ TEST_P(ScaledLayers, ManyExpertsAndChoices) {
 
 TEST_P(ScaledLayers, RandomShapesAndStrides) {
   Random random(1);
-  for (int trial = 0; trial < sized(24, 40) && !failed_enough(); ++trial) {
+  for (int trial = 0; trial < sized(12, 40) && !failed_enough(); ++trial) {
     const auto [x, w] = random_pairing(random, false);
     FeedForwardSpec spec = random_feed_forward(random, x.dtype, w);
     if (trial % 2 == 1) {

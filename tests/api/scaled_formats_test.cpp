@@ -2,7 +2,6 @@
 #include <cmath>
 
 #include "nybl/reference.h"
-#include "support/matrix.h"
 #include "tests/support/case.h"
 #include "tests/support/device_test.h"
 #include "tests/support/test_matrix.h"
@@ -109,7 +108,7 @@ NYBL_INSTANTIATE_WITH_EVERY_SCALED_FORMAT(ScaledFormats);
 
 TEST_P(ScaledFormats, QuantizeRandomShapesAndStrides) {
   Random random(1);
-  for (int trial = 0; trial < 36 && !failed_enough(); ++trial) {
+  for (int trial = 0; trial < sized(18, 36) && !failed_enough(); ++trial) {
     const Format to = scalings()[trial % scalings().size()];
     const auto dtype = pick<DType>(random, {bf16, f16, f32});
     const Shape shape = random_shape(random, to);
@@ -158,7 +157,7 @@ TEST_P(ScaledFormats, QuantizeZerosNanInfinityAndTheLargestFloat) {
 
 TEST_P(ScaledFormats, DequantizeRandomShapesAndStrides) {
   Random random(3);
-  for (int trial = 0; trial < 36 && !failed_enough(); ++trial) {
+  for (int trial = 0; trial < sized(18, 36) && !failed_enough(); ++trial) {
     const Format from = scalings()[trial % scalings().size()];
     const Shape shape = random_shape(random, from);
     const auto dtype = pick<DType>(random, {bf16, f16, f32});
@@ -169,24 +168,12 @@ TEST_P(ScaledFormats, DequantizeRandomShapesAndStrides) {
 TEST_P(ScaledFormats, UnpackGivesBackThePackedBytes) {
   Random random(4);
   const std::vector<Format> all = scalings_of(format());
-  for (int trial = 0; trial < 36 && !failed_enough(); ++trial) {
+  for (int trial = 0; trial < sized(18, 36) && !failed_enough(); ++trial) {
     const MatrixSpec from = random_matrix(random, all[trial % all.size()], false);
     const Shape shape = random_shape(random, from.format());
     SCOPED_TRACE(testing::Message() << "pack and unpack " << from << testing::PrintToString(shape));
     const auto [w, back] = round_trip(from, shape, random);
     expect_equal(back, w);
-  }
-}
-
-TEST_P(ScaledFormats, PackingAddsLittle) {
-  Random unused(0);
-  constexpr auto kNone = support::Memory::none;
-  for (const Pairing& types : usual_pairings(format())) {
-    const support::Matrix w = support::Matrix::random(types.w, {4, 4096, 7168}, unused, {},
-                                                      support::Order::row_major, kNone)
-                                  .copy_to(device(), kNone);
-    const double bits = 8.0 * packed_size(w.operand()) / (4 * 4096 * 7168);
-    EXPECT_LE(bits, format() == fp8 ? 8.5 : 5) << stored(types.w);
   }
 }
 

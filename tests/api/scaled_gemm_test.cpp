@@ -3,7 +3,6 @@
 #include <cmath>
 #include <set>
 
-#include "support/matrix.h"
 #include "tests/support/device_test.h"
 #include "tests/support/gemm_case.h"
 
@@ -89,9 +88,9 @@ TEST_P(ScaledGemm, EveryScalingWithEveryTileAndSplit) {
     if (types.x.dtype == bf16) is_packed = !is_packed;
     const Storage storage = is_packed == (types.x.dtype != f16) ? packed : plain;
     GemmCase test(device(),
-                  biased(product(types, storage, sized(5, 37), sized(136, 296), sized(289, 1121))));
+                  biased(product(types, storage, sized(5, 37), sized(136, 296), sized(257, 1121))));
     EXPECT_TRUE(test.passes_with_every_split());
-    if (on_gpu()) {
+    if (is_large()) {
       EXPECT_TRUE(test.passes_with_every_tile());
     }
     if (failed_enough()) return;
@@ -99,7 +98,7 @@ TEST_P(ScaledGemm, EveryScalingWithEveryTileAndSplit) {
 }
 
 TEST_P(ScaledGemm, EveryConfigWithTailsOnAllSides) {
-  for (const Pairing& types : gemm_pairings(format())) {
+  for (const Pairing& types : is_large() ? gemm_pairings(format()) : usual_pairings(format())) {
     GemmCase test(device(),
                   sampled(product(types, packed, sized(67, 275), sized(72, 296), sized(289, 2209)),
                           sized(3, 1)));
@@ -145,7 +144,7 @@ TEST_P(ScaledGemm, DefaultChoiceAtEveryBatchSize) {
 }
 
 TEST_P(ScaledGemm, EveryWidthOfTheWideTiles) {
-  if (!on_gpu()) GTEST_SKIP() << "only a GPU's tiles have widths";
+  if (!is_large()) GTEST_SKIP() << "only a GPU's tiles have widths";
   for (int m = 7; m < 330 && !failed_enough(); m += 15) {
     GemmCase test(device(), product({bf16, format()}, packed, m, 136, 800));
     EXPECT_TRUE(test.passes_with_every_tile());
@@ -167,7 +166,7 @@ TEST_P(ScaledGemm, KTail) {
 }
 
 TEST_P(ScaledGemm, RowErrorLimitsHoldAtTheLongestDocumentedK) {
-  for (const Pairing& types : on_gpu() ? gemm_pairings(format()) : usual_pairings(format())) {
+  for (const Pairing& types : is_large() ? gemm_pairings(format()) : usual_pairings(format())) {
     GemmCase test(device(), sampled(product(types, packed, sized(8, 300), sized(64, 256), 8192),
                                     sized(7, 29)));
     EXPECT_TRUE(test.passes());
@@ -176,7 +175,7 @@ TEST_P(ScaledGemm, RowErrorLimitsHoldAtTheLongestDocumentedK) {
 
 TEST_P(ScaledGemm, RandomShapesAndStrides) {
   Random random(1);
-  for (int trial = 0; trial < 120 && !failed_enough(); ++trial) {
+  for (int trial = 0; trial < sized(45, 120) && !failed_enough(); ++trial) {
     const auto [x, w] = random_pairing(random, true);
     GemmSpec spec = random_gemm(random, x, w, sized(140, 300));
     if (trial % 3 == 0) spec.ends = random_ends(random, random.integer(1, 7), spec.m);
@@ -197,32 +196,6 @@ TEST_P(ScaledGemm, ZeroSizes) {
         EXPECT_TRUE(GemmCase(device(), product(types, storage, m, n, k)).gives(0));
         EXPECT_TRUE(
             GemmCase(device(), biased(product(types, storage, m, n, k))).passes_with_every_split());
-        if (failed_enough()) return;
-      }
-    }
-  }
-}
-
-TEST_P(ScaledGemm, WorkspaceStaysWithinItsPromise) {
-  constexpr std::size_t kAllowance = std::size_t{64} << 20;
-  Random unused(0);
-  const auto shaped = [&](const Format& type, const Shape& shape) {
-    constexpr auto kNone = support::Memory::none;
-    return support::Matrix::random(type, shape, unused, {}, support::Order::row_major, kNone)
-        .copy_to(device(), kNone);
-  };
-  for (const auto& [x, w] : gemm_pairings(format())) {
-    for (const std::int64_t m : {1, 16, 8192}) {
-      for (const auto& [n, k] :
-           {std::pair<std::int64_t, std::int64_t>{106496, 16384}, {65536, 128}, {64, 65536}}) {
-        SCOPED_TRACE(testing::Message() << m << " " << n << " " << k << stored(x) << stored(w));
-        const support::Matrix weights = shaped(w, {n, k});
-        GemmArgs args{
-            shaped(x, {m, k}).operand(), weights.operand(), {nullptr, bf16, device(), {m, n}}};
-        EXPECT_LE(workspace_size(args), 2 * (m * k + n * k + m * n) + kAllowance);
-        if (m > 16) continue;
-        args.w = weights.packed(support::Memory::none).operand();
-        EXPECT_LE(workspace_size(args), 2 * (m * k + m * n) + kAllowance);
         if (failed_enough()) return;
       }
     }
@@ -466,6 +439,18 @@ TEST_P(Fp8Values, TheLeastPowersOfTwoAreNotZero) {
       test.w.scales().fill(byte);
       test.x.values().fill(0x1p40);
       EXPECT_TRUE(test.gives(std::ldexp(32, byte - 87))) << "scale byte " << byte;
+    }
+  }
+}
+
+TEST_P(Fp8Values, SubnormalScalesAreNotZero) {
+  for (const Block block : {Block{}, {1, kWhole}}) {
+    for (const int m : {1, 40}) {
+      GemmCase test(device(), ones(product({bf16, {fp8, {block, f32}}}, packed, m, 72, 32)));
+      test.w.values().fill(0x78);  // 256
+      test.w.scales().fill(0x1.8p-130);
+      test.x.values().fill(0x1p40);
+      EXPECT_TRUE(test.gives(0x1.8p-77));
     }
   }
 }

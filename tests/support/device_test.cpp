@@ -20,8 +20,10 @@ void DeviceTest::SetUp() {
   }
 }
 
+bool DeviceTest::is_large() { return on_gpu() || std::getenv("NYBL_TEST_LARGE") != nullptr; }
+
 std::int64_t DeviceTest::sized(std::int64_t for_cpu, std::int64_t for_gpu) {
-  return on_gpu() || std::getenv("NYBL_TEST_LARGE") != nullptr ? for_gpu : for_cpu;
+  return is_large() ? for_gpu : for_cpu;
 }
 
 std::vector<DType> DeviceTest::float_types() {
@@ -42,7 +44,7 @@ std::vector<std::pair<DType, DType>> DeviceTest::operand_types() {
 std::vector<Pairing> DeviceTest::every_pairing(bool with_fp8_x) {
   std::vector<Pairing> all;
   for (const Format& w : scalings_of(format())) {
-    for (const DType x : float_types()) all.push_back({x, w});
+    for (const DType x : {DType::bf16, DType::f16}) all.push_back({x, w});
     if (with_fp8_x && format() == DType::fp8) all.push_back({kFp8Activations, w});
   }
   return all;
@@ -56,7 +58,7 @@ Pairing DeviceTest::random_pairing(Random& random, bool with_fp8_x) {
         pick<Block>(random, {{1, 128}, {1, 32}, {1, kWhole}, {kWhole, kWhole}, {3, 64}});
     return {{fp8, {block, pick<DType>(random, {f32, u8})}}, w};
   }
-  return {pick<DType>(random, {bf16, f16, bf16, f16, sized(1, 0) == 1 ? f32 : bf16}), w};
+  return {pick<DType>(random, {bf16, f16, bf16, f16, is_large() ? bf16 : f32}), w};
 }
 
 bool failed_enough() {

@@ -49,6 +49,7 @@ class DeviceTest : public testing::TestWithParam<Target> {
   static bool on_gpu() { return device().type != DeviceType::cpu; }
 
   /// For sizes that only mean something to a GPU. NYBL_TEST_LARGE=1 gives them to the CPU too.
+  static bool is_large();
   static std::int64_t sized(std::int64_t for_cpu, std::int64_t for_gpu);
 
   /// The activation types of this device.
@@ -56,7 +57,7 @@ class DeviceTest : public testing::TestWithParam<Target> {
   /// Every (activations, weights) pair of this device.
   static std::vector<std::pair<DType, DType>> operand_types();
 
-  /// Each scaling of `format()` with each type of activations. FP8 ones are for products only.
+  /// Each scaling of `format()` with BF16 and FP16 activations. FP8 ones are for products only.
   static std::vector<Pairing> every_pairing(bool with_fp8_x);
   /// For seeded trials, which are the same on every device, but for some FP32 ones on the CPU.
   static Pairing random_pairing(support::Random& random, bool with_fp8_x);

@@ -20,7 +20,7 @@ std::vector<Format> scalings_of(DType format) {
         all.push_back(fp8_in(rows, cols, scales));
       }
     }
-    all.insert(all.end(), {fp8_in(96, 160, f32), fp8_in(kWhole, 64, f32), fp8_in(32, kWhole, f32)});
+    all.insert(all.end(), {fp8_in(96, 160, f32), fp8_in(kWhole, 64, f32), fp8_in(32, 256, f32)});
     return all;
   }
   for (const int group : {32, 64, 128, kWhole}) {
@@ -44,6 +44,7 @@ std::vector<Pairing> main_pairings(DType format) {
     all.insert(all.end(), {{bf16, fp8_in(32, 32, f32)},
                            {f16, fp8_in(64, 64, f32)},
                            {bf16, fp8_in(128, 32, u8)},
+                           {bf16, fp8_in(32, 128, f32)},
                            {bf16, fp8_in(1, kWhole, f32)},
                            {f16, fp8_in(kWhole, kWhole, f32)}});
   }
