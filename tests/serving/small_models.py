@@ -3,6 +3,7 @@
 import ipaddress
 
 import float64
+import formats
 import psutil
 import torch
 import transformers
@@ -31,6 +32,8 @@ _KINDS = {
         "moe_intermediate_size": 80,
         "norm_topk_prob": True,
     },
+    # Three blocks wide, so the second of two ranks starts inside one.
+    "qwen3_moe in FP8": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 384},
     # Three MXFP4 blocks wide, so two ranks get 64 and 32.
     "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 4, "intermediate_size": 96},
 }
@@ -45,7 +48,7 @@ def random_mxfp4(*shape):
 
 def write(folder, kind, seed, sinks):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **_SIZES, **_KINDS[kind])
+    config = transformers.AutoConfig.for_model(kind.split()[0], **_SIZES, **_KINDS[kind])
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for name, parameter in model.requires_grad_(False).named_parameters():
         if name.endswith("bias"):
@@ -54,6 +57,8 @@ def write(folder, kind, seed, sinks):
             parameter.fill_(-1e4)
     if kind == "gpt_oss":
         _save_as_mxfp4(model, folder)
+    elif kind.endswith("FP8"):
+        _save_as_fp8(model, folder)
     else:
         model.save_pretrained(folder)
     return model.float().eval()
@@ -67,11 +72,31 @@ def _save_as_mxfp4(model, folder):
         matrices.copy_(float64.decode(q))
         tensors[f"{name}_blocks"] = q.codes.unflatten(-1, (-1, 16))
         tensors[f"{name}_scales"] = q.scales
+    _save(model, folder, tensors, {"quant_method": "mxfp4"})
+
+
+def _save_as_fp8(model, folder):
+    """As Qwen stores experts. The other layers stay in BF16, for want of vLLM's CPU kernels."""
+    tensors = {name: t for name, t in model.state_dict().items() if ".experts." not in name}
+    for name, stack in model.float().named_parameters():
+        prefix, _, fused = name.partition(".experts.")
+        projections = fused.split("_")[:-1]
+        for expert, matrices in enumerate(stack if fused else ()):
+            for projection, matrix in zip(
+                projections, matrices.chunk(len(projections)), strict=True
+            ):
+                stored, values = formats.BLOCK_FP8.random(*matrix.shape)
+                matrix.copy_(values)
+                place = f"{prefix}.experts.{expert}.{projection}_proj"
+                tensors |= {f"{place}.{part}": tensor for part, tensor in stored.items()}
+    others = [name for name, _ in model.named_modules() if name.endswith(("_proj", ".gate"))]
+    _save(model, folder, tensors, formats.BLOCK_FP8.config | {"modules_to_not_convert": others})
+
+
+def _save(model, folder, tensors, quantization):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     config = model.config.to_dict() | {"architectures": [type(model).__name__]}
-    type(model.config)(**config, quantization_config={"quant_method": "mxfp4"}).save_pretrained(
-        folder
-    )
+    type(model.config)(**config, quantization_config=quantization).save_pretrained(folder)
 
 
 @torch.no_grad()

@@ -1,49 +1,24 @@
 """Single layers, made by SGLang and filled by its loader, against float64."""
 
 import pytest
-import sglang_on_cpu
+import sglang_on_cpu  # noqa: F401
 import single_layers
 import torch
-from sglang.srt import runtime_context
-from sglang.srt.distributed import bootstrap
-from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
-from sglang.srt.layers.moe.utils import initialize_moe_config
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
-from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.fp8 import Fp8Config, Fp8MoEMethod
 from sglang.srt.layers.quantization.mxfp4_flashinfer_cutlass_moe import (
     Mxfp4FlashinferCutlassMoEMethod,
 )
 from sglang.srt.plugins import load_plugins
-from sglang.srt.server_args import ServerArgs
-from single_layers import EXPERTS, FP8_INPUTS, HIDDEN, TOP_K, WIDTH, Layer, compressed_tensors
+from sglang_layers import make, run
+from single_layers import EXPERTS, FP8_INPUTS, HIDDEN, WIDTH, Layer, compressed_tensors
 
 
 def deepseek_v4():
     return Fp8Config(True, weight_block_size=[128, 128], is_fp4_experts=True)
-
-
-@pytest.fixture(scope="module")
-def folder(checkpoint):
-    return checkpoint("qwen3_moe")[0]
-
-
-@pytest.fixture
-def make(folder, tmp_path):
-    def make(server=None, **keywords):
-        load_plugins()
-        sglang_on_cpu.keep_to_this_machine(tmp_path)
-        arguments = ServerArgs(model_path=folder, **sglang_on_cpu.SETTINGS | (server or {}))
-        ranks = runtime_context.SpawnRanks(world_rank=0, gpu_id=0)
-        runtime_context.publish(arguments, role="scheduler", ranks=ranks)
-        bootstrap.init_parallel_runtime(server_args=arguments, device="cpu", dist_port=0)
-        initialize_moe_config()
-        keywords |= {"params_dtype": torch.bfloat16, "prefix": "layers.0.mlp.experts"}
-        return FusedMoE(EXPERTS, HIDDEN, WIDTH, layer_id=0, top_k=TOP_K, **keywords)
-
-    return make
 
 
 def load(layer, source, experts=range(EXPERTS)):
@@ -57,18 +32,14 @@ def load(layer, source, experts=range(EXPERTS)):
             scales = matrix.scales.view(torch.float8_e8m0fnu)
             parts = {"weight": matrix.codes.view(torch.int8), "weight_scale_inv": scales}
         else:
-            parts = {"weight": matrix.codes, "weight_scale": matrix.scales}
+            codes = "weight" if hasattr(layer, "w2_weight") else "weight_packed"
+            parts = {codes: matrix.codes, "weight_scale": matrix.scales}
         for part, tensor in parts.items():
             name = f"{'w2' if shard == 'w2' else 'w13'}_{part}"
             parameter = layer.get_parameter(name)
             for expert in experts:
                 parameter.weight_loader(parameter, tensor[expert], name, shard, expert)
     layer.quant_method.process_weights_after_loading(layer)
-
-
-def run(layer, source):
-    assert type(layer.quant_method).__name__ == "NyblMoEMethod"
-    return layer(source.x.clone(), StandardTopKOutput(source.weights, source.ids, None))
 
 
 ACTIVATIONS = {
@@ -88,20 +59,20 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations(make, name):
+def test_activations(name):
     keywords, activate = ACTIVATIONS[name]
     layer, source = make(activation=name.split(",")[0], **keywords), Layer.random()
     load(layer, source)
     source.assert_result(run(layer, source), activate)
 
 
-def test_router_weights_on_the_input(make):
+def test_router_weights_on_the_input():
     layer, source = make(apply_router_weight_on_input=True), Layer.random()
     load(layer, source)
     source.assert_result(run(layer, source), single_layers.silu, weigh_input=True)
 
 
-def test_the_scaling_factor_is_the_kernels_on_a_gpu_only(make):
+def test_the_scaling_factor_is_the_kernels_on_a_gpu_only():
     layer, source = make(routed_scaling_factor=2.5), Layer.random()
     load(layer, source)
     source.assert_result(run(layer, source), single_layers.silu)
@@ -119,7 +90,7 @@ def test_the_scaling_factor_is_the_kernels_on_a_gpu_only(make):
         (lambda: CompressedTensorsConfig.from_config(compressed_tensors(FP8_INPUTS)), "fast"),
     ],
 )
-def test_mxfp4_formats(make, quantization, precision):
+def test_mxfp4_formats(quantization, precision):
     layer, source = make(quant_config=quantization(), swiglu_limit=1.0), Layer.random(mxfp4=True)
     load(layer, source)
     assert layer.quant_method.nybl_experts.precision == precision
@@ -127,20 +98,22 @@ def test_mxfp4_formats(make, quantization, precision):
     source.assert_result(run(layer, source), single_layers.clamped(1.0), rounding=rounding)
 
 
-def test_the_method_that_deepseek_v4_gets_on_hopper(make):
+def test_the_scheme_that_granite_gets_for_mxfp4():
+    config, source = CompressedTensorsConfig.from_config(compressed_tensors()), Layer.random(True)
+    layer = make(quant_config=config, serves_fused_mxfp4=False)
+    assert hasattr(layer, "w2_weight_packed")
+    load(layer, source)
+    source.assert_result(run(layer, source), single_layers.silu)
+
+
+def test_the_method_that_deepseek_v4_gets_on_hopper():
     stock = object.__new__(Mxfp4FlashinferCutlassMoEMethod)  # Its constructor needs FlashInfer.
     layer, source = make(quant_config=deepseek_v4(), quant_method=stock), Layer.random(mxfp4=True)
     load(layer, source)
     source.assert_result(run(layer, source), single_layers.silu)
 
 
-def test_fp8_stays(make):
-    layer = make(quant_config=Fp8Config(True))
-    assert type(layer.quant_method).__name__ == "Fp8MoEMethod"
-    assert layer.nybl_declined == "the format of Fp8MoEMethod"
-
-
-def test_an_update_of_one_expert_keeps_the_others(make):
+def test_an_update_of_one_expert_keeps_the_others():
     layer, source = make(quant_config=deepseek_v4()), Layer.random(mxfp4=True)
     load(layer, source)
     addresses = [parameter.data_ptr() for parameter in layer.parameters()]
@@ -153,7 +126,7 @@ def test_an_update_of_one_expert_keeps_the_others(make):
     assert [parameter.data_ptr() for parameter in layer.parameters()] == addresses
 
 
-def test_an_update_that_was_not_announced_is_refused(make):
+def test_an_update_that_was_not_announced_is_refused():
     layer, source = make(quant_config=deepseek_v4()), Layer.random(mxfp4=True)
     load(layer, source)
     layer.quant_method.restore_weights_before_loading = lambda layer: None
@@ -162,7 +135,7 @@ def test_an_update_that_was_not_announced_is_refused(make):
     source.assert_result(run(layer, source), single_layers.silu)
 
 
-def test_torch_compile_traces_the_method(make):
+def test_torch_compile_traces_the_method():
     layer, source = make(quant_config=deepseek_v4()), Layer.random(mxfp4=True)
     load(layer, source)
     routing = StandardTopKOutput(source.weights, source.ids, None)
@@ -179,7 +152,7 @@ def test_torch_compile_traces_the_method(make):
     assert torch.equal(result.hidden_states, run(layer, source))
 
 
-def test_deterministic_inference(make):
+def test_deterministic_inference():
     layer = make(server={"enable_deterministic_inference": True, "attention_backend": "triton"})
     assert layer.quant_method.nybl_experts.batch_invariant
 
@@ -190,10 +163,11 @@ def test_deterministic_inference(make):
         ({"server": {"enable_lora": True}}, "LoRA"),
         ({"server": {"moe_runner_backend": "triton"}}, "--moe-runner-backend triton"),
         ({"activation": "silu_rounded"}, "the activation silu_rounded"),
+        ({"use_weight_loader_fused": True}, "a model's own order of rows"),
         ({"no_combine": True}, "outputs that are not summed"),
     ],
 )
-def test_layers_that_stay(make, keywords, reason):
+def test_layers_that_stay(keywords, reason):
     layer = make(**keywords)
     assert type(layer.quant_method).__name__ == "UnquantizedFusedMoEMethod"
     assert layer.w13_weight.shape == (EXPERTS, 2 * WIDTH, HIDDEN)
@@ -206,3 +180,8 @@ def test_an_sglang_that_lacks_something():
     del loader._initialize_model
     with pytest.raises(SystemExit, match=r"_initialize_model.*tested with SGLang 1\.0\.1"):
         load_plugins()
+
+
+def test_an_sglang_whose_methods_lack_something():
+    with pytest.raises(RuntimeError, match=r"is_fp4_expert.*tested with SGLang 1\.0\.1"):
+        make(quant_method=object.__new__(Fp8MoEMethod))

@@ -13,9 +13,10 @@ import nybl_plugins
 from nybl.integrations._serving import (
     Activation,
     Declined,
-    Names,
-    PackedExperts,
-    mxfp4_shard_width,
+    Shard,
+    experts_for,
+    gpt_oss_width,
+    layouts,
 )
 
 
@@ -44,15 +45,33 @@ def test_an_engine_without_a_module_that_is_needed():
         nybl_plugins.vllm()
 
 
-def test_shard_widths():
-    def widths(width, ranks, by_blocks):
-        return [mxfp4_shard_width(2880, width, rank, ranks, by_blocks) for rank in range(ranks)]
+def test_the_widths_of_gpt_oss():
+    assert [gpt_oss_width(2880, rank, 4) for rank in range(4)] == [736, 736, 736, 672]
+    assert [gpt_oss_width(2880, rank, 16) for rank in range(16)] == [192] * 15 + [0]
 
-    assert widths(2880, 4, by_blocks=True) == [736, 736, 736, 672]
-    assert widths(2880, 16, by_blocks=True) == [192] * 15 + [0]
-    assert widths(2048, 4, by_blocks=False) == [512] * 4
-    with pytest.raises(Declined, match="split an MXFP4 block"):
-        widths(2880, 4, by_blocks=False)
+
+@pytest.mark.parametrize(
+    "width, ranks, side", [(256, 8, 128), (704, 1, 128), (192, 8, 64), (352, 2, 32)]
+)
+def test_blocks_are_cut_only_where_and_as_far_as_a_shard_needs(width, ranks, side):
+    shard = Shard(layouts.modelopt_fp8("FP8_PB_WO"), "halves", 4096, width, ranks)
+    blocks = [shard.block(matrix, shard.layout.parts[1]) for matrix in ("w13", "w2")]
+    assert blocks == [(side, 128), (128, side)]
+
+
+@pytest.mark.parametrize(
+    "layout, hidden, width",
+    [
+        (layouts.mxfp4(), 2880, 720),
+        (layouts.mxfp4(), 2880, 45),
+        (layouts.mxfp4(), 48, 32),
+        (layouts.modelopt_fp8("FP8_PB_WO"), 4096, 80),
+        (layouts.compressed_nvfp4(), 4096, 88),
+    ],
+)
+def test_shards_that_cannot_be_taken(layout, hidden, width):
+    with pytest.raises(Declined, match=r"splits? a block"):
+        Shard(layout, "halves", hidden, width, ranks=4)
 
 
 def packed_layer(source, rows):
@@ -62,7 +81,8 @@ def packed_layer(source, rows):
         joined = torch.stack([getattr(m, part) for m in first], 2 if rows == "alternate" else 1)
         setattr(layer, f"w13_{name}", torch.nn.Parameter(joined.flatten(1, 2), False))
         setattr(layer, f"w2_{name}", torch.nn.Parameter(getattr(down, part).clone(), False))
-    experts = PackedExperts(Names(), Activation("relu2", rows), "full", batch_invariant=False)
+    shard = Shard(layouts.mxfp4(), rows, HIDDEN, down.shape[2], ranks=1)
+    experts = experts_for(shard, Activation("relu2", rows), batch_invariant=False)
     experts.adopt(layer)
     return layer, experts
 

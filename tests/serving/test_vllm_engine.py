@@ -54,6 +54,10 @@ def shard(model):
     return tuple(layers(model)[0].quant_method.nybl_experts.ffn.up.shape)
 
 
+def weight_format(model):
+    return layers(model)[0].quant_method.nybl_experts.ffn.up.format
+
+
 def addresses(model):
     return [p.data_ptr() for layer in layers(model) for p in layer.parameters()]
 
@@ -97,6 +101,21 @@ def test_reload(checkpoint, kind, mode):
 
     llm.collective_rpc("reload_weights", kwargs={"weights_path": first})
     assert complete(llm) == before
+    assert llm.apply_model(addresses) == places
+
+
+def test_block_fp8_on_two_ranks_and_a_reload(checkpoint, log):
+    os.environ |= {"VLLM_RELOAD_MODE": "direct", "NYBL_PRECISION": "full"}
+    (first, model), (second, second_model) = (checkpoint("qwen3_moe in FP8", s) for s in (0, 1))
+    llm = start(first, tensor_parallel_size=2)
+    assert llm.apply_model(shard) == [(4, 192, 128)] * 2
+    assert llm.apply_model(weight_format) == ["fp8"] * 2
+    assert_agrees(model, complete(llm))
+    assert reports(log) == [TAKEN]
+
+    places = llm.apply_model(addresses)
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": second})
+    assert_agrees(second_model, complete(llm))
     assert llm.apply_model(addresses) == places
 
 

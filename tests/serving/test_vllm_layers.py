@@ -10,21 +10,18 @@ import vllm_on_cpu  # noqa: F401
 from single_layers import (
     EXPERTS,
     FP8_INPUTS,
-    HIDDEN,
     MXFP4,
-    TOP_K,
-    WIDTH,
     Layer,
     compressed_tensors,
 )
-from vllm.config import LoRAConfig, VllmConfig, set_current_vllm_config
-from vllm.distributed import init_distributed_environment, initialize_model_parallel
-from vllm.model_executor.layers.fused_moe import FusedMoEFactory, RoutedExperts
+from vllm.config import LoRAConfig
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
 from vllm.plugins import load_general_plugins
+from vllm_layers import make, run
 
 
 def compressed(inputs=None):
@@ -37,22 +34,6 @@ def deepseek_v4():
     config = DeepseekV4FP8Config(True, weight_block_size=[128, 128])
     config._resolved_expert_dtype, config._resolved_moe_quant_algo = "fp4", ""  # From config.json.
     return config
-
-
-@pytest.fixture
-def make(tmp_path):
-    def make(change=lambda config: None, quantization=lambda: None, **keywords):
-        load_general_plugins()
-        config = VllmConfig()
-        change(config)
-        sizes = {"hidden_size": HIDDEN, "intermediate_size": WIDTH, "params_dtype": torch.bfloat16}
-        with set_current_vllm_config(config):
-            init_distributed_environment(1, 0, f"file://{tmp_path}/store", 0, "gloo")
-            initialize_model_parallel()
-            keywords |= {"quant_config": quantization(), "prefix": "layers.0.mlp.experts"}
-            return FusedMoEFactory(EXPERTS, TOP_K, **sizes | keywords).routed_experts
-
-    return make
 
 
 def load(layer, source, codes="weight"):
@@ -69,11 +50,6 @@ def load(layer, source, codes="weight"):
             ]
     assert len(list(layer.load_weights(tensors))) == len(tensors)
     layer.quant_method.process_weights_after_loading(layer)
-
-
-def run(layer, source):
-    assert type(layer.quant_method).__name__ == "NyblMoEMethod"
-    return layer.forward_modular(source.x.clone(), source.weights, source.ids)
 
 
 UNGATED = {"ckpt_names": ("up_proj", "down_proj", None)}
@@ -97,14 +73,14 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations(make, name):
+def test_activations(name):
     keywords, activate = ACTIVATIONS[name]
     layer, source = make(activation=name.split(",")[0], **keywords), Layer.random()
     load(layer, source)
     source.assert_result(run(layer, source), activate)
 
 
-def test_router_weights_on_the_input(make):
+def test_router_weights_on_the_input():
     layer, source = make(apply_router_weight_on_input=True), Layer.random()
     load(layer, source)
     source.assert_result(run(layer, source), single_layers.silu, weigh_input=True)
@@ -121,7 +97,7 @@ def test_router_weights_on_the_input(make):
         (lambda: compressed(FP8_INPUTS), "weight_packed", "full", "full"),
     ],
 )
-def test_mxfp4_formats(make, quantization, codes, variable, precision):
+def test_mxfp4_formats(quantization, codes, variable, precision):
     os.environ["NYBL_PRECISION"] = variable
     layer, source = make(quantization=quantization, swiglu_limit=1.0), Layer.random(mxfp4=True)
     load(layer, source, codes)
@@ -131,7 +107,7 @@ def test_mxfp4_formats(make, quantization, codes, variable, precision):
 
 
 @pytest.mark.parametrize("mxfp4", [False, True])
-def test_the_load_balancer_moves_whole_experts(make, mxfp4):
+def test_the_load_balancer_moves_whole_experts(mxfp4):
     layer, source = make(quantization=deepseek_v4 if mxfp4 else lambda: None), Layer.random(mxfp4)
     load(layer, source)
     before = run(layer, source)
@@ -142,7 +118,7 @@ def test_the_load_balancer_moves_whole_experts(make, mxfp4):
     assert torch.equal(run(layer, source), before)
 
 
-def test_an_update_that_was_not_announced_is_refused(make):
+def test_an_update_that_was_not_announced_is_refused():
     layer, source = make(quantization=deepseek_v4), Layer.random(mxfp4=True)
     load(layer, source)
     for shard, matrix in source.matrices.items():
@@ -154,7 +130,7 @@ def test_an_update_that_was_not_announced_is_refused(make):
     source.assert_result(run(layer, source), single_layers.silu)
 
 
-def test_nothing_is_asked_of_an_all_to_all(make):
+def test_nothing_is_asked_of_an_all_to_all():
     """DeepEP and others refuse a kernel that would quantise its own input."""
     layer = make(quantization=deepseek_v4)
     load(layer, Layer.random(mxfp4=True))
@@ -162,7 +138,7 @@ def test_nothing_is_asked_of_an_all_to_all(make):
     assert (experts.expects_unquantized_inputs, experts.quant_dtype) == (False, None)
 
 
-def test_batch_invariant_mode(make, monkeypatch):
+def test_batch_invariant_mode(monkeypatch):
     import nybl
 
     os.environ["VLLM_BATCH_INVARIANT"] = "1"
@@ -196,25 +172,25 @@ def with_offloading(config):
         ({"activation": "gelu", "swiglu_limit": 3.0}, "the activation gelu (limit=3.0"),
     ],
 )
-def test_layers_that_stay(make, keywords, reason):
+def test_layers_that_stay(keywords, reason):
     layer = make(**keywords)
     assert type(layer.quant_method).__name__ == "UnquantizedFusedMoEMethod"
     assert layer.nybl_declined.startswith(reason)
 
 
-def test_a_layer_that_neither_can_run_gets_vllms_error(make):
+def test_a_layer_that_neither_can_run_gets_vllms_error():
     with pytest.raises(NotImplementedError, match="Unquantized"):
         make(change=with_offloading, activation="relu2")
 
 
-def test_lora_stays(make):
+def test_lora_stays():
     TritonExperts._supports_current_device = staticmethod(lambda: True)  # vLLM's LoRA kernel.
     layer = make(change=with_lora)
     assert type(layer.quant_method).__name__ == "UnquantizedFusedMoEMethod"
     assert layer.nybl_declined == "LoRA"
 
 
-def test_another_gpu(make, monkeypatch):
+def test_another_gpu(monkeypatch):
     import nybl
 
     hopper = nybl.Backend("hopper", True, (), "no GPU of compute capability 9.0")
@@ -226,3 +202,8 @@ def test_a_vllm_that_lacks_something(monkeypatch):
     monkeypatch.setattr(RoutedExperts, "_get_quant_method", lambda self, renamed: None)
     with pytest.raises(SystemExit, match=r"takes .*renamed.*tested with vLLM 0\.36\.0"):
         load_general_plugins()
+
+
+def test_a_vllm_whose_layers_lack_something():
+    with pytest.raises(RuntimeError, match=r"cpu_offload_gb.*tested with vLLM 0\.36\.0"):
+        make(change=lambda config: setattr(config.offload_config, "uva", None))

@@ -12,7 +12,7 @@ import torch
 import nybl
 
 Precision = Literal["full", "fast"]
-BLOCK = 32
+Rows = Literal["halves", "alternate", "no gate"]
 
 
 class Declined(Exception):
@@ -22,7 +22,7 @@ class Declined(Exception):
 @dataclass(frozen=True)
 class Activation:
     kind: str
-    rows: Literal["halves", "alternate", "no gate"] = "halves"
+    rows: Rows = "halves"
     """How gate and up share the engine's first matrix."""
     constants: Mapping[str, Any] = field(default_factory=dict)
     """Keywords of `FeedForward`."""
@@ -56,18 +56,6 @@ def chosen_precision(checkpoint_asks_for_fp8: bool = False) -> Precision:
             return "fast"
         case other:
             raise ValueError(f'NYBL_PRECISION: expected "full" or "fast", got {other!r}')
-
-
-def mxfp4_shard_width(hidden: int, width: int, rank: int, ranks: int, by_blocks: bool) -> int:
-    """A rank's part of an expert's `width`, as the engines' loaders cut it.
-
-    gpt-oss's loaders cut `by_blocks`, and leave the last ranks what remains: 2880 over four ranks
-    is 736, 736, 736 and 672. The others cut equal parts.
-    """
-    if hidden % BLOCK or width % (BLOCK if by_blocks else BLOCK * ranks):
-        raise Declined("shards that split an MXFP4 block")
-    most = -(-width // BLOCK // ranks) * BLOCK
-    return max(0, min(most, width - rank * most))
 
 
 def require_parameters(function: Callable[..., Any], *names: str) -> None:

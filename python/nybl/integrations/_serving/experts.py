@@ -1,6 +1,5 @@
 """An engine's expert parameters as a `FeedForward`, held once and at fixed addresses."""
 
-from dataclasses import dataclass
 from itertools import accumulate, chain, repeat
 from typing import Any
 
@@ -9,18 +8,11 @@ from torch import Tensor
 from torch.nn import Module
 
 import nybl
-from nybl.integrations._serving.choice import Activation, Precision
+from nybl.integrations._serving.choice import Activation, chosen_precision
+from nybl.integrations._serving.shard import Shard
 
 _ALIGNMENT = 512  # As torch's CUDA allocator aligns a tensor.
-
-
-@dataclass(frozen=True)
-class Names:
-    """A layer's parameters. Each pair is for gate and up together, then for down."""
-
-    weights: tuple[str, str] = ("w13_weight", "w2_weight")
-    scales: tuple[str, str] = ("w13_weight_scale", "w2_weight_scale")
-    biases: tuple[str, str] = ("w13_bias", "w2_bias")
+_BIASES = ("w13_bias", "w2_bias"), ("w13_weight_bias", "w2_weight_bias")  # vLLM's and SGLang's.
 
 
 class Experts:
@@ -28,12 +20,11 @@ class Experts:
 
     ffn: nybl.FeedForward
 
-    def __init__(
-        self, names: Names, activation: Activation, precision: Precision, batch_invariant: bool
-    ) -> None:
-        self.names = names
+    def __init__(self, shard: Shard, activation: Activation, batch_invariant: bool) -> None:
+        self.shard = shard
+        self.names = tuple(shard.parameters)
         self.activation = activation
-        self.precision = precision
+        self.precision = chosen_precision(shard.layout.asks_for_fp8)
         self.batch_invariant = batch_invariant
 
     def adopt(self, layer: Module) -> None:
@@ -46,7 +37,7 @@ class Experts:
         """Follows the first load and every reload."""
         # A reload may stage its weights elsewhere, but ends with them in the first load's memory.
         if not hasattr(self, "ffn"):
-            self.ffn = self._feed_forward(layer, self._matrices(*_data(layer, self.names.weights)))
+            self.ffn = self._feed_forward(layer, self.shard.operands(_data(layer, self.names)))
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, **keywords: Any) -> Tensor:
         return nybl.moe(
@@ -59,37 +50,28 @@ class Experts:
             **keywords,
         )
 
-    def _split(self, gate_up: Tensor, name: str = "") -> dict[str, Tensor]:
-        if self.activation.rows == "no gate":
-            return {f"up{name}": gate_up}
-        if self.activation.rows == "alternate":
-            return {f"gate{name}": gate_up[:, 0::2], f"up{name}": gate_up[:, 1::2]}
-        width = gate_up.shape[1] // 2
-        return {f"gate{name}": gate_up[:, :width], f"up{name}": gate_up[:, width:]}
-
-    def _matrices(self, gate_up: Tensor, down: Tensor) -> dict[str, Tensor]:
-        return {**self._split(gate_up), "down": down}
-
     def _feed_forward(self, layer: Module, matrices: dict[str, Any]) -> nybl.FeedForward:
         parts: dict[str, Any] = {"gate": None, **matrices, "activation": self.activation.kind}
-        if hasattr(layer, self.names.biases[0]):
-            gate_up, down = _data(layer, self.names.biases)
-            parts |= self._split(gate_up, "_bias") | {"down_bias": down}
+        for names in _BIASES:
+            if hasattr(layer, names[0]):
+                gate_up, down = _data(layer, names)
+                biases = self.shard.split(gate_up) | {"down": down}
+                parts |= {f"{name}_bias": bias for name, bias in biases.items()}
         return nybl.FeedForward(**parts, **self.activation.constants)
 
 
 class PackedExperts(Experts):
-    """MXFP4 experts, packed over the bytes that they were loaded into.
+    """Quantised experts, packed over the bytes that they were loaded into.
 
     Codes and scales are views of one buffer, which takes either their plain or their packed form.
     So an engine can write new weights in place, and CUDA graphs stay valid. While the weights are
-    packed, three of the four parameters are the packed matrices, as [experts, bytes], and the last
-    is empty. The engines' load balancers then move whole experts as they move any others.
+    packed, the first parameters are the packed matrices, as [experts, bytes], and the others are
+    empty. The engines' load balancers then move whole experts as they move any others.
     """
 
     def adopt(self, layer: Module) -> None:
-        plain = _data(layer, self._names)
-        matrices = self._mxfp4(plain)
+        plain = _data(layer, self.names)
+        matrices = self.shard.operands(plain)
         experts = len(plain[0])
         packed_sizes = [nybl.packed_size(matrix) for matrix in matrices.values()]
         plain_sizes = [tensor.nbytes for tensor in plain]
@@ -110,46 +92,37 @@ class PackedExperts(Experts):
             return
         # An update may bring only some of the weights. All are read before any is overwritten.
         unpacked = {name: nybl.unpack(getattr(self.ffn, name)) for name in self._packed}
-        for name, matrix in self._mxfp4(self._plain).items():
-            matrix.codes.copy_(unpacked[name].codes)
-            matrix.scales.copy_(unpacked[name].scales)
+        self.shard.write(unpacked, self._plain)
         self._show(layer, self._plain)
 
     def finish_loading(self, layer: Module) -> None:
         if self._is_packed(layer):
             return
-        plain = _data(layer, self._names)
+        plain = _data(layer, self.names)
         if plain[0].data_ptr() == self._plain[0].data_ptr():
             plain = [tensor.clone() for tensor in plain]
         packed = {
             name: nybl.pack(matrix, out=self._packed[name])
-            for name, matrix in self._mxfp4(plain).items()
+            for name, matrix in self.shard.operands(plain).items()
         }
         if not hasattr(self, "ffn"):
             self.ffn = self._feed_forward(layer, packed)
         self._show(layer, list(self._packed.values()))
 
-    @property
-    def _names(self) -> tuple[str, ...]:
-        return self.names.weights + self.names.scales
-
     def _is_packed(self, layer: Module) -> bool:
-        return layer.get_parameter(self._names[0]).ndim == 2
-
-    def _mxfp4(self, plain: list[Tensor]) -> dict[str, nybl.MXFP4]:
-        as_bytes = [tensor.view(torch.uint8) for tensor in plain]
-        codes, scales = self._matrices(*as_bytes[:2]), self._matrices(*as_bytes[2:])
-        return {name: nybl.MXFP4(codes[name], scales[name]) for name in codes}
+        return layer.get_parameter(self.names[0]).ndim == 2
 
     def _parts(self, sizes: list[int]) -> list[Tensor]:
         starts = accumulate(map(_aligned, sizes), initial=0)
         return [self._buffer.narrow(0, *place) for place in zip(starts, sizes, strict=False)]
 
     def _show(self, layer: Module, tensors: list[Tensor]) -> None:
-        for name, tensor in zip(
-            self._names, chain(tensors, repeat(self._buffer[:0])), strict=False
-        ):
+        for name, tensor in zip(self.names, chain(tensors, repeat(self._buffer[:0])), strict=False):
             layer.get_parameter(name).data = tensor
+
+
+def experts_for(shard: Shard, activation: Activation, batch_invariant: bool) -> Experts:
+    return (PackedExperts if shard.layout.operand else Experts)(shard, activation, batch_invariant)
 
 
 def _data(layer: Module, names: tuple[str, ...]) -> list[Tensor]:

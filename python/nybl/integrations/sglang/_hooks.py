@@ -12,6 +12,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from nybl.integrations._serving import Declined, require_parameters, summary
 from nybl.integrations.sglang._choice import METHODS, method_for
 from nybl.integrations.sglang._method import NyblMoEMethod
+from nybl_plugins import complaint
 
 _logger = logging.getLogger("sglang.nybl")
 
@@ -20,8 +21,8 @@ def install() -> None:
     if inspect.isabstract(NyblMoEMethod):
         raise TypeError(f"it asks NyblMoEMethod for {sorted(NyblMoEMethod.__abstractmethods__)}")
     # A runner back end of nybl's own would not do: SGLang's methods only choose among theirs.
-    for module, method in METHODS.items():
-        target = f"sglang.srt.layers.quantization.{module}.{method}.create_weights"
+    for method in METHODS:
+        target = f"sglang.srt.layers.quantization.{method}.create_weights"
         _hook(target, _create_weights, HookType.AROUND, "self", "layer", "num_experts")
     _hook("sglang.srt.model_loader.loader._initialize_model", _report, HookType.AFTER)
 
@@ -36,12 +37,15 @@ def _create_weights(create: Any, stock: Any, layer: Any, *sizes: Any, **keywords
     # A method may also be called by one that wraps it.
     if isinstance(layer, FusedMoE) and layer.quant_method is stock:
         try:
-            method = method_for(layer, stock)
+            method = method_for(layer, stock, keywords["weight_loader"])
+        except AttributeError as error:
+            raise RuntimeError(complaint("SGLang", error)) from error
         except Declined as reason:
             layer.nybl_declined = str(reason)
         else:
             del layer.quant_method  # The stock one may be a Module, which only a Module replaces.
             layer.quant_method = method
+            layer.scheme = None  # The loader would transpose weights for it.
             method.create_weights(layer, **keywords)
             return
     create(stock, layer, *sizes, **keywords)

@@ -5,54 +5,75 @@ from typing import Any
 from vllm import envs
 from vllm.config import get_current_vllm_config
 
+import nybl
 from nybl.integrations._serving import (
     Activation,
     Declined,
-    Experts,
-    Names,
-    PackedExperts,
+    Layout,
+    Shard,
     check_device,
-    chosen_precision,
     decline_if,
-    mxfp4_shard_width,
+    experts_for,
+    gpt_oss_width,
+    layouts,
 )
 from nybl.integrations.vllm._method import NyblMoEMethod
 
 # Classes go by their exact names, as a subclass may mean anything.
-_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
-_COMPRESSED = Names(weights=("w13_weight_packed", "w2_weight_packed"))
-_ASKS_FOR_FP8 = "CompressedTensorsW4A8Mxfp4MoEMethod"
-_FORMATS = {
-    "UnquantizedFusedMoEMethod": (Experts, Names()),
-    "GptOssMxfp4MoEMethod": (PackedExperts, Names()),
-    "Mxfp4MoEMethod": (PackedExperts, Names()),
-    "PackedMxfp4MoEMethod": (PackedExperts, _COMPRESSED),
-    "CompressedTensorsW4A4Mxfp4MoEMethod": (PackedExperts, _COMPRESSED),
-    _ASKS_FOR_FP8: (PackedExperts, _COMPRESSED),
-}
+_GPT_OSS = "GptOssRoutedExperts"
+_LAYERS = ("RoutedExperts", _GPT_OSS, "TransformersRoutedExperts")
 
 
 def method_for(layer: Any, stock: Any) -> NyblMoEMethod:
     """What takes the place of vLLM's method `stock`. Raises `Declined` if nothing can."""
-    moe, method = layer.moe_config, type(stock).__name__
-    if method not in _FORMATS:
-        raise Declined(f"the format of {method}")
+    moe, layout = layer.moe_config, _layout(layer, stock)
     check_device(moe.in_dtype)
     _check_features(layer, stock)
-    holder, names = _FORMATS[method]
-    width = moe.intermediate_size_per_partition
-    if holder is PackedExperts:
-        is_gpt_oss = type(layer).__name__ == "GptOssRoutedExperts"
-        sizes = moe.hidden_dim, moe.intermediate_size
-        width = mxfp4_shard_width(*sizes, moe.tp_rank, moe.tp_size, by_blocks=is_gpt_oss)
-    precision = chosen_precision(method == _ASKS_FOR_FP8)
-    experts = holder(names, _activation(moe), precision, envs.VLLM_BATCH_INVARIANT)
-    return NyblMoEMethod(stock, experts, width)
+    activation, width = _activation(moe), moe.intermediate_size_per_partition
+    if layout.operand and (type(layer).__name__ == _GPT_OSS or activation.rows == "alternate"):
+        decline_if({"gpt-oss's layout but not its format": layout.operand is not nybl.MXFP4})
+        if type(layer).__name__ == _GPT_OSS:
+            width = gpt_oss_width(moe.intermediate_size, moe.tp_rank, moe.tp_size)
+    shard = Shard(layout, activation.rows, moe.hidden_dim, width, moe.tp_size)
+    return NyblMoEMethod(stock, experts_for(shard, activation, envs.VLLM_BATCH_INVARIANT))
+
+
+def _layout(layer: Any, stock: Any) -> Layout:
+    dtype = layer.params_dtype
+    match type(stock).__name__:
+        case "UnquantizedFusedMoEMethod":
+            return layouts.unquantized(dtype)
+        case "GptOssMxfp4MoEMethod" | "Mxfp4MoEMethod":
+            return layouts.mxfp4()
+        case "PackedMxfp4MoEMethod" | "CompressedTensorsW4A4Mxfp4MoEMethod":
+            return layouts.mxfp4("weight_packed")
+        case "CompressedTensorsW4A8Mxfp4MoEMethod":
+            return layouts.mxfp4("weight_packed", asks_for_fp8=True)
+        case "Fp8MoEMethod":
+            return layouts.fp8(stock.quant_config, layer)
+        case "ModelOptFp8MoEMethod":
+            return layouts.modelopt_fp8(stock.quant_config.quant_method)
+        case "ModelOptNvFp4FusedMoE":
+            return layouts.modelopt_nvfp4(stock.quant_config)
+        case "CompressedTensorsW8A8Fp8MoEMethod":
+            return layouts.compressed_fp8(stock.weight_quant)
+        case "CompressedTensorsW4A4Nvfp4MoEMethod":
+            return layouts.compressed_nvfp4()
+        case "CompressedTensorsWNA16MoEMethod":
+            return layouts.compressed_int4(stock.weight_quant, dtype)
+        case "AutoGPTQMoEMethod":
+            return layouts.gptq(stock.quant_config, dtype)
+        case "AutoAWQMoEMethod":
+            return layouts.awq(stock.quant_config, dtype)
+        case "MoeWNA16Method":
+            return layouts.gptq_or_awq(stock.quant_config, dtype)
+    raise Declined(f"the format of {type(stock).__name__}")
 
 
 def _check_features(layer: Any, stock: Any) -> None:
     config, moe = get_current_vllm_config(), layer.moe_config
     parallel, offload = moe.moe_parallel_config, config.offload_config
+    model = getattr(config.model_config, "architecture", "")
     decline_if(
         {
             f"the class {type(layer).__name__}": type(layer).__name__ not in _LAYERS,
@@ -64,9 +85,9 @@ def _check_features(layer: Any, stock: Any) -> None:
                 envs.VLLM_STRICT_QUANT_SCHEME and getattr(stock, "activation_key", None)
             ),
             # Ergo needs each expert's output before the sum.
-            "a norm after each expert": (
-                getattr(config.model_config, "architecture", None) == "ErgoForCausalLM"
-            ),
+            "a norm after each expert": model == "ErgoForCausalLM",
+            # Its scales are stacked in a way that vLLM's loader knows only by the method's name.
+            "Llama 4 from ModelOpt": "Llama4" in model and "ModelOpt" in type(stock).__name__,
             # These move weights, or add experts, behind a kernel's back.
             "offloaded weights": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
             "weights loaded on another device": config.load_config.device,

@@ -18,6 +18,7 @@ import nybl
 from nybl.integrations._serving import Declined, require_parameters, summary
 from nybl.integrations.vllm._choice import method_for
 from nybl.integrations.vllm._method import NyblExperts, NyblMoEMethod
+from nybl_plugins import complaint
 
 _logger = init_logger("vllm.nybl")  # Under vLLM's, which has the handlers.
 _stock_method = RoutedExperts._get_quant_method
@@ -49,6 +50,8 @@ def _get_quant_method(layer: Any, *arguments: Any) -> Any:
             stock = _stock_method(layer, *arguments)
     try:
         return method_for(layer, stock)
+    except AttributeError as error:
+        raise RuntimeError(complaint("vLLM", error)) from error
     except Declined as reason:
         if no_kernel:
             raise no_kernel from reason

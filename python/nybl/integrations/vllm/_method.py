@@ -1,5 +1,6 @@
 """nybl as one of vLLM's modular kernels. Routing and all exchange between ranks stay vLLM's."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +13,8 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import (
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
-from nybl.integrations._serving import Experts
+import nybl
+from nybl.integrations._serving import Experts, create_biases, create_parameters
 
 # Named here, so that a vLLM without them fails at start-up.
 _PADDED_ROWS = FusedMoEActivationFormat.PaddedStandard  # Rows whose ids are -1 may hold anything.
@@ -68,26 +70,37 @@ class NyblExperts(FusedMoEExpertsModular):
 
 
 class NyblMoEMethod(FusedMoEMethodBase):
-    """Has vLLM's method create the parameters, so that vLLM's loaders fill and shard them."""
+    """Has parameters as checkpoints name them, so that vLLM's loaders fill and shard them."""
 
     moe_kernel: Any
     experts_cls = NyblExperts
     supports_eplb = True
     supports_pre_processed_weights = False
 
-    def __init__(self, stock: Any, experts: Experts, width: int) -> None:
+    def __init__(self, stock: Any, experts: Experts) -> None:
         super().__init__(stock.moe)
         self.nybl_experts = experts
         self.weight_dtype = getattr(stock, "weight_dtype", "")  # gpt-oss's loader reads it.
         self._create_weights = stock.create_weights
-        self._width = width
+        # GPTQ's configuration does not say whether a checkpoint has biases.
+        self._has_bias = stock.moe.has_bias or type(stock).__name__ == "AutoGPTQMoEMethod"
 
     def maybe_roundup_sizes(self, hidden_size: int, _: int, *rest: Any) -> Any:
         # What remains is the padding of the hidden size that an all-to-all needs.
-        return super().maybe_roundup_sizes(hidden_size, self._width, *rest)
+        shard = self.nybl_experts.shard
+        hidden, width = super().maybe_roundup_sizes(hidden_size, shard.width, *rest)
+        self.nybl_experts.shard = replace(shard, hidden=hidden)
+        return hidden, width
 
     def create_weights(self, layer: Any, **arguments: Any) -> None:
-        self._create_weights(layer, **arguments)
+        shard = self.nybl_experts.shard
+        if shard.layout.operand in (None, nybl.MXFP4):  # vLLM's own are just what nybl needs.
+            self._create_weights(layer, **arguments)
+        else:
+            common = layer, shard, arguments["num_experts"], arguments["weight_loader"]
+            create_parameters(*common, advice="with reload_weights")
+            if self._has_bias:
+                create_biases(*common, "bias", layer.params_dtype)
         self.nybl_experts.adopt(layer)
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
@@ -108,7 +121,7 @@ class NyblMoEMethod(FusedMoEMethodBase):
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
     ) -> Any:
-        w1, w2 = (getattr(layer, name) for name in self.nybl_experts.names.weights)
+        w1, w2 = (getattr(layer, name) for name in self.nybl_experts.names[:2])
         return self.moe_kernel.apply(
             x,
             w1,
