@@ -1,10 +1,12 @@
 """torchrun runs this file itself on each rank."""
 
 import dataclasses
+import gc
 import os
 import pickle
 import subprocess
 import sys
+import weakref
 from functools import partial
 
 import pytest
@@ -128,4 +130,10 @@ if __name__ == "__main__":
     check_data_parallel()
     pair, _ = dist.new_subgroups(2)
     check_group(pair)
+    # A group's threads run until nothing refers to it. One that is still letting go of tensors
+    # when Python exits aborts the process.
     dist.destroy_process_group()
+    last_used = weakref.ref(pair)
+    del pair, _
+    gc.collect()
+    assert last_used() is None
