@@ -48,7 +48,7 @@ Matrix read_fp8(Call& call, nb::handle q, const ArgumentName& name, Access acces
   const Sizes shape = values.description.shape;
   if (shape.size() > 2 && values.view.rank == 2 && block.rows > 1) {
     const std::int64_t rows = shape[shape.size() - 2];
-    if (rows % block.rows != 0) {
+    if (rows % block.rows != 0 && rows < values.view.shape[0]) {
       name.reject("blocks of one row, or whole blocks, as it has leading dimensions", q);
     }
   }

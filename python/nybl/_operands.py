@@ -96,10 +96,12 @@ class Quantized(Encoded):
         """A constructor's argument, as uint8 if it has bytes. torch may lack some of `types`."""
         if not isinstance(tensor, Tensor):
             raise bad_argument(self._kind, name, "a tensor", type(tensor))
-        if tensor.dtype not in [getattr(torch, known, None) for known in types]:
-            raise bad_argument(self._kind, name, " or ".join(types), tensor.dtype)
-        is_other_byte = tensor.dtype != torch.uint8 and tensor.element_size() == 1
-        return tensor.view(torch.uint8) if is_other_byte else tensor
+        dtype = tensor.dtype
+        for known in types:
+            if dtype == getattr(torch, known, None):
+                is_other_byte = known != "uint8" and tensor.element_size() == 1
+                return tensor.view(torch.uint8) if is_other_byte else tensor
+        raise bad_argument(self._kind, name, " or ".join(types), dtype)
 
     def _take_values(self, name: str, tensor: Tensor, *types: str) -> Tensor:
         values = self._take(name, tensor, *types)

@@ -20,8 +20,11 @@ Rounding = Literal["even", "floor", "rceil", "ceil"]
 
 
 def _needs_gradient(source: Operand) -> bool:
-    scales = source._tensors() if isinstance(source, Quantized) else []
-    return torch.is_grad_enabled() and any(is_differentiable(part) for part in [source, *scales])
+    if not torch.is_grad_enabled():
+        return False
+    if isinstance(source, Quantized) and any(part.requires_grad for part in source._tensors()):
+        return True
+    return is_differentiable(source)
 
 
 def made_from(converted: Converted, source: Operand) -> Converted:

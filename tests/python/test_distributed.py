@@ -18,10 +18,12 @@ import nybl
 from nybl.distributed import ExpertParallel, local_experts, shard
 
 
-def check_layer(group, experts, tokens_by_rank, dtype, highest_id):
+def check_layer(group, experts, tokens_by_rank, dtype, highest_id, format=None):
     torch.manual_seed(experts)  # The same layer and batch on every rank.
     rank, total = dist.get_rank(group), sum(tokens_by_rank)
     ffn = feed_forward(experts, 96, 64, device="cpu", dtype=dtype, gpt_oss=True)
+    if format is not None:
+        ffn = ffn.map(partial(nybl.quantize, format=format))
     x, weights = normal(total, 96, device="cpu"), torch.rand(total, 3)
     ids = torch.randint(-1, highest_id + 1, (total, 3), dtype=torch.int32)
     sums = nybl.moe(x, ffn, ids, weights, out_dtype=torch.float32)
@@ -46,6 +48,8 @@ def check_group(group):
         (4, [0, 0, 0, 0], torch.bfloat16, 3),
     ):
         check_layer(group, experts, tokens[:ranks], dtype, highest_id)
+    for format in ("fp8", "nvfp4", "int4"):
+        check_layer(group, 3, [2, 5, 0, 3][:ranks], torch.bfloat16, 3, format)
     assert len(local_experts(7, group)) in (7 // ranks, 7 // ranks + 1)
     with pytest.raises(nybl.Error, match="this rank's"):
         ExpertParallel(feed_forward(8, 32, 32, device="cpu"), 8, group)

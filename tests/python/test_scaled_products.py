@@ -10,6 +10,8 @@ from scaled import KINDS, decode, every_kind, random_matrix
 import nybl
 from nybl._layers import Experts
 
+pytestmark = pytest.mark.once
+
 E, D, H = 3, 160, 288
 
 

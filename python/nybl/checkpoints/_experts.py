@@ -9,6 +9,7 @@ from torch import Tensor
 from nybl import Error, FeedForward
 from nybl._errors import bad_argument
 from nybl._operands import Quantized, kind_of
+from nybl.checkpoints._folder import read_config
 from nybl.checkpoints._store import Store
 
 Matrix = Tensor | Quantized
@@ -44,6 +45,17 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     return result
 
 
+def _count(store: Store, name: str, found: int) -> int:
+    """`moe` skips an id past the last expert, so the loss of the last ones would never show."""
+    config = read_config(store.folder)
+    model = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    for key in ("n_routed_experts", "num_experts", "num_local_experts"):
+        if isinstance(stated := model.get(key), int) and stated > found:
+            problem = f"expected {stated} experts, as config.json's {key} says, got {found}"
+            raise store.fault(name, f"{problem}; if that is right, give their ids")
+    return found
+
+
 def read_experts(
     store: Store,
     read_matrix: Callable[[str], Matrix],
@@ -60,13 +72,13 @@ def read_experts(
         raise store.fault(name, f"expected {expected} under it, got {sorted(modules) or 'none'}")
     if roles[0] not in modules and "activation" not in settings:
         raise store.fault(name, f"it has no {roles[0]}; if that is right, name its activation")
-    chosen = list(range(max(stored)[0] + 1) if ids is None else ids)
+    chosen = list(range(_count(store, name, max(stored)[0] + 1)) if ids is None else ids)
 
     def stacked(module: str, tensor: str) -> Any:
         read = store.tensor if tensor == "bias" else read_matrix
-        matrices = [read(f"{name}.{expert}.{module}.{tensor}") for expert in chosen]
+        matrices = [read(f"{name}.{expert}.{module}.{tensor}") for expert in chosen or [0]]
         try:
-            return stack(matrices)
+            return stack(matrices).narrow(0, 0, len(chosen))
         except Error as error:
             raise store.fault(f"{name}.*.{module}.{tensor}", str(error)) from None
 

@@ -57,6 +57,8 @@ def read_quantization_config(folder: Path) -> dict[str, Any] | None:
             found = model.get(key) if isinstance(model, dict) else None
             if isinstance(found, dict) and "quant_method" in found:
                 return found
+            if isinstance(found, dict) and "config_groups" in found and "quant_algo" not in found:
+                return {"quant_method": "compressed-tensors", **found}
     if (path := folder / "hf_quant_config.json").is_file():
         return {"quant_method": "modelopt", **_read_json(path).get("quantization", {})}
     if (path := folder / "quantize_config.json").is_file():
