@@ -104,15 +104,16 @@ class Quantized(Encoded):
         raise bad_argument(self._kind, name, " or ".join(types), dtype)
 
     def _take_values(self, name: str, tensor: Tensor, *types: str) -> Tensor:
-        values = self._take(name, tensor, *types)
+        is_usual = isinstance(tensor, Tensor) and tensor.dtype == torch.uint8
+        values = tensor if is_usual else self._take(name, tensor, *types)
         if values.ndim == 0:
             raise bad_argument(self._kind, name, "at least one dimension", "none")
         return values
 
     def _expect(self, name: str, tensor: Tensor, shape: Sequence[int]) -> None:
-        if list(tensor.shape) != list(shape):
+        if tensor.shape != tuple(shape):
             raise bad_argument(self._kind, name, f"shape {list(shape)}", list(tensor.shape))
-        if tensor.device != self.device:
+        if tensor.device != self._first().device:
             raise bad_argument(self._kind, name, f"device {self.device}", tensor.device)
 
     def _first(self) -> Tensor:
@@ -196,7 +197,8 @@ class MXFP4(Quantized):
         self.codes = self._take_values("codes", codes, "uint8", "int8", "float4_e2m1fn_x2")
         self.scales = self._take("scales", scales, "uint8", "float8_e8m0fnu")
         self.preshuffled = preshuffled
-        plain = [*codes.shape[:-1], blocks_in(2 * codes.shape[-1])]
+        *rows, row_bytes = codes.shape
+        plain = (*rows, blocks_in(2 * row_bytes))
         self._expect("scales", scales, scales.shape if preshuffled else plain)
 
     def _bind(self) -> object:
@@ -206,8 +208,8 @@ class MXFP4(Quantized):
     def _empty(cls, beside: Tensor, shape: Sequence[int], scaling: Scaling) -> MXFP4:
         *rows, k = shape
         return cls(
-            beside.new_empty((*rows, k // 2), dtype=torch.uint8),
-            beside.new_empty((*rows, blocks_in(k)), dtype=torch.uint8),
+            beside.new_empty(*rows, k // 2, dtype=torch.uint8),
+            beside.new_empty(*rows, blocks_in(k), dtype=torch.uint8),
         )
 
     def _narrow(self, dim: int, start: int, length: int) -> MXFP4:

@@ -132,17 +132,19 @@ def quantize(  # type: ignore[misc]
     require_tensor("quantize", "x", x)
     if not isinstance(format, str) or format not in QUANTIZED:
         raise bad_argument("quantize", "format", f"one of {list(QUANTIZED)}", repr(format))
-    if x.ndim == 0 or (format != "fp8" and x.shape[-1] % 2 != 0):
+    shape = x.shape
+    if len(shape) == 0 or (format != "fp8" and shape[-1] % 2 != 0):
         expected = "at least one dimension" if format == "fp8" else "an even last dimension"
-        raise bad_argument("quantize", "x", expected, f"shape {list(x.shape)}")
+        raise bad_argument("quantize", "x", expected, f"shape {list(shape)}")
     if format != "mxfp4" and rounding != "even":
         _refuse_option("rounding", repr(rounding), format)
     scaling = _scaling_for(x, format, block, group, zeros, scale_dtype)
+    if len(shape) <= 3:
+        return convert("quantize", QUANTIZED[format]._empty(x, shape, scaling), x, rounding)
     # The library has one leading dimension, and scales may not reach from a matrix to the next.
-    matrices = x.flatten(0, -3) if x.ndim > 3 else x
-    q = QUANTIZED[format]._empty(x, matrices.shape, scaling)
-    q = convert("quantize", q, matrices, rounding)
-    return q._map(lambda part: part.unflatten(0, x.shape[:-2])) if x.ndim > 3 else q
+    x = x.flatten(0, -3)
+    q = convert("quantize", QUANTIZED[format]._empty(x, x.shape, scaling), x, rounding)
+    return q._map(lambda part: part.unflatten(0, shape[:-2]))
 
 
 def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:

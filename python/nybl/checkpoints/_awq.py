@@ -21,7 +21,7 @@ def check(settings: Settings) -> None:
 
 
 def _in_order(words: Tensor) -> Tensor:
-    return nibbles_of(words).unflatten(-1, (words.shape[-1], 2, 4)).mT.flatten(-3)
+    return torch.unflatten(nibbles_of(words), -1, (words.shape[-1], 2, 4)).mT.flatten(-3)
 
 
 def codes_of(qweight: Tensor) -> Tensor:

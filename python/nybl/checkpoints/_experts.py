@@ -83,6 +83,10 @@ def read_experts(
             raise store.fault(f"{name}.*.{module}.{tensor}", str(error)) from None
 
     with_bias = {p[1] for p in parts if p[2:] == ["bias"]}
-    weights = [stacked(module, "weight") if module in modules else None for module in roles]
-    biases = [stacked(module, "bias") if module in with_bias else None for module in roles]
+    weights: list[Any] = [
+        stacked(module, "weight") if module in modules else None for module in roles
+    ]
+    biases: list[Any] = [
+        stacked(module, "bias") if module in with_bias else None for module in roles
+    ]
     return FeedForward(*weights, *biases, **settings)
