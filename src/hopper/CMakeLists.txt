@@ -2,7 +2,8 @@ option(NYBL_TRAP_ON_HANG "Make Hopper kernels trap at a barrier that waits too l
 
 add_library(nybl_hopper OBJECT
   backend.cpp
-  convert/find_tier.cu convert/fold.cu convert/pack.cu convert/quantize.cu convert/round.cu
+  convert/find_tier.cu convert/fold.cu convert/pack.cu convert/pack_scaled.cu
+  convert/quantize.cu convert/quantize_scaled.cu convert/round.cu
   launch/driver.cpp launch/gemm.cpp launch/kernels.cpp launch/launcher.cpp launch/list.cu
   launch/moe.cpp launch/scratch.cpp launch/tensor_maps.cpp
   moe/combine.cu moe/dispatch.cu moe/route.cu
@@ -12,8 +13,9 @@ add_library(nybl_hopper OBJECT
 # Each operand kind and family is a translation unit of its own, so that they compile side by side.
 foreach(kernels IN ITEMS mxfp4_linear mxfp4_gated bf16_linear bf16_gated bf16_list
                          f16_linear f16_gated f16_list int8_linear fp8_linear
-                         w4a8_linear w4a8_gated)
-  string(REPLACE "_" ", Family::" arguments "OperandKind::${kernels}")
+                         w4a8_linear w4a8_gated nvfp4_linear nvfp4_gated int4_linear int4_gated
+                         int4_f16_linear int4_f16_gated w8a16_linear w8a16_gated)
+  string(REGEX REPLACE "_([a-z]+)$" ", Family::\\1" arguments "OperandKind::${kernels}")
   file(CONFIGURE OUTPUT ${kernels}.cu CONTENT [[
 #include "hopper/mainloop/instantiate.cuh"
 namespace nybl::hopper {

@@ -7,6 +7,13 @@ target_include_directories(nybl_hopper_tests PRIVATE
 target_link_libraries(nybl_hopper_tests PRIVATE GTest::gtest_main)
 add_test(NAME hopper_host COMMAND nybl_hopper_tests)
 
+# Device code, with stand-ins for its PTX.
+add_executable(nybl_hopper_decoder_tests decoder_test.cpp)
+target_include_directories(nybl_hopper_decoder_tests PRIVATE on_host ${PROJECT_SOURCE_DIR}/src)
+target_compile_options(nybl_hopper_decoder_tests PRIVATE -Wno-unknown-pragmas -fno-strict-aliasing)
+target_link_libraries(nybl_hopper_decoder_tests PRIVATE nybl GTest::gtest_main)
+add_test(NAME hopper_decoders COMMAND nybl_hopper_decoder_tests)
+
 if(NOT NYBL_HAS_HOPPER)
   add_test(NAME hopper_launch COMMAND ${CMAKE_COMMAND} -E echo "Skipped: needs nvcc")
   set_tests_properties(hopper_launch PROPERTIES SKIP_REGULAR_EXPRESSION "Skipped")

@@ -59,13 +59,27 @@ class Addresses {
 
   Operand operand(DType dtype, std::int64_t rows, std::int64_t cols, Layout layout,
                   std::int64_t experts = 0) {
+    const Scaling scaling = dtype == DType::fp8     ? Scaling{{128, 128}, DType::f32}
+                            : dtype == DType::nvfp4 ? Scaling{{1, 16}}
+                            : dtype == DType::int4
+                                ? Scaling{{1, static_cast<int>(cols)}, DType::f16}
+                                : Scaling{};
     if (layout == Layout::packed) {
-      return experts == 0 ? Packed{next(), dtype, device_, 2, {rows, cols}}
-                          : Packed{next(), dtype, device_, 3, {experts, rows, cols}};
+      return experts == 0 ? Packed{next(), dtype, device_, 2, {rows, cols}, scaling}
+                          : Packed{next(), dtype, device_, 3, {experts, rows, cols}, scaling};
     }
-    if (dtype != DType::mxfp4) return Tensor(matrix(dtype, rows, cols, layout, experts));
-    return MXFP4{matrix(DType::u8, rows, cols / 2, layout, experts),
-                 matrix(DType::u8, rows, (cols + 31) / 32, layout, experts)};
+    const auto part = [&](DType type, int down, std::int64_t across) {
+      const Layout own = type == DType::f32 ? Layout::dense : layout;
+      return matrix(type, (rows + down - 1) / down, (cols + across - 1) / across, own, experts);
+    };
+    const Tensor codes = part(DType::u8, 1, 2);
+    if (dtype == DType::mxfp4) return MXFP4{codes, part(DType::u8, 1, 32)};
+    if (dtype == DType::fp8) return FP8{part(DType::u8, 1, 1), part(DType::f32, 128, 128)};
+    if (dtype == DType::int4) return INT4{codes, part(DType::f16, 1, cols)};
+    if (dtype != DType::nvfp4) return Tensor(part(dtype, 1, 1));
+    return NVFP4{codes, part(DType::u8, 1, 16),
+                 experts == 0 ? MutableTensor(next(), DType::f32, device_, {})
+                              : vector(DType::f32, experts)};
   }
 
  private:
@@ -120,8 +134,10 @@ Shape random_shape(std::mt19937& random) {
   Shape s{.m = size(1), .n = size(one_of(2, 64)), .k = size(one_of(2, 64))};
   s.experts = one_of(0, 0, 1, 3, 32);
   s.is_layer = one_of(false, true);
-  s.w = one_of(DType::bf16, DType::f16, DType::mxfp4, DType::mxfp4);
-  s.x = s.w != DType::mxfp4 ? s.w : one_of(DType::bf16, DType::f16, s.is_layer ? DType::bf16 : s.w);
+  s.w = one_of(DType::bf16, DType::f16, DType::mxfp4, DType::mxfp4, DType::fp8, DType::nvfp4,
+               DType::int4);
+  const bool may_be_x = !s.is_layer && (s.w == DType::mxfp4 || s.w == DType::fp8);
+  s.x = s.w < DType::mxfp4 ? s.w : one_of(DType::bf16, DType::f16, may_be_x ? s.w : DType::bf16);
   s.x_layout = one_of(Layout::dense, Layout::dense, Layout::transposed, Layout::unaligned);
   s.w_layout = one_of(Layout::dense, Layout::packed, Layout::transposed, Layout::unaligned);
   return s;

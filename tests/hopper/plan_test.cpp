@@ -14,8 +14,11 @@
 namespace nybl::hopper {
 namespace {
 
-constexpr OperandKind kKinds[] = {OperandKind::bf16, OperandKind::f16, OperandKind::mxfp4,
-                                  OperandKind::int8, OperandKind::fp8, OperandKind::w4a8};
+constexpr OperandKind kKinds[] = {OperandKind::bf16,  OperandKind::f16,  OperandKind::mxfp4,
+                                  OperandKind::int8,  OperandKind::fp8,  OperandKind::w4a8,
+                                  OperandKind::nvfp4, OperandKind::int4, OperandKind::int4_f16,
+                                  OperandKind::w8a16};
+static_assert(std::size(kKinds) == kOperandKindCount);
 
 Workload random_workload(std::mt19937& random, OperandKind kind, Family family) {
   const auto spread = [&](int bits) { return 1 + random() % (1U << random() % bits); };
@@ -64,7 +67,8 @@ TEST(Plan, NeverCutsKOnItsOwnWhenBatchInvariant) {
 }
 
 TEST(Plan, HasTheStableConfigs) {
-  for (const OperandKind kind : {OperandKind::bf16, OperandKind::f16, OperandKind::mxfp4}) {
+  for (const OperandKind kind : kKinds) {
+    if (is_8_bit(kind)) continue;
     for (const Family family : {Family::linear, Family::gated}) {
       EXPECT_TRUE(offers(kind, family, {.tile_m = 16, .tile_n = 64, .tile_k = 64}));
       EXPECT_TRUE(offers(kind, family, {.tile_m = 64, .tile_n = 64, .tile_k = 64}));

@@ -110,6 +110,21 @@ __device__ __forceinline__ void store_block(const core::Destination& out, std::i
   }
 }
 
+/// Eight values as sums of two BF16, in groups 0 and 1 of `terms`. That is exact up to 16 bits.
+__device__ __forceinline__ void store_bf16_terms(const core::MutableArray& terms, std::int64_t row,
+                                                 std::int64_t col, std::int64_t count,
+                                                 const float (&values)[8]) {
+  float high[8];
+  float low[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    high[i] = __uint_as_float(__float_as_uint(values[i]) & 0xFFFF0000U);
+    low[i] = isinf(values[i]) ? 0 : values[i] - high[i];
+  }
+  store_eight(terms, terms.offset(0, row, col), count, high);
+  store_eight(terms, terms.offset(1, row, col), count, low);
+}
+
 /// The thread blocks of the conversions cover 16 rows × 16 columns of cells at a time, a warp 8
 /// × 4. That keeps whole sectors together in row-major, column-major and packed storage alike.
 inline constexpr int kSweepSide = 16;

@@ -24,7 +24,7 @@ void dequantize(const core::Matrix& q, const core::MutableArray& out, TierGate g
                 const Launcher& launcher);
 
 /// Packed 16-bit weights are row-major, with rows that start on whole cache lines. The others are
-/// as in operands/packed_layout.h.
+/// as in operands/packed_layout.h and operands/scaled_layout.h.
 std::size_t packed_size(const core::Matrix& w);
 /// Where such weights lie at `storage`. Quantised ones have a row for each row of packed tiles.
 core::Array packed_array(const core::Matrix& w, const void* storage);
@@ -33,9 +33,18 @@ void pack(const core::Matrix& w, void* storage, GroupsInUse groups, TierGate gat
           const Launcher& launcher);
 void unpack(const core::Matrix& packed, const core::Destination& out, const Launcher& launcher);
 
-/// Writes an FP16 matrix as the exact sum of two BF16 ones, groups 0 and 1 of `terms`.
+/// Writes an FP16 or FP8 matrix as the sum of two BF16 ones, groups 0 and 1 of `terms`.
 void split_into_bf16(const core::Matrix& x, const core::MutableArray& terms, TierGate gate,
                      const Launcher& launcher);
+
+// Those above hand FP8, NVFP4 and INT4 on to these, which have no tiers and so no gate.
+void quantize_scaled(const core::Matrix& x, const core::Destination& out, const Launcher& launcher);
+void dequantize_scaled(const core::Matrix& q, const core::MutableArray& out, bool as_bf16_terms,
+                       const Launcher& launcher);
+void pack_scaled(const core::Matrix& w, void* storage, GroupsInUse groups,
+                 const Launcher& launcher);
+void unpack_scaled(const core::Matrix& packed, const core::Destination& out,
+                   const Launcher& launcher);
 
 /// A matrix as one byte an element, times one factor a row.
 struct Folded {

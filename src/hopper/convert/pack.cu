@@ -1,6 +1,7 @@
 // Changes of layout that keep every value.
 #include "hopper/convert/blocks.cuh"
 #include "hopper/convert/convert.h"
+#include "hopper/operands/scaled_layout.h"
 
 namespace nybl::hopper {
 namespace {
@@ -92,16 +93,9 @@ __global__ void __launch_bounds__(kSweepThreads) split_kernel(const CopyParams p
   params.sweep.for_each([&](BlockIndex at) {
     const std::int64_t col = at.block * 8;
     const std::int64_t count = params.from.cols - col;
-    float high[8];
-    float low[8];
-    load_eight(from, from.offset(0, at.row, col), count, low);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      high[i] = __uint_as_float(__float_as_uint(low[i]) & 0xFFFF0000U);
-      low[i] = isinf(low[i]) ? 0 : low[i] - high[i];
-    }
-    store_eight(params.to, params.to.offset(0, at.row, col), count, high);
-    store_eight(params.to, params.to.offset(1, at.row, col), count, low);
+    float values[8];
+    load_eight(from, from.offset(0, at.row, col), count, values);
+    store_bf16_terms(params.to, at.row, col, count, values);
   });
 }
 
@@ -123,6 +117,12 @@ core::Array packed_array(const core::Matrix& w, const void* storage) {
     case core::Format::mxfp4: {
       const PackedGrid grid(w.rows, w.cols);
       return {storage, DType::u8, grid.offset(1, 0, 0), grid.offset(0, 1, 0), 1};
+    }
+    case core::Format::fp8:
+    case core::Format::nvfp4:
+    case core::Format::int4: {
+      const ScaledLayout layout(w);
+      return {storage, DType::u8, layout.bytes(), layout.tile(1, 0), 1};
     }
     case core::Format::f32:
       break;
@@ -152,6 +152,10 @@ void pack(const core::Matrix& w, void* storage, GroupsInUse groups, TierGate gat
                                    kSweepThreads,
                                    {sweep, w, static_cast<std::byte*>(storage), groups, gate});
     }
+    case core::Format::fp8:
+    case core::Format::nvfp4:
+    case core::Format::int4:
+      return pack_scaled(w, storage, groups, launcher);
     case core::Format::f32:
       break;
   }
@@ -171,6 +175,10 @@ void unpack(const core::Matrix& packed, const core::Destination& out, const Laun
       return launcher.launch_tasks("unpack", unpack_kernel, sweep.tasks, kSweepThreads,
                                    {sweep, packed, out});
     }
+    case core::Format::fp8:
+    case core::Format::nvfp4:
+    case core::Format::int4:
+      return unpack_scaled(packed, out, launcher);
     case core::Format::f32:
       break;
   }
@@ -179,6 +187,7 @@ void unpack(const core::Matrix& packed, const core::Destination& out, const Laun
 
 void split_into_bf16(const core::Matrix& x, const core::MutableArray& terms, TierGate gate,
                      const Launcher& launcher) {
+  if (core::row_of(x.format).is_scaled) return dequantize_scaled(x, terms, true, launcher);
   launch_copy({"split_f16", gate.is_conditional()}, split_kernel, x, terms, gate, launcher);
 }
 

@@ -70,6 +70,7 @@ __global__ void __launch_bounds__(kSweepThreads) dequantize_kernel(const Dequant
 
 void quantize(const core::Matrix& x, const core::Destination& out, Rounding rounding,
               const Launcher& launcher) {
+  if (core::row_of(out.format).is_scaled) return quantize_scaled(x, out, launcher);
   const Sweep sweep = sweep_blocks(x);
   launcher.launch_tasks("quantize", quantize_kernel, sweep.tasks, kSweepThreads,
                         {sweep, x, out, rounding});
@@ -77,6 +78,7 @@ void quantize(const core::Matrix& x, const core::Destination& out, Rounding roun
 
 void dequantize(const core::Matrix& q, const core::MutableArray& out, TierGate gate,
                 const Launcher& launcher) {
+  if (core::row_of(q.format).is_scaled) return dequantize_scaled(q, out, false, launcher);
   const Sweep sweep = sweep_blocks(q);
   launcher.launch_tasks({"dequantize", gate.is_conditional()}, dequantize_kernel, sweep.tasks,
                         kSweepThreads, {sweep, q, out, gate});

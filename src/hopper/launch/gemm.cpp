@@ -109,7 +109,8 @@ class Gemm {
   int run_16_bit(TierGate gate) const {
     GemmParams params = common_params();
     params.gate = gate;
-    const OperandKind kind = kind_of(problem_.w.format);
+    const OperandKind kind = kind_of(problem_);
+    if (core::row_of(problem_.w.format).is_scaled && problem_.k() > 0) describe_scaled(params);
     Config config = problem_.options.config;
     // It named an 8-bit tile.
     if (tiers_ || !offers(kind, family_of(problem_), config)) config.tile_k.reset();
@@ -176,6 +177,18 @@ class Gemm {
     params.out = problem_.out;
     if (layer_.unsorted != nullptr) describe_pairs(*layer_.unsorted, params);
     return params;
+  }
+
+  void describe_scaled(GemmParams& params) const {
+    if (problem_.w.format == core::Format::int4) {
+      params.int4 = Int4Layout::of(problem_.w);
+      return;
+    }
+    const std::int64_t factors = ScaledLayout(problem_.w).factors();
+    for (int i = 0; i < matrix_count(problem_); ++i) {
+      params.w_factors[i] = reinterpret_cast<const float*>(
+          static_cast<const std::byte*>(params.inputs[kW + i].data) + factors);
+    }
   }
 
   void describe_pairs(const core::DispatchProblem& pairs, GemmParams& params) const {

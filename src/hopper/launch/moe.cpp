@@ -3,7 +3,6 @@
 #include "hopper/launch/gemm.h"
 #include "hopper/mainloop/params.h"
 #include "hopper/moe/moe.h"
-#include "hopper/plan/tiers.h"
 
 namespace nybl::hopper {
 namespace {
@@ -15,7 +14,7 @@ bool needs_no_sort(const MoeProblem& problem) {
   const auto& [up, down] = problem.experts;
   // Packing on the fly, and the 8-bit tiers that a lone expert may reach, read a sort's ends.
   const auto is_ready = [](const core::Matrix& w) {
-    return w.storage == core::Storage::packed || !is_packed(kind_of(w.format));
+    return w.storage == core::Storage::packed || !core::row_of(w.format).is_quantized();
   };
   return up.m() <= UnsortedPairs::kMostPairs && problem.x.rows <= UnsortedPairs::kMostTokens &&
          problem.choices.experts > 1 && up.has_output() && is_ready(up.w) &&

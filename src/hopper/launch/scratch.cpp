@@ -46,7 +46,7 @@ void take_wide(const GemmProblem& problem, Arena& arena, Scratch& scratch) {
 void take_packed(const GemmProblem& problem, Arena& arena, Scratch& scratch) {
   for (int i = 0; i < matrix_count(problem); ++i) {
     const Matrix& w = weights(problem, i);
-    if (is_packed(kind_of(w.format)) && w.storage != Storage::packed) {
+    if (is_packed(kind_of(problem)) && w.storage != Storage::packed) {
       scratch.packed_tiles[i] = arena.take(packed_size(w));
     }
   }
@@ -55,15 +55,18 @@ void take_packed(const GemmProblem& problem, Arena& arena, Scratch& scratch) {
 }  // namespace
 
 int bf16_terms(const GemmProblem& problem) {
-  if (!is_packed(kind_of(problem.w.format))) return 0;
+  if (!takes_x_terms(kind_of(problem))) return 0;
   switch (problem.x.format) {
     case core::Format::bf16:
       return 0;
     case core::Format::mxfp4:
       return 1;
     case core::Format::f16:
+    case core::Format::fp8:
       return 2;
     case core::Format::f32:
+    case core::Format::nvfp4:
+    case core::Format::int4:
       break;
   }
   core::unknown_case();
@@ -71,8 +74,8 @@ int bf16_terms(const GemmProblem& problem) {
 
 std::int64_t rows_per_pass(const GemmProblem& problem) {
   constexpr std::int64_t kSpareElements = 16 << 20;
-  const bool halves =
-      bf16_terms(problem) == 2 && !problem.grouped && problem.m() * problem.k() > kSpareElements;
+  const bool halves = bf16_terms(problem) == 2 && !has_quantized_x(problem) && !problem.grouped &&
+                      problem.m() * problem.k() > kSpareElements;
   return halves ? core::ceil_div(problem.m(), 2) : problem.m();
 }
 

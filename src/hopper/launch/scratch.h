@@ -18,7 +18,7 @@ std::int64_t rows_per_pass(const core::GemmProblem& problem);
 struct Scratch {
   SplitScratch split;
   Tier* found = nullptr;
-  core::MutableArray wide_x{};      ///< MXFP4 as BF16, or FP16 as two BF16 terms.
+  core::MutableArray wide_x{};      ///< MXFP4 as BF16; FP16 or FP8 as two BF16 terms.
   std::byte* packed_tiles[2] = {};  ///< Weights that came unpacked.
   Folded folded[3] = {};            ///< Indexed by kX, kW, kUp.
   std::size_t bytes = 0;

@@ -11,7 +11,10 @@
 #include "hopper/operands/decoded.cuh"
 #include "hopper/operands/direct.cuh"
 #include "hopper/operands/folded.cuh"
+#include "hopper/operands/fp8_decoder.cuh"
+#include "hopper/operands/int4_decoder.cuh"
 #include "hopper/operands/mxfp4_decoder.cuh"
+#include "hopper/operands/nvfp4_decoder.cuh"
 #include "hopper/operands/row_scaled.cuh"
 #include "hopper/reduce/split_k.cuh"
 #include "hopper/scheduler/groups.cuh"
@@ -24,7 +27,9 @@ template <class Tile>
 using AllOperands =
     std::tuple<DirectOperands<Tile, ptx::MmaType::bf16>, DirectOperands<Tile, ptx::MmaType::f16>,
                DecodedOperands<Tile, Mxfp4Decoder>, RowScaledOperands<Tile, ptx::MmaType::s8>,
-               RowScaledOperands<Tile, ptx::MmaType::e4m3>, FoldedOperands<Tile>>;
+               RowScaledOperands<Tile, ptx::MmaType::e4m3>, FoldedOperands<Tile>,
+               DecodedOperands<Tile, Nvfp4Decoder>, DecodedOperands<Tile, Int4Decoder<false>>,
+               DecodedOperands<Tile, Int4Decoder<true>>, DecodedOperands<Tile, Fp8Decoder>>;
 
 template <OperandKind kKind, Family kFamily, int kIndex>
 const void* kernel_if_any() {

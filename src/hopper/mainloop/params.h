@@ -126,7 +126,10 @@ struct GemmParams {
   TierGate gate{};
 
   const float* x_factors = nullptr;  ///< For 8-bit operands: [m], and [groups][n] twice.
-  const float* w_factors[2] = {};
+  union {
+    const float* w_factors[2] = {};  ///< Or the first group's, within packed FP8 or NVFP4.
+    Int4Layout int4;
+  };
   bool has_biases = false;
   core::Array biases[2];
   EpilogueForm form = EpilogueForm::plain;

@@ -28,8 +28,7 @@ struct Tile {
   static constexpr OperandKind kKind = kTileKind;
   static constexpr TileLayout kLayout = tile_layout(kKind, kFamily, kIndex);
   static constexpr bool kServesLayers = traits_of(kKind).serves_layers && kFamily != Family::list;
-  /// Decoded weights are BF16, so FP16 activations come as a sum of two BF16 terms.
-  static constexpr bool kTakesXTerms = is_packed(kKind) && !is_8_bit(kKind);
+  static constexpr bool kTakesXTerms = takes_x_terms(kKind);
   static constexpr int kTokens = kLayout.tokens;
   static constexpr int kFeatures = kLayout.features;
   static constexpr int kKBlocks = kLayout.k_blocks;

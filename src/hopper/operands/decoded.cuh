@@ -1,26 +1,12 @@
-// Packed weights against BF16 activations. Weights keep their format in the stage, and each thread
-// decodes its own share into wgmma's A registers.
+// Packed weights against 16-bit activations. Weights keep their format in the stage, and each
+// thread decodes its own share into wgmma's A registers.
 #pragma once
 
-#include <concepts>
-
+#include "hopper/operands/decoder.cuh"
 #include "hopper/operands/packed_loader.cuh"
+#include "hopper/operands/sum_scales.cuh"
 
 namespace nybl::hopper {
-
-/// All that the K loop knows of a format.
-// clang-format off
-template <class D>
-concept DecoderPolicy = requires(const std::byte* tile, ThreadCoord coord, typename D::Share share,
-                                 std::uint32_t (*fragments)[4], int half) {
-  /// What one thread decodes of a packed tile.
-  { D::Share::of(tile, coord) } -> std::same_as<typename D::Share>;
-  /// Whether a stage needs `decode<true>`, which takes any scale and may be slower.
-  { D::has_rare_scale(D::template load_scales<1>(tile, coord.lane)) } -> std::same_as<bool>;
-  /// Fills two fragments, for one half of the tile's k.
-  D::template decode<false>(fragments, share, half);
-};
-// clang-format on
 
 template <class Tile, DecoderPolicy Decoder>
 class DecodedOperands {
@@ -32,7 +18,12 @@ class DecodedOperands {
   static constexpr bool kAnyXPath = true;
   static constexpr bool kAnyWPath = false;
 
-  __device__ DecodedOperands(const GemmParams&, const Work&, ThreadCoord coord) : coord_(coord) {}
+  __device__ __forceinline__ DecodedOperands(const GemmParams& params, const Work& work,
+                                             ThreadCoord coord)
+      : coord_(coord),
+        tile_bytes_(packed_tile_bytes<Tile>(params)),
+        decoder_(make_decoder(params)),
+        sum_scales_(params, work, coord) {}
 
   /// Starts the loads that a stage's first wgmma waits for. Every warp looks at all the scales,
   /// since a warpgroup must agree on its wgmmas.
@@ -47,6 +38,7 @@ class DecodedOperands {
                                            Next next) {
     if (!kLooksAhead) look_ahead(stage);
     if (!has_rare_scale() && stage.k_blocks == Tile::kKBlocks) [[likely]] {
+      change_units<Loop>(acc, stage, 0, 0);  // Without a rare scale they hold for the stage.
 #pragma unroll
       for (int i = 0; i < kPackedTiles; ++i) {
         const auto load_next = [&] {
@@ -56,28 +48,37 @@ class DecodedOperands {
             look_ahead(next());
           }
         };
-        multiply_packed<Loop, false>(acc[i % kSlabs], share_, stage.x_tile(i / kSlabs), load_next,
-                                     [&] {
+        multiply_packed<Loop, false>(acc[i % kSlabs], share_, stage.x_tile(i / kSlabs), {},
+                                     load_next, [&] {
                                        if (i == 0) release_previous();
                                      });
       }
+      if (kDrains) ptx::wgmma_wait_group<0>();
       return;
     }
+    const int log_terms = decoder_.terms() - 1;
 #pragma unroll 1
-    for (int k_block = 0; k_block < stage.k_blocks; ++k_block) {
+    for (int pass = 0; pass < stage.k_blocks << log_terms; ++pass) {
+      const int k_block = pass >> log_terms;
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        multiply_packed<Loop, true>(
-            acc[slab], load_share(stage, k_block, slab), stage.x_tile(k_block), [] {}, [] {});
+      for (int half = 0; half < 2; half += kRareHalves) {
+        change_units<Loop>(acc, stage, k_block, half);
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          multiply_packed<Loop, true>(
+              acc[slab], load_share(stage, k_block, slab), stage.x_tile(k_block),
+              {half, pass & log_terms}, [] {}, [] {});
+        }
+        ptx::wgmma_wait_group<0>();  // Or this rare loop would tie up registers of its own.
       }
-      ptx::wgmma_wait_group<0>();  // Or this rare loop would tie up registers of its own.
     }
     release_previous();
     if (kLooksAhead) look_ahead(next());
   }
 
-  __device__ void finish(typename Tile::Accumulators&, const Work& work) {
-    last_.tie_together(work.bounds.token);
+  __device__ void finish(typename Tile::Accumulators& acc, const Work& work) {
+    if (!kDrains) last_.tie_together(work.bounds.token);
+    sum_scales_.finish(acc);
   }
 
  private:
@@ -88,32 +89,66 @@ class DecodedOperands {
   static constexpr bool kLoadsEarly = kSlabs == 1 || Tile::kBlocksPerSm == 1;
   static constexpr int kHalvesAtOnce = Tile::kTokens <= 64 && kPackedTiles > 1 ? 2 : 1;
 
+  /// Sums cannot change units while a wgmma is in flight. The other consumer fills the gap.
+  static constexpr bool kDrains = Decoder::kHasSignificands;
+  static constexpr int kRareHalves = kDrains ? 1 : 2;
+  static constexpr auto kType = Decoder::kGivesF16 ? ptx::MmaType::f16 : ptx::MmaType::bf16;
+
+  static __device__ Decoder make_decoder(const GemmParams& params) {
+    if constexpr (std::is_empty_v<Decoder>) {
+      return {};
+    } else {
+      return Decoder(params.int4);
+    }
+  }
+
+  __device__ const std::byte* tile(const Stage<Tile>& stage, int k_block, int slab) const {
+    return stage.slabs[slab][0] + k_block * tile_bytes_;
+  }
+
   __device__ Share load_share(const Stage<Tile>& stage, int k_block, int slab) const {
-    return Share::of(stage.slabs[slab][k_block], coord_);
+    return decoder_.load_share(tile(stage, k_block, slab), coord_.thread());
   }
 
   __device__ bool has_rare_scale() const {
-    return __any_sync(ptx::kAllLanes, Decoder::has_rare_scale(scales_));
+    const bool is_rare = decoder_.has_rare_scale(scales_);
+    return Decoder::kLoadsScales ? __any_sync(ptx::kAllLanes, is_rare) : is_rare;
   }
+
+  template <class Loop>
+  __device__ __forceinline__ void change_units(typename Tile::AccumulatorBits& acc,
+                                               const Stage<Tile>& stage, int k_block, int half) {
+    sum_scales_.template change_units<Loop::kWidth>(
+        acc, [&](int slab) { return tile(stage, k_block, slab); }, half, coord_);
+  }
+
+  /// What the rare loop takes of a packed tile at a time.
+  struct Part {
+    int first_half = 0;
+    int term = 0;
+  };
 
   /// Half a tile is decoded while the tensor cores read the half before. Narrow wgmmas are short
   /// beside the fence and the wait, and leave registers free, so they take both halves at once.
   template <class Loop, bool kAnyScale, class LoadNext, class Release>
   __device__ __forceinline__ void multiply_packed(std::uint32_t (&acc)[Tile::kTokens / 2],
                                                   const Share& share, std::uint64_t x_tile,
-                                                  LoadNext load_next, Release earlier_tiles_done) {
+                                                  Part part, LoadNext load_next,
+                                                  Release earlier_tiles_done) {
     constexpr int kBatch = kAnyScale ? 1 : kHalvesAtOnce;
-    std::uint32_t fragments[4][4];
+    Fragment fragments[4];
 #pragma unroll
-    for (int first = 0; first < 2; first += kBatch) {
+    for (int done = 0; done < (kAnyScale ? kRareHalves : 2); done += kBatch) {
+      const int first = part.first_half + done;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
-        Decoder::template decode<kAnyScale>(fragments + 2 * (first + i), share, first + i);
+        decoder_.template decode<kAnyScale>(fragments + 2 * (first + i), share, first + i,
+                                            part.term);
       if (kLoadsEarly && first + kBatch == 2) load_next();
       ptx::wgmma_fence();
 #pragma unroll
       for (int step = 0; step < 2 * kBatch; ++step) {
-        ptx::Wgmma<Loop::kWidth>::template from_registers<ptx::MmaType::bf16, Loop::kMnMajorX>(
+        ptx::Wgmma<Loop::kWidth>::template from_registers<kType, Loop::kMnMajorX>(
             acc, fragments[2 * first + step],
             ptx::advance_k<Loop::kMnMajorX>(x_tile, 2 * first + step));
       }
@@ -121,11 +156,14 @@ class DecodedOperands {
       ptx::wgmma_wait_group<1>();
       if (first == 0) earlier_tiles_done();
     }
-    if (!kAnyScale) last_.remember(fragments + 4 - 2 * kHalvesAtOnce);
+    if (!kAnyScale && !kDrains) last_.remember(fragments + 4 - 2 * kHalvesAtOnce);
     if (!kLoadsEarly) load_next();
   }
 
   ThreadCoord coord_;
+  int tile_bytes_;
+  Decoder decoder_;
+  SumScales<Tile, Decoder> sum_scales_;
   Share share_;
   uint4 scales_;
   ptx::LastFragments<2 * kHalvesAtOnce> last_;

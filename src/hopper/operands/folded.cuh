@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hopper/operands/fold_packed.h"
+#include "hopper/operands/mxfp4_decoder.cuh"
 #include "hopper/operands/packed_loader.cuh"
 #include "hopper/operands/row_factors.cuh"
 
@@ -37,9 +38,9 @@ class FoldedOperands {
     const int second_tile = k_left_ > kPackedSide ? kPackedTileBytes : 0;
     k_left_ -= 2 * kPackedSide;
     const auto load_share = [&](int i) {
-      return PackedShare::of(stage.slabs[i / 2][0] + i % 2 * second_tile, coord_);
+      return Mxfp4Decoder::load_share(stage.slabs[i / 2][0] + i % 2 * second_tile, coord_.thread());
     };
-    PackedShare share = load_share(0);
+    Mxfp4Decoder::Share share = load_share(0);
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
       const int slab = i / 2;
@@ -49,7 +50,7 @@ class FoldedOperands {
       for (int index = 0; index < 4; ++index) {
         const std::uint32_t level =
             __dp4a(share.scales, 1U << 8 * index, to_level_[slab][index % 2]);
-        const EightBytes bytes = fold_word(share.word(index), level);
+        const EightBytes bytes = fold_word(word_of(share.codes, index), level);
         ptx::pin(fragments[index / 2][index % 2] = bytes.first);
         ptx::pin(fragments[index / 2][index % 2 + 2] = bytes.second);
       }

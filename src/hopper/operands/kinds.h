@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdint>
 
-#include "hopper/operands/packed_layout.h"
+#include "hopper/operands/scaled_layout.h"
 
 namespace nybl::hopper {
 
@@ -15,16 +15,32 @@ inline constexpr int kKBlockBytes = 128;
 inline constexpr int kSlabRows = 64;
 inline constexpr int kDirectSlabBytes = kSlabRows * kKBlockBytes;
 
-/// `mxfp4` is packed weights against BF16 activations, and `w4a8` the same against FP8.
-enum class OperandKind : std::uint8_t { bf16, f16, mxfp4, int8, fp8, w4a8 };
+/// `mxfp4` is packed weights against BF16 activations, and `w4a8` the same against FP8. Those after
+/// it are packed too: `w8a16` is FP8 weights against BF16, and `int4_f16` has FP16 scales and x.
+enum class OperandKind : std::uint8_t {
+  bf16,
+  f16,
+  mxfp4,
+  int8,
+  fp8,
+  w4a8,
+  nvfp4,
+  int4,
+  int4_f16,
+  w8a16
+};
 
-/// Sets of rows in the table of tiles.
-inline constexpr unsigned kFor16Bit = 1, kForDecoded = 2, kFor8Bit = 4;
+/// Sets of rows in the table of tiles. Other packed weights get fewer than MXFP4, to keep the build
+/// short. Those of a byte each have no registers for wide stages of two k-blocks.
+inline constexpr unsigned kFor16Bit = 1, kFor8Bit = 2, kForMxfp4 = 4;
+inline constexpr unsigned kForNibbles = 8, kForF16Nibbles = 16, kForBytes = 32;
+inline constexpr unsigned kForScaled = kForNibbles | kForF16Nibbles | kForBytes;
+inline constexpr unsigned kForDecoded = kForMxfp4 | kForScaled;
 
 struct OperandTraits {
   const char* tier;  ///< The type that the tensor cores multiply.
   int k_block_elements;
-  int slab_bytes;          ///< Of one slab's one k-block.
+  int slab_bytes;          ///< Of one slab's one k-block, at most.
   bool is_packed;          ///< Whether weights pass through registers, to be decoded.
   int consumer_registers;  ///< Where two consumers have an SM to themselves.
   unsigned tiles;
@@ -36,10 +52,14 @@ struct OperandTraits {
 inline constexpr std::array kOperandTraits{
     OperandTraits{"bf16", 64, kDirectSlabBytes, false, 224, kFor16Bit, true, true},
     OperandTraits{"f16", 64, kDirectSlabBytes, false, 224, kFor16Bit, true, true},
-    OperandTraits{"bf16", 64, kPackedTileBytes, true, 224, kForDecoded, true, false},
+    OperandTraits{"bf16", 64, kPackedTileBytes, true, 224, kForMxfp4, true, false},
     OperandTraits{"int8", 128, kDirectSlabBytes, false, 224, kFor8Bit, false, false},
     OperandTraits{"fp8", 128, kDirectSlabBytes, false, 232, kFor8Bit, false, false},
     OperandTraits{"fp8", 128, 2 * kPackedTileBytes, true, 224, kFor8Bit, true, false},
+    OperandTraits{"bf16", 64, kNvfp4TileBytes, true, 224, kForNibbles, true, false},
+    OperandTraits{"bf16", 64, Int4Layout::kMostBytes, true, 224, kForNibbles, true, false},
+    OperandTraits{"f16", 64, Int4Layout::kMostBytes, true, 224, kForF16Nibbles, true, false},
+    OperandTraits{"bf16", 64, kFp8TileBytes, true, 224, kForBytes, true, false},
 };
 inline constexpr int kOperandKindCount = kOperandTraits.size();
 
@@ -47,7 +67,14 @@ constexpr const OperandTraits& traits_of(OperandKind kind) {
   return kOperandTraits.at(static_cast<int>(kind));
 }
 constexpr bool is_packed(OperandKind kind) { return traits_of(kind).is_packed; }
+constexpr bool is_int4(OperandKind kind) {
+  return kind == OperandKind::int4 || kind == OperandKind::int4_f16;
+}
 constexpr int k_block_elements(OperandKind kind) { return traits_of(kind).k_block_elements; }
 constexpr bool is_8_bit(OperandKind kind) { return k_block_elements(kind) == kKBlockBytes; }
+/// Where weights are decoded to BF16, other activations may come as a sum of two BF16 terms.
+constexpr bool takes_x_terms(OperandKind kind) {
+  return is_packed(kind) && !is_8_bit(kind) && kind != OperandKind::int4_f16;
+}
 
 }  // namespace nybl::hopper

@@ -1,13 +1,23 @@
 // Packed MXFP4 (see packed_layout.h) to BF16.
 #pragma once
 
+#include "hopper/operands/decoder.cuh"
 #include "hopper/operands/mxfp4_pairs.cuh"
-#include "hopper/operands/packed_loader.cuh"
 
 namespace nybl::hopper {
 
-struct Mxfp4Decoder {
-  using Share = PackedShare;
+struct Mxfp4Decoder : DecoderDefaults {
+  static constexpr bool kLoadsScales = true;
+
+  struct Share {
+    uint4 codes;
+    std::uint32_t scales;
+  };
+
+  static __device__ Share load_share(const std::byte* tile, unsigned thread) {
+    return {ptx::ld_shared_v4(tile + 16 * thread),
+            ptx::ld_shared(tile + kPackedCodeBytes + (thread & ~3U))};
+  }
 
   /// One lane's part of the scales of `kTiles` packed tiles.
   template <int kTiles>
@@ -24,20 +34,20 @@ struct Mxfp4Decoder {
   /// Extracted pairs are 2^126 too small. Up to byte 127 a scale has room to make up for that, so
   /// one multiplication does it all; larger scales take two.
   template <bool kAnyScale>
-  static __device__ __forceinline__ void decode(std::uint32_t (*fragments)[4], const Share& share,
-                                                int block) {
+  static __device__ __forceinline__ void decode(Fragment* fragments, const Share& share, int block,
+                                                int /*term*/) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int index = 2 * block + half;
-      // A row's two factors are worked out side by side, and the multiplication picks one for free.
+      // A row's two factors are worked out side by side.
       const std::uint32_t both =
           __byte_perm(share.scales, 0, 0x4240 + 0x0101 * half) * 0x80 + 0x3F003F00U;
       const std::uint32_t factor = kAnyScale
                                        ? scale_pair(__byte_perm(share.scales, 0, 0x4440 + index))
-                                       : repeat_half(both, block);
+                                       : ptx::repeat_half(both, block);
 #pragma unroll
       for (int p = 0; p < 4; ++p) {
-        const std::uint32_t pair = extract_pair(share.word(index), p);
+        const std::uint32_t pair = extract_pair(word_of(share.codes, index), p);
         std::uint32_t& fragment = fragments[p / 2][p % 2 * 2 + half];
         fragment = ptx::mul_bf16x2(kAnyScale ? normalize_pair(pair) : pair, factor);
         ptx::pin(fragment);

@@ -9,13 +9,6 @@
 
 namespace nybl::hopper {
 
-__device__ __forceinline__ std::uint32_t repeat_half(std::uint32_t pair, int half) {
-  std::uint16_t halves[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
-  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
-  return pair;
-}
-
 /// Gives a pair of codes their own values.
 __device__ __forceinline__ std::uint32_t normalize_pair(std::uint32_t pair) {
   constexpr std::uint32_t kTwoTo126 = 0x7E807E80U;

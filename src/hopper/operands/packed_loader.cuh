@@ -1,26 +1,16 @@
-// Fills one stage with packed MXFP4 weights, and hands each consumer thread its share of them.
+// Fills one stage with packed weights.
 #pragma once
 
 #include "hopper/operands/swizzled_loader.cuh"
 
 namespace nybl::hopper {
 
-/// What one thread decodes of a packed tile.
-struct PackedShare {
-  uint4 codes;
-  std::uint32_t scales;
-
-  static __device__ PackedShare of(const std::byte* packed_tile, ThreadCoord coord) {
-    const unsigned thread = coord.thread();
-    return {ptx::ld_shared_v4(packed_tile + 16 * thread),
-            ptx::ld_shared(packed_tile + kPackedCodeBytes + (thread & ~3U))};
-  }
-
-  __device__ std::uint32_t word(int index) const {
-    const std::uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
-    return words[index];
-  }
-};
+template <class Tile>
+__device__ __forceinline__ int packed_tile_bytes(const GemmParams& params) {
+  constexpr bool kVaries = is_int4(Tile::kKind);
+  constexpr int kTilesPerKBlock = k_block_elements(Tile::kKind) / kPackedSide;
+  return kVaries ? params.int4.tile_bytes : Tile::kSlabBytes / kTilesPerKBlock;
+}
 
 /// A slab's k-blocks are neighbouring packed tiles, so they are one copy and need no tensor map.
 /// They are so few bytes that a cluster gains nothing by multicast.
@@ -29,6 +19,7 @@ class PackedWeights {
  public:
   __device__ __forceinline__ explicit PackedWeights(const LoadJob& job)
       : policy_(job.weight_policy()),
+        tile_bytes_(packed_tile_bytes<Tile>(job.params)),
         half_(job.half),
         slabs_(job.own_slabs<Tile>()),
         log_terms_(Tile::kTakesXTerms ? job.params.log_x_terms : 0),
@@ -48,8 +39,7 @@ class PackedWeights {
     for_each_slab(first_k_block, [&](int slab, const std::byte* source) {
       ptx::cp_async_bulk(stage[slab], source, bytes(first_k_block), full, policy_);
       if (copies == 2) {
-        ptx::cp_async_bulk(stage[slab][Tile::kKBlocks - 1], source, kPackedTileBytes, full,
-                           policy_);
+        ptx::cp_async_bulk(stage[slab][0] + tile_bytes_, source, tile_bytes_, full, policy_);
       }
     });
     return slabs_ * copies * bytes(first_k_block);
@@ -62,7 +52,7 @@ class PackedWeights {
   }
 
  private:
-  static constexpr int kTilesPerKBlock = Tile::kSlabBytes / kPackedTileBytes;
+  static constexpr int kTilesPerKBlock = k_block_elements(Tile::kKind) / kPackedSide;
   static_assert(Tile::kKBlocks * kTilesPerKBlock <= 2);
 
   __device__ int first_tile(int k_block) const { return (k_block >> log_terms_) * kTilesPerKBlock; }
@@ -71,12 +61,12 @@ class PackedWeights {
   __device__ int bytes(int first_k_block) const {
     const bool has_two = Tile::kKBlocks * kTilesPerKBlock == 2 && log_terms_ == 0 &&
                          first_tile(first_k_block) + 1 < row_tiles_;
-    return has_two ? 2 * kPackedTileBytes : kPackedTileBytes;
+    return has_two ? 2 * tile_bytes_ : tile_bytes_;
   }
 
   template <class Visit>
   __device__ __forceinline__ void for_each_slab(int first_k_block, Visit visit) const {
-    const std::byte* source = row_ + std::int64_t{first_tile(first_k_block)} * kPackedTileBytes;
+    const std::byte* source = row_ + std::int64_t{first_tile(first_k_block)} * tile_bytes_;
 #pragma unroll
     for (int slab = 0; slab < Tile::kAllSlabs; slab += 2) {
       if (slab / 2 >= slabs_) break;
@@ -85,6 +75,7 @@ class PackedWeights {
   }
 
   std::uint64_t policy_;
+  int tile_bytes_;
   int half_;
   int slabs_;
   int log_terms_;

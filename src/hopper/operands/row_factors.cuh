@@ -1,18 +1,21 @@
-// An 8-bit operand leaves out one factor for each row (see convert/fold.cu).
+// An operand may leave out one factor for each row (see convert/fold.cu and scaled_layout.h).
 #pragma once
 
 #include "hopper/mainloop/work.cuh"
 
 namespace nybl::hopper {
 
-/// The factor of this thread's first or second row in one of its slabs.
+/// Where the factor of this thread's first or second row in one of its slabs is.
 template <class Tile>
-__device__ __forceinline__ float weight_factor(const GemmParams& params, const Work& work,
-                                               ThreadCoord coord, int slab, int half) {
+__device__ __forceinline__ const float& weight_factor(const GemmParams& params, const Work& work,
+                                                      ThreadCoord coord, int slab, int half) {
+  constexpr bool kIsInPackedRun = !is_8_bit(Tile::kKind);
+  const std::int64_t each_group =
+      kIsInPackedRun ? params.inputs[kW].group_stride / std::int64_t{sizeof(float)} : params.n;
   const int among_all = Tile::slab_of(coord.warpgroup, slab);
   const int row = Tile::first_feature(among_all) + coord.row() + 8 * half;
   return params.w_factors[Tile::matrix(Tile::kExchange != Exchange::none ? among_all : slab)]
-                         [std::int64_t{work.group} * params.n + work.bounds.feature +
+                         [std::int64_t{work.group} * each_group + work.bounds.feature +
                           min(row, work.bounds.features - 1)];
 }
 

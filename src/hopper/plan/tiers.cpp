@@ -51,6 +51,9 @@ bool has_tiers(core::Format weights) {
     case core::Format::bf16:
     case core::Format::f16:
     case core::Format::f32:
+    case core::Format::fp8:
+    case core::Format::nvfp4:
+    case core::Format::int4:
       return false;
   }
   core::unknown_case();
@@ -76,7 +79,7 @@ std::optional<TierRange> tiers_of(const GemmProblem& problem) {
 }
 
 std::vector<Config> gemm_configs(const GemmProblem& problem) {
-  std::vector<Config> all = configs(kind_of(problem.w.format), family_of(problem));
+  std::vector<Config> all = configs(kind_of(problem), family_of(problem));
   if (lists_8_bit_configs(problem)) {
     for (const Config& config : configs(eight_bit_kind(problem), family_of(problem))) {
       if (std::ranges::find(all, config) == all.end()) all.push_back(config);
@@ -87,7 +90,7 @@ std::vector<Config> gemm_configs(const GemmProblem& problem) {
 
 bool gemm_offers(const GemmProblem& problem, const Config& wanted) {
   const Family family = family_of(problem);
-  return offers(kind_of(problem.w.format), family, wanted) ||
+  return offers(kind_of(problem), family, wanted) ||
          (lists_8_bit_configs(problem) && offers(eight_bit_kind(problem), family, wanted));
 }
 

@@ -15,14 +15,22 @@ inline Family family_of(const core::GemmProblem& problem) {
 }
 
 /// The kind that multiplies these weights exactly, whatever they hold.
-inline OperandKind kind_of(core::Format weights) {
-  switch (weights) {
+inline OperandKind kind_of(const core::GemmProblem& problem) {
+  switch (problem.w.format) {
     case core::Format::bf16:
       return OperandKind::bf16;
     case core::Format::f16:
       return OperandKind::f16;
     case core::Format::mxfp4:
       return OperandKind::mxfp4;
+    case core::Format::fp8:
+      return OperandKind::w8a16;
+    case core::Format::nvfp4:
+      return OperandKind::nvfp4;
+    case core::Format::int4:
+      return problem.x.format == core::Format::f16 && problem.w.scaling.dtype == DType::f16
+                 ? OperandKind::int4_f16
+                 : OperandKind::int4;
     case core::Format::f32:
       break;
   }

@@ -35,22 +35,22 @@ inline constexpr std::array kTileShapes{
     TileShape{16, 64, 2, kFor16Bit},
     TileShape{16, 128, 2, kForDecoded},
     TileShape{32, 64, 2, kFor16Bit},
-    TileShape{32, 128, 2, kForDecoded},
-    TileShape{32, 256, 2, kForDecoded},
+    TileShape{32, 128, 2, kForMxfp4},
+    TileShape{32, 256, 2, kForMxfp4},
     TileShape{64, 64, 1, kFor16Bit | kForDecoded | kForLists},
     TileShape{64, 64, 2, kFor16Bit},
     TileShape{64, 128, 1, kFor16Bit},
-    TileShape{64, 128, 2, kForDecoded},
-    TileShape{64, 256, 2, kForDecoded},
+    TileShape{64, 128, 2, kForMxfp4 | kForNibbles | kForBytes},
+    TileShape{64, 256, 2, kForMxfp4},
     TileShape{128, 64, 1, kFor16Bit | kForLists},
-    TileShape{128, 128, 1, kFor16Bit | kFor8Bit | kForLists},
-    TileShape{128, 128, 2, kForDecoded},
-    TileShape{128, 256, 1, kFor16Bit | kFor8Bit | kForLists},
-    TileShape{128, 256, 2, kForDecoded},
+    TileShape{128, 128, 1, kFor16Bit | kFor8Bit | kForBytes | kForLists},
+    TileShape{128, 128, 2, kForMxfp4 | kForNibbles | kForF16Nibbles},
+    TileShape{128, 256, 1, kFor16Bit | kFor8Bit | kForBytes | kForLists},
+    TileShape{128, 256, 2, kForMxfp4 | kForNibbles},
     TileShape{256, 128, 1, kFor16Bit | kForDecoded | kFor8Bit | kForLists},
     TileShape{256, 64, 1, kForExchange},
     TileShape{64, 32, 1, kFor16Bit},
-    TileShape{160, 128, 2, kForDecoded},
+    TileShape{160, 128, 2, kForMxfp4},
 };
 inline constexpr int kTileCount = kTileShapes.size();
 
@@ -127,7 +127,9 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   tile.evens_waves = operands.is_packed && shape.tokens > 16;
   tile.token_step = std::min(shape.tokens, kTokenStep);
   // Each width is a loop to compile, and GEMMs in 8 bits have hundreds of tokens.
-  tile.width_step = is_8_bit(kind) || family == Family::list ? 32 : 16;
+  const bool has_few_widths = is_8_bit(kind) || family == Family::list ||
+                              ((operands.tiles & kForScaled) != 0 && shape.tokens > 128);
+  tile.width_step = has_few_widths ? 32 : 16;
   tile.slab_bytes = operands.slab_bytes;
   tile.stage_bytes = shape.k_blocks *
                      (shape.tokens * kKBlockBytes + tile.consumers * tile.slabs * tile.slab_bytes);

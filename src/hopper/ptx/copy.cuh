@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cuda/ptx>
 
+#include "hopper/ptx/load.cuh"
 #include "hopper/ptx/sync.cuh"
 
 namespace nybl::hopper::ptx {
@@ -52,22 +53,6 @@ __device__ __forceinline__ void cp_async_bulk_prefetch(const void* source, std::
 
 __device__ __forceinline__ void prefetch_tensormap(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
-}
-
-/// Loads from shared memory that the compiler leaves where they stand, ahead of their use.
-__device__ __forceinline__ uint4 ld_shared_v4(const void* source) {
-  uint4 v;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "r"(shared_address(source))
-               : "memory");
-  return v;
-}
-
-__device__ __forceinline__ std::uint32_t ld_shared(const void* source) {
-  std::uint32_t word;
-  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(shared_address(source)) : "memory");
-  return word;
 }
 
 /// Makes this thread's ordinary stores to shared memory visible to wgmma and TMA.

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "hopper/ptx/math.cuh"
 #include "hopper/ptx/sync.cuh"
 
 namespace nybl::hopper::ptx {
@@ -46,11 +47,6 @@ __device__ __forceinline__ void wgmma_commit_group() {
 template <int kPending>
 __device__ __forceinline__ void wgmma_wait_group() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
-/// Keeps the compiler from moving uses of a register across a fence or a wait.
-__device__ __forceinline__ void pin(std::uint32_t& value) {
-  asm volatile("" : "+r"(value)::"memory");
 }
 
 /// The registers of A that are still in flight when a K loop turns round. ptxas takes them to be

@@ -1,0 +1,64 @@
+// All that the K loop knows of a packed format.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+
+#include "hopper/operands/scaled_layout.h"
+#include "hopper/ptx/load.cuh"
+#include "hopper/ptx/math.cuh"
+
+namespace nybl::hopper {
+
+/// wgmma's A registers for 16 k: pairs of k in the first row and the second, then those 8 k on.
+using Fragment = std::uint32_t[4];
+
+// Version 14 cannot lay out concepts.
+// clang-format off
+template <class D>
+concept DecoderPolicy = requires(const D decoder, const std::byte* tile, unsigned thread,
+                                 typename D::Share share, Fragment* fragments, int half, int term) {
+  /// What one thread decodes of a packed tile.
+  { decoder.load_share(tile, thread) } -> std::same_as<typename D::Share>;
+  /// Fills two fragments, for one half of the tile's k.
+  decoder.template decode<false>(fragments, share, half, 0);
+  /// Whether a stage needs `decode<true>`, which takes any scale and may be slower.
+  { decoder.has_rare_scale(D::template load_scales<1>(tile, thread)) } -> std::same_as<bool>;
+  /// That may give each weight as a sum of terms.
+  { decoder.terms() } -> std::same_as<int>;
+  decoder.template decode<true>(fragments, share, half, term);
+};
+// clang-format on
+
+/// What a decoder need not say.
+struct DecoderDefaults {
+  static constexpr bool kGivesF16 = false;
+  static constexpr bool kLoadsScales = false;  ///< Whether `has_rare_scale` depends on the data.
+  /// Whether fragments leave out a factor for each row; see scaled_layout.h.
+  static constexpr bool kHasRowFactors = false;
+  /// Whether they leave out one from 1 to 2 that changes along K, which `load_significand` gives.
+  static constexpr bool kHasSignificands = false;
+
+  template <int kTiles>
+  static __device__ uint4 load_scales(const std::byte*, unsigned) {
+    return {};
+  }
+  static __device__ bool has_rare_scale(uint4) { return false; }
+  static __device__ int terms() { return 1; }
+};
+
+__device__ __forceinline__ std::uint32_t word_of(uint4 words, int index) {
+  const std::uint32_t all[] = {words.x, words.y, words.z, words.w};
+  return all[index];
+}
+
+/// Bytes 1 and 3, or 0 and 2, as a BF16 pair that is 2^120 too small. NaN comes out finite.
+__device__ __forceinline__ std::uint32_t e4m3_pair(std::uint32_t word, bool even_bytes) {
+  if (even_bytes) return (word << 8 & 0x80008000U) | (word << 4 & 0x07F007F0U);
+  return (word & 0x80008000U) | (word >> 4 & 0x07F007F0U);
+}
+
+/// 2^exponent as a BF16.
+NYBL_HOST_DEVICE constexpr std::uint32_t bf16_power(int exponent) { return (127U + exponent) << 7; }
+
+}  // namespace nybl::hopper

@@ -1,0 +1,136 @@
+// Packed INT4. A thread's words are as MXFP4's, with pair p in nibbles p and p + 4. `Int4Layout`
+// has the rest of the tile, in which a quad's two rows lie side by side.
+#pragma once
+
+#include "hopper/operands/decoder.cuh"
+
+namespace nybl::hopper {
+
+struct Int4Packing {
+  static constexpr int kCodeBits = 4;
+
+  static __device__ void put_pair(std::uint32_t* words, int half, int row, int p,
+                                  std::uint32_t first, std::uint32_t second) {
+    words[2 * half + row] |= (first | second << 16) << 4 * p;
+  }
+
+  static __device__ std::uint32_t get_pair(const std::uint32_t* words, int half, int row, int p) {
+    const std::uint32_t pair = words[2 * half + row] >> 4 * p;
+    return (pair & 0x0F) | (pair >> 12 & 0xF0);
+  }
+
+  static __device__ void put_scales(std::byte* tile, const core::Matrix& w, TileThread place) {
+    with_own_scale(w, place, [&](int scale, int zero, core::Index at) {
+      const core::Index block = core::block_of(w.scaling, clamped(w, at));
+      *reinterpret_cast<std::uint16_t*>(tile + scale) =
+          core::element<std::uint16_t>(w.scales, block);
+      if (w.scaling.has_zeros) tile[zero] = core::element<std::byte>(w.zeros, block);
+    });
+  }
+
+  static __device__ void get_scales(const std::byte* tile, const core::Matrix& w, TileThread place,
+                                    const core::Destination& out) {
+    with_own_scale(w, place, [&](int scale, int zero, core::Index at) {
+      if (!is_inside(w, at)) return;
+      const core::Index block = core::block_of(w.scaling, at);
+      core::element<std::uint16_t>(out.scales, block) =
+          *reinterpret_cast<const std::uint16_t*>(tile + scale);
+      if (w.scaling.has_zeros) core::element<std::byte>(out.zeros, block) = tile[zero];
+    });
+  }
+
+ private:
+  template <class Visit>
+  static __device__ void with_own_scale(const core::Matrix& w, TileThread place, Visit visit) {
+    const int second_part = Int4Layout::of(w).second_part;
+    const int half = place.thread / 2 % 2;
+    const int row = place.thread % 2;
+    if (half == 1 && second_part == 0) return;
+    const int part = kPackedCodeBytes + half * second_part;
+    const int index = 2 * place.quad() + row;
+    visit(part + 2 * index, part + Int4Layout::kScaleBytes + index, place.at(row, 32 * half));
+  }
+};
+
+/// The multiplication is the format's own rounding, so it is in the type of the scales. Where that
+/// is FP16 and the tensor cores take BF16, each weight becomes two terms.
+template <bool kToF16>
+class Int4Decoder : public DecoderDefaults {
+ public:
+  static constexpr bool kGivesF16 = kToF16;
+
+  struct Share {
+    uint4 codes;
+    std::uint32_t scales[2];
+    std::uint32_t zeros[2];
+  };
+
+  __device__ explicit Int4Decoder(const Int4Layout& layout) : layout_(layout) {}
+
+  /// Without zero points it reads what follows the scales, which spares a branch.
+  __device__ Share load_share(const std::byte* tile, unsigned thread) const {
+    Share share;
+    share.codes = ptx::ld_shared_v4(tile + 16 * thread);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const std::byte* part = tile + kPackedCodeBytes + half * layout_.second_part;
+      share.scales[half] = ptx::ld_shared(part + (thread & ~3U));
+      share.zeros[half] = ptx::ld_shared_u16(part + Int4Layout::kScaleBytes + thread / 4 * 2);
+    }
+    return share;
+  }
+
+  __device__ bool has_rare_scale(uint4) const { return terms() == 2; }
+  __device__ int terms() const { return !kToF16 && layout_.has_f16_scales ? 2 : 1; }
+
+  template <bool kAnyScale>
+  __device__ __forceinline__ void decode(Fragment* fragments, const Share& share, int half,
+                                         int term) const {
+    const std::uint32_t zeros = layout_.has_zeros
+                                    ? share.zeros[half] & core::int4::kZeroMask * 0x0101U
+                                    : core::int4::kSymmetricZero * 0x0101U;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const std::uint32_t scale = ptx::repeat_half(share.scales[half], row);
+#pragma unroll
+      for (int p = 0; p < 4; ++p) {
+        const std::uint32_t codes = word_of(share.codes, 2 * half + row) >> 4 * p;
+        std::uint32_t& fragment = fragments[p / 2][p % 2 * 2 + row];
+        fragment = weights<kToF16>(codes, zeros, row, scale);
+        if (kAnyScale && !kToF16) {
+          const std::uint32_t split = bf16_term(weights<true>(codes, zeros, row, scale), term);
+          fragment = terms() == 2 ? split : fragment;
+        }
+        ptx::pin(fragment);
+      }
+    }
+  }
+
+ private:
+  /// Below a float whose last bit is worth 1, an integer needs no conversion.
+  template <bool kF16>
+  static __device__ __forceinline__ std::uint32_t weights(std::uint32_t codes, std::uint32_t zeros,
+                                                          int row, std::uint32_t scale) {
+    constexpr std::uint32_t kUnits = kF16 ? 0x64006400U : 0x43004300U;
+    const std::uint32_t pair = ptx::and_or(codes, 0x000F000FU, kUnits);
+    const std::uint32_t zero = __byte_perm(zeros, kUnits, 0x5050 + 0x0101 * row);
+    return kF16 ? ptx::mul_f16x2(ptx::sub_f16x2(pair, zero), scale)
+                : ptx::mul_bf16x2(ptx::sub_bf16x2(pair, zero), scale);
+  }
+
+  /// The first term stays below the weight, so that the second is not 0 against an infinite x.
+  static __device__ __forceinline__ std::uint32_t bf16_term(std::uint32_t f16_pair, int term) {
+    std::uint32_t parts[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float weight = ptx::cvt_f32_f16(f16_pair >> 16 * i);
+      const std::uint32_t first = weight == 0 ? 0 : (core::bits_of(weight) - 1) & 0xFFFF0000U;
+      parts[i] = term == 0 ? first : core::bits_of(weight - core::float_of(first));
+    }
+    return __byte_perm(parts[0], parts[1], 0x7632);
+  }
+
+  const Int4Layout& layout_;
+};
+
+}  // namespace nybl::hopper
