@@ -29,6 +29,12 @@ LAYERS = {
     "gpt-oss-20b with biases, clamps and route": Layer(32, 4, 2880, 2880, "mxfp4", gpt_oss=True),
     "gpt-oss-120b, one rank of 4": Layer(128, 4, 2880, 736, "mxfp4"),
     "DeepSeek-V4-Flash, one rank of 4": Layer(256, 6, 4096, 512, "mxfp4"),
+    "gpt-oss-20b in NVFP4": Layer(32, 4, 2880, 2880, "nvfp4"),
+    "gpt-oss-20b in INT4": Layer(32, 4, 2880, 2880, "int4"),
+    "DeepSeek-V4-Flash in NVFP4, one rank of 4": Layer(256, 6, 4096, 512, "nvfp4"),
+    "DeepSeek-V4-Flash in INT4, one rank of 4": Layer(256, 6, 4096, 512, "int4"),
+    "DeepSeek-V3 in FP8, one rank of 8": Layer(256, 8, 7168, 256, "fp8"),
+    "Qwen3-30B in FP8": Layer(128, 8, 2048, 768, "fp8"),
     "Qwen3-30B": Layer(128, 8, 2048, 768),
     "Qwen3-Next": Layer(512, 10, 2048, 512),
     "Qwen3-235B, one rank of 8": Layer(128, 8, 4096, 192),
@@ -38,7 +44,7 @@ LAYERS = {
 def _layers() -> Iterator[Case]:
     for model, layer in LAYERS.items():
         is_mxfp4 = layer.dtype == "mxfp4"
-        rivals = ("humming",) if is_mxfp4 else ("vllm", "compile")
+        rivals = {"mxfp4": ("humming",), torch.bfloat16: ("vllm", "compile")}.get(layer.dtype, ())
         for tokens in (1, 16, 128, 1024, 8192):
             name = f"{model}, T={tokens}"
             yield Case("layers", name, tokens, workloads.expert_layer, (layer,), rivals)
@@ -109,6 +115,9 @@ def _random_shapes(seed: int) -> Iterator[Case]:
 GEMM_TYPES = {
     "bf16": ("BF16 × BF16", workloads.gemm, (torch.bfloat16,)),
     "mxfp4": ("BF16 × MXFP4", workloads.gemm, ()),
+    "fp8": ("BF16 × FP8", workloads.gemm, ("fp8",)),
+    "nvfp4": ("BF16 × NVFP4", workloads.gemm, ("nvfp4",)),
+    "int4": ("BF16 × INT4", workloads.gemm, ("int4",)),
     "both-mxfp4": ("MXFP4 × MXFP4", workloads.mxfp4_gemm, ()),
 }
 

@@ -11,19 +11,50 @@ _BYTE_VALUES = [(_CODE_VALUES[byte % 16], _CODE_VALUES[byte // 16]) for byte in 
 _SCALE_VALUES = [2.0 ** (byte - 127) for byte in range(255)] + [float("nan")]
 _tables: dict[tuple[torch.device, torch.dtype], tuple[Tensor, ...]] = {}
 
-Matrix = Tensor | nybl.MXFP4
+Scaled = nybl.FP8 | nybl.NVFP4 | nybl.INT4
+Matrix = Tensor | nybl.MXFP4 | Scaled
 
 
 def select(matrix: Matrix, index: object) -> Matrix:
-    """Indexes any dimensions but the last."""
+    """Indexes any dimensions but the last; of a `Scaled` matrix, the first."""
     if isinstance(matrix, Tensor):
         return matrix[index]
-    return nybl.MXFP4(matrix.codes[index], matrix.scales[index])
+    if isinstance(matrix, Scaled) and isinstance(index, slice):
+        start, stop, _ = index.indices(matrix.shape[0])
+        return matrix.narrow(0, start, stop - start)
+    return matrix._map(lambda tensor: tensor[index])
+
+
+def spread(per_block: Tensor, shape: tuple[int, ...], block: tuple[int, int]) -> Tensor:
+    """Each element's own."""
+    rows, columns = (torch.arange(shape[d], device=per_block.device) // block[d] for d in (-2, -1))
+    return per_block[..., rows, :][..., columns]
+
+
+def nibbles(codes: Tensor) -> Tensor:
+    return torch.stack([codes.long() % 16, codes.long() // 16], -1).flatten(-2)
+
+
+def _decode_scaled(q: Scaled) -> Tensor:
+    scales = q.scales.double()
+    if isinstance(q, nybl.FP8):
+        if q.scales.dtype == torch.uint8:
+            scales = scales.new_tensor(_SCALE_VALUES)[q.scales.long()]
+        return q.values.double() * spread(scales, q.shape, q.block)
+    codes = nibbles(q.codes)
+    if isinstance(q, nybl.NVFP4):
+        scales = scales * q.global_scale.double()[..., None, None]
+        return scales.new_tensor(_CODE_VALUES)[codes] * spread(scales, q.shape, (1, 16))
+    block = (1, q.group)
+    zeros = 8 if q.zeros is None else spread(q.zeros.long(), q.shape, block)
+    return ((codes - zeros) * spread(scales, q.shape, block)).to(q.scales.dtype)
 
 
 def decode(matrix: Matrix, dtype: torch.dtype = torch.float64) -> Tensor:
     if isinstance(matrix, Tensor):
         return matrix.to(dtype)
+    if isinstance(matrix, Scaled):
+        return _decode_scaled(matrix).to(dtype)
     key = (matrix.device, dtype)
     if key not in _tables:
         tables = (_BYTE_VALUES, _SCALE_VALUES)

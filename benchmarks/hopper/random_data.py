@@ -26,10 +26,12 @@ def mxfp4(*shape: int, device: str, scales: tuple[int, int] = (124, 127)) -> nyb
 
 
 def weights(*shape: int, device: str, dtype: torch.dtype | str = torch.bfloat16) -> Matrix:
-    """Of a float type or "mxfp4", and of a size that keeps products near 1."""
+    """Of a float type or a format's name, and of a size that keeps products near 1."""
     std = max(shape[-1], 1) ** -0.5
-    if dtype != "mxfp4":
+    if isinstance(dtype, torch.dtype):
         return normal(*shape, device=device, dtype=dtype, std=std)
+    if dtype != "mxfp4":
+        return nybl.quantize(normal(*shape, device=device, std=std), format=dtype)
     top = 127 + round(math.log2(std / 1.7))  # Scale bytes 124..127 give a deviation of 1.7.
     return mxfp4(*shape, device=device, scales=(top - 3, top))
 
@@ -41,10 +43,9 @@ def feed_forward(
     *experts, d, h = shape
     both = weights(*experts, 2 * h, d, device=device, dtype=dtype)
     down = weights(*experts, d, h, device=device, dtype=dtype)
-    halves = (slice(0, None, 2), slice(1, None, 2)) if gpt_oss else (slice(h), slice(h, None))
-    gate, up = (select(both, (..., half, slice(None))) for half in halves)
     if not gpt_oss:
-        return nybl.FeedForward(gate, up, down)
+        return nybl.FeedForward(both.narrow(-2, 0, h), both.narrow(-2, h, h), down)
+    gate, up = (select(both, (..., slice(first, None, 2), slice(None))) for first in (0, 1))
     biases = (normal(*experts, size, device=device, std=0.25) for size in (h, h, d))
     return nybl.FeedForward(gate, up, down, *biases, **GPT_OSS_ACTIVATION)
 

@@ -84,7 +84,7 @@ class Work:
 
 
 def _bytes_of(elements: float, dtype: torch.dtype | str) -> float:
-    return elements * (17 / 32 if dtype == "mxfp4" else 2)
+    return elements * {"mxfp4": 4.25, "nvfp4": 4.5, "int4": 4.5, "fp8": 8}.get(dtype, 16) / 8
 
 
 def mxfp4_gemm(

@@ -6,7 +6,6 @@
 #include "hopper/launch/kernels.h"
 #include "hopper/launch/tensor_maps.h"
 #include "hopper/plan/candidates.h"
-#include "hopper/plan/tiers.h"
 #include "hopper/ptx/sync.cuh"
 
 namespace nybl::hopper {
@@ -112,7 +111,7 @@ void run_list(const core::ListProblems& list, Buffer workspace, const Launcher& 
     params.maps[kX] = params.maps[kW] = make_tensor_map({scratch.maps, DType::bf16, 0, 64, 1},
                                                         LoadPath::k_major, 1, 64, 64, kSlabRows);
   }
-  const OperandKind kind = kind_of(core::format_of(list.in_dtype));
+  const OperandKind kind = list.in_dtype == DType::bf16 ? OperandKind::bf16 : OperandKind::f16;
   GemmLaunch(workload_of(list, kind, launcher.sm_count()), launcher).launch(params);
 }
 
