@@ -73,7 +73,8 @@ def test_feed_forward(device, kind, precision):
 @pytest.mark.parametrize("name", ["fp8", "fp8-rows", "fp8-32x64-e8m0"])
 def test_fp8_activations(device, name):
     x, w = as_activations(torch.randn(2, 35, H)), random_matrix(E, 150, H, **KINDS[name])
-    rows, unit = decode(x).flatten(0, 1), H * (2**-13 + 2**-20)
+    rows = decode(x).flatten(0, 1)
+    unit = (H + 8) * 2**-23 if device == "cpu" else 128 * 2**-13 + H * 2**-20  # FP8 tensor cores.
     one = w._map(lambda part: part[1])
     result = nybl.gemm(x.to(device), nybl.pack(one.to(device)), out_dtype=torch.float32)
     assert result.shape == (2, 35, 150)
