@@ -105,6 +105,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 void pack_scaled(const core::Matrix& w, void* storage, GroupsInUse groups,
                  const Launcher& launcher) {
+  if (w.is_empty()) return;  // A product over no K reads no factor, and there may be no scale.
   const Params params{w, ScaledLayout(w), static_cast<std::byte*>(storage), groups, {}};
   with_packing(w.format, [&]<class Packing>(Packing) {
     launcher.launch_tasks("pack", pack_kernel<Packing>, params.tasks(), kThreads, params);
