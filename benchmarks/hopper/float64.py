@@ -31,7 +31,7 @@ def spread(per_block: Tensor, shape: tuple[int, ...], block: tuple[int, int]) ->
     return per_block[..., rows, :][..., columns]
 
 
-def nibbles(codes: Tensor) -> Tensor:
+def _nibbles(codes: Tensor) -> Tensor:
     return torch.stack([codes.long() % 16, codes.long() // 16], -1).flatten(-2)
 
 
@@ -41,7 +41,7 @@ def _decode_scaled(q: Scaled) -> Tensor:
         if q.scales.dtype == torch.uint8:
             scales = scales.new_tensor(_SCALE_VALUES)[q.scales.long()]
         return q.values.double() * spread(scales, q.shape, q.block)
-    codes = nibbles(q.codes)
+    codes = _nibbles(q.codes)
     if isinstance(q, nybl.NVFP4):
         scales = scales * q.global_scale.double()[..., None, None]
         return scales.new_tensor(_CODE_VALUES)[codes] * spread(scales, q.shape, (1, 16))

@@ -1,7 +1,9 @@
 """FP8, NVFP4 and INT4 as docs/formats.md defines them, in torch on the CPU."""
 
+import float64
 import pytest
 import torch
+from float64 import spread
 
 import nybl
 
@@ -20,34 +22,9 @@ KINDS = {
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 
-def spread(per_block, shape, block):
-    """Each element's own."""
-    rows, columns = torch.arange(shape[-2]) // block[0], torch.arange(shape[-1]) // block[1]
-    return per_block[..., rows, :][..., columns]
-
-
-def nibbles(codes):
-    return torch.stack([codes.long() % 16, codes.long() // 16], -1).flatten(-2)
-
-
 def decode(q):
     """Exact, in float64."""
-    q = q.to("cpu")
-    if isinstance(q, torch.Tensor):
-        return q.double()
-    if q.format == "fp8":
-        scales = q.scales.double()
-        if q.scales.dtype == torch.uint8:
-            scales = torch.where(scales == 255, torch.nan, 2 ** (scales - 127))
-        return q.values.double() * spread(scales, q.shape, q.block)
-    codes = nibbles(q.codes)
-    if q.format == "nvfp4":
-        scales = q.scales.double() * q.global_scale.double()[..., None, None]
-        return torch.cat([E2M1, -E2M1])[codes] * spread(scales, q.shape, (1, 16))
-    block = (1, q.group)
-    zeros = 8 if q.zeros is None else spread(q.zeros.long(), q.shape, block)
-    values = (codes - zeros) * spread(q.scales.double(), q.shape, block)
-    return values.to(q.scales.dtype).double()
+    return float64.decode(q.to("cpu"))
 
 
 def random_matrix(*shape, format, block=(128, 128), zeros=False, scale_dtype=None):
