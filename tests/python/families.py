@@ -37,7 +37,7 @@ _SMALL = {
     64: "d_model hidden_size",
     96: "d_ff decoder_ffn_dim dense_intermediate_size encoder_ffn_dim ffn_hidden_size "
     "intermediate_size intermediate_size_mlp",
-    128: "vocab_size vocab_size_per_layer_input",
+    128: "unpadded_vocab_size vocab_size vocab_size_per_layer_input",
 }
 SMALL = {name: value for value, names in _SMALL.items() for name in names.split()}
 

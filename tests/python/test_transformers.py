@@ -10,7 +10,7 @@ import torch
 import transformers
 from checks import assert_identical, assert_rows_close
 from safetensors.torch import save_file
-from tiny_models import PROMPT, accelerate, tiny_model, write_gpt_oss
+from tiny_models import FORMATS, PROMPT, accelerate, decode, tiny_model, write_gpt_oss
 
 import nybl
 
@@ -52,14 +52,19 @@ def test_accelerate_keeps_the_logits(kind):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
-def test_accelerate_quantizes(kind):
+@pytest.mark.parametrize("format", FORMATS)
+def test_accelerate_quantizes(kind, format):
     model = tiny_model(kind)
+    for name, weight in model.named_parameters():
+        if name.endswith(("gate_proj.weight", "up_proj.weight")):
+            weight[0, 0] = 0.7  # Gate and up share NVFP4's global scale.
     rounded = copy.deepcopy(model)
     for name, weight in rounded.named_parameters():
         if ".mlp." in name and name.endswith(("_proj", "_proj.weight")):
             rows = weight.mT if kind == "gpt_oss" else weight
-            rows.copy_(float64.decode(nybl.quantize(rows)))
-    accelerate(model, "mxfp4")
+            options = {"block": (1, rows.shape[-1])} if format == "fp8" else {}
+            rows.copy_(decode(nybl.quantize(rows, format=format, **options)))
+    accelerate(model, format)
     assert_rows_close(model(PROMPT).logits, rounded(PROMPT).logits, 1e-4)
 
 

@@ -3,12 +3,13 @@
 import copy
 import re
 from functools import cache
+from itertools import cycle
 
 import pytest
 import torch
 from checks import assert_rows_close
 from families import FAMILIES, outputs, small_model
-from tiny_models import accelerate
+from tiny_models import FORMATS, accelerate
 
 import nybl
 
@@ -91,11 +92,14 @@ def test_dense_blocks_and_shared_experts_are_swapped_too(device, family):
         assert_rows_close(result.cpu(), expected, 1e-2)
 
 
-@pytest.mark.parametrize("family", [*UNUSUAL, "diffusion_gemma", "qwen3_vl_moe"])
-def test_saved_in_mxfp4_and_loaded_again(family, tmp_path):
+@pytest.mark.filterwarnings("ignore:.*would misread")
+@pytest.mark.parametrize(
+    ("family", "format"), [*zip([*UNUSUAL, "diffusion_gemma", "qwen3_vl_moe"], cycle(FORMATS))]
+)
+def test_quantised_saved_and_loaded_again(family, format, tmp_path):
     model = small_model(family)
-    swapped = accelerate(model, "mxfp4").swapped
+    swapped = accelerate(model, format).swapped
     model.save_pretrained(tmp_path)
     loaded = nybl.from_pretrained(tmp_path, progress=False).requires_grad_(False)
-    assert {loaded.get_submodule(name).ffn.down.format for name in swapped} == {"mxfp4"}
+    assert {loaded.get_submodule(name).ffn.down.format for name in swapped} == {format}
     assert_rows_close(outputs(loaded), outputs(model), 1e-5)

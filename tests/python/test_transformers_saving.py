@@ -8,16 +8,21 @@ import torch
 import transformers
 from checks import assert_identical, assert_rows_close
 from safetensors.torch import load_file, save_file
-from tiny_models import PROMPT, accelerate, tiny_model, write_gpt_oss
+from tiny_models import (
+    FORMATS,
+    PROMPT,
+    accelerate,
+    decode,
+    load,
+    load_plainly,
+    tiny_model,
+    write_gpt_oss,
+)
 
 import nybl
 
 KINDS = ["llama", "phi3", "mixtral", "qwen3_moe", "granitemoe", "gpt_oss"]
-load_plainly = transformers.AutoModelForCausalLM.from_pretrained
-
-
-def load(folder, *arguments, **options):
-    return nybl.from_pretrained(folder, *arguments, progress=False, **options)
+pytestmark = pytest.mark.filterwarnings("ignore:.*would misread")
 
 
 def logits(model):
@@ -30,7 +35,7 @@ def files(folder):
 
 
 @pytest.mark.parametrize("kind", ["llama", "phi3", "gpt_oss"])
-@pytest.mark.parametrize("quantize", [None, "mxfp4"])
+@pytest.mark.parametrize("quantize", [None, *FORMATS])
 def test_load_state_dict(device, kind, quantize):
     model, new = (tiny_model(kind, torch.bfloat16).to(device) for _ in range(2))
     floats = {name: tensor.cpu() for name, tensor in new.state_dict().items()}
@@ -64,47 +69,87 @@ def test_floats_are_saved_as_transformers_saves_them(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_quantise_while_loading_then_save_and_load(device, kind, tmp_path, monkeypatch):
+@pytest.mark.parametrize("format", FORMATS)
+def test_quantise_while_loading_then_save_and_load(device, kind, format, tmp_path, monkeypatch):
     model = tiny_model(kind, torch.bfloat16)
     model.save_pretrained(tmp_path / "floats")
     model = load_plainly(tmp_path / "floats", device_map=device)
-    accelerate(model, "mxfp4")
-    loaded = load(tmp_path / "floats", "mxfp4", device_map=device)
+    accelerate(model, format)
+    loaded = load(tmp_path / "floats", format, device_map=device)
     assert (len(loaded.nybl_report.swapped), loaded.nybl_report.left_alone) == (2, {})
     assert_identical(logits(loaded), logits(model))
 
-    loaded.save_pretrained(tmp_path / "mxfp4", max_shard_size="100KB")
+    loaded.save_pretrained(tmp_path / format, max_shard_size="100KB")
     assert not hasattr(loaded.config, "quantization_config")
-    for conversion in ("quantize", "dequantize"):
-        monkeypatch.delattr(f"nybl.integrations.transformers._quantizer.{conversion}")
-    again = load(tmp_path / "mxfp4", device_map=device)
-    assert all(again.get_submodule(n).ffn.down.format == "mxfp4" for n in again.nybl_report.swapped)
+    for conversion in ("_schemes.quantize", "_quantizer.dequantize", "_rows.dequantize"):
+        monkeypatch.delattr(f"nybl.integrations.transformers.{conversion}")
+    again = load(tmp_path / format, device_map=device)
+    assert {again.get_submodule(n).ffn.down.format for n in again.nybl_report.swapped} == {format}
     assert_identical(logits(again), logits(model))
 
 
+def test_state_dict_is_not_quantised_twice():
+    model, other = tiny_model("llama"), tiny_model("llama")
+    accelerate(model, "int4"), accelerate(other, "fp8")
+    with pytest.raises(nybl.Error, match="gate_proj"):
+        model.load_state_dict(other.state_dict())
+
+
+def assert_has_the_weights(theirs, model):
+    """transformers decodes to BF16, and rounds FP8's scales to it first."""
+    logits(theirs)  # Decompresses the weights.
+    for name, layer in model.named_modules():
+        if hasattr(layer, "ffn"):
+            floats = nybl.unpack(layer.ffn).map(decode)
+            for key, expected in layer.layout.weights(floats).items():
+                result = theirs.get_submodule(name).state_dict()[key]
+                torch.testing.assert_close(result.double(), expected.double(), rtol=2**-7, atol=0)
+
+
 @pytest.mark.parametrize(
-    ("kind", "skip"),
-    [("llama", []), ("llama", ["*.0"]), ("phi3", []), ("mixtral", []), ("qwen3_moe", [])],
+    ("kind", "skip", "format"),
+    [
+        *((kind, [], format) for kind in ("llama", "phi3") for format in FORMATS),
+        *(("mixtral", [], format) for format in ("mxfp4", "fp8", "int4")),
+        ("llama", ["*.0"], "mxfp4"),
+        ("qwen3_moe", [], "mxfp4"),
+    ],
 )
-def test_transformers_loads_mxfp4(kind, skip, tmp_path):
+def test_transformers_loads_the_save(kind, skip, format, tmp_path):
     pytest.importorskip("compressed_tensors")
     model = tiny_model(kind, torch.bfloat16)
-    accelerate(model, "mxfp4", skip=skip)
+    accelerate(model, format, skip=skip)
     model.save_pretrained(tmp_path)
     theirs, faults = load_plainly(tmp_path, output_loading_info=True)
     assert not any(faults.values())
-    logits(theirs)  # Decompresses the weights.
-    assert_rows_close(logits(torch.nn.Module.float(theirs)), logits(model.float()), 1e-4)
+    assert_has_the_weights(theirs, model)
+    if format in ("mxfp4", "int4"):
+        assert_rows_close(logits(torch.nn.Module.float(theirs)), logits(model.float()), 1e-4)
 
 
-@pytest.mark.parametrize(("kind", "skip"), [("granitemoe", []), ("mixtral", ["*.0"])])
-def test_transformers_refuses_experts_that_it_would_leave_random(kind, skip, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "skip", "format"),
+    [("granitemoe", [], "mxfp4"), ("mixtral", ["*.0"], "mxfp4"), ("mixtral", [], "nvfp4")],
+)
+def test_transformers_refuses_experts_that_it_would_misread(kind, skip, format, tmp_path):
+    pytest.importorskip("compressed_tensors")
     model = tiny_model(kind)
-    accelerate(model, "mxfp4", skip=skip)
-    model.save_pretrained(tmp_path)
+    accelerate(model, format, skip=skip)
+    with pytest.warns(UserWarning, match="would misread"):
+        model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="quant_method"):
         load_plainly(tmp_path)
     assert_identical(logits(load(tmp_path, skip=skip)), logits(model))
+
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"]["quant_method"] = "compressed-tensors"
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    theirs = load_plainly(tmp_path)  # If this has the right weights, the refusal can go.
+    with pytest.raises(AssertionError):
+        assert_rows_close(logits(theirs), logits(model), 0.1)
+
+    model.save_pretrained(tmp_path, dequantize=True)
+    assert_rows_close(logits(load_plainly(tmp_path)), logits(model), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -175,9 +220,10 @@ def test_checkpoint_with_quantised_attention(tmp_path):
     assert_rows_close(logits(loaded.float()), logits(expected.float()), 1e-4)
 
 
-def test_loading_over_several_devices(device, tmp_path):
+@pytest.mark.parametrize("format", ["mxfp4", "fp8"])
+def test_loading_over_several_devices(device, format, tmp_path):
     model = tiny_model("mixtral", torch.bfloat16)
-    accelerate(model, "mxfp4")
+    accelerate(model, format)
     model.save_pretrained(tmp_path)
     main = 0 if device == "cuda" else "cpu"
     places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], main)
@@ -189,6 +235,7 @@ def test_loading_over_several_devices(device, tmp_path):
     ]
     error = (logits(split).cpu() - logits(model)).norm(dim=-1) / logits(model).norm(dim=-1)
     assert error.median() < 3e-2
+    assert split.generate(PROMPT.to(device), max_new_tokens=3, min_new_tokens=3).shape == (2, 13)
     places["model.layers.1"] = "disk"
     with pytest.raises(nybl.Error, match=r"layers\.1.*disk"):
         load(tmp_path, device_map=places, offload_folder=tmp_path / "offload")
@@ -214,9 +261,9 @@ def test_failed_save_leaves_the_old_files(tmp_path, monkeypatch):
 def test_other_quantisation_is_refused(tmp_path):
     tiny_model("llama").save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8"}
+    config["quantization_config"] = {"quant_method": "bitsandbytes"}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(nybl.Error, match="quantised as fp8"):
+    with pytest.raises(nybl.Error, match=r"quant_method.*bitsandbytes"):
         load(tmp_path)
 
 

@@ -2,13 +2,16 @@
 
 import json
 
+import float64
 import random_data
+import scaled
 import torch
 import transformers
 from safetensors.torch import save_file
 
 import nybl
 
+FORMATS = ["mxfp4", "fp8", "nvfp4", "int4"]
 PROMPT = torch.arange(3, 23).view(2, 10)
 SIZES = {
     "vocab_size": 128,
@@ -54,6 +57,18 @@ def tiny_model(kind, dtype=torch.float32, **changes):
 
 def accelerate(model, *arguments, **options):
     return nybl.accelerate(model, *arguments, progress=False, **options)
+
+
+def decode(q):
+    return (float64 if isinstance(q, nybl.MXFP4) else scaled).decode(q)
+
+
+def load(folder, *arguments, **options):
+    return nybl.from_pretrained(folder, *arguments, progress=False, **options)
+
+
+def load_plainly(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
 def write_shards(folder, tensors, shards):

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from nybl import _formats
 from nybl._C import Error
@@ -15,13 +15,13 @@ from nybl._config import Precision
 from nybl._errors import bad_argument
 from nybl._feed_forward import moe, swiglu
 from nybl._layers import Layer, check_precision
-from nybl._operands import MXFP4, FeedForward
+from nybl._operands import FeedForward, Quantized
+from nybl.integrations.transformers._calibration import Batch, Call, calibrate, record
 from nybl.integrations.transformers._device_map import hand_over, read_weight
-from nybl.integrations.transformers._layout import Weight
+from nybl.integrations.transformers._layout import MATRICES
 from nybl.integrations.transformers._recognize import Recipe, find_layers, is_known, recognize
+from nybl.integrations.transformers._schemes import BITS, Format, round_to
 from nybl.integrations.transformers._surroundings import check_replaceable, sizes_of, tied_to_others
-
-Format = Literal["mxfp4"] | None
 
 
 @dataclass
@@ -31,12 +31,18 @@ class Report:
     swapped: list[str] = field(default_factory=list)
     left_alone: dict[str, str] = field(default_factory=dict)
     """The reason for each."""
+    uncalibrated: dict[str, list[int]] = field(default_factory=dict)
+    """Experts that saw too few tokens in calibration. A dense block counts as expert 0."""
 
     def __str__(self) -> str:
         lines = [f"nybl swapped {len(self.swapped)} layers and left {len(self.left_alone)} alone"]
         for reason in dict.fromkeys(self.left_alone.values()):
             first, *others = (name for name, why in self.left_alone.items() if why == reason)
             lines.append(f"  {first}{f' and {len(others)} more' if others else ''}: {reason}")
+        if count := sum(map(len, self.uncalibrated.values())):
+            lines.append(
+                f"  {count} experts or blocks saw too few tokens, and were rounded plainly"
+            )
         return "\n".join(lines)
 
 
@@ -56,17 +62,27 @@ class Swapper:
     """
 
     def __init__(
-        self, operation: str, quantize: Format, skip: Iterable[str], precision: Precision
+        self,
+        operation: str,
+        quantize: Format | None,
+        skip: Iterable[str],
+        precision: Precision,
+        calibration: Iterable[Batch] | None = None,
     ) -> None:
-        if quantize not in (None, "mxfp4"):
-            raise bad_argument(operation, "quantize", "None or 'mxfp4'", repr(quantize))
+        if quantize not in (None, *BITS):
+            raise bad_argument(operation, "quantize", f"one of {[None, *BITS]}", repr(quantize))
+        if calibration is not None and quantize is None:
+            raise bad_argument(operation, "quantize", "a format to calibrate for", "None")
         check_precision(operation, precision)
         self.operation, self.quantize, self.precision = operation, quantize, precision
         self.skip = [skip] if isinstance(skip, str) else list(skip)
-        self.quantized: dict[str, MXFP4] = {}
-        """Matrices, by their names in the model, to take in place of its own."""
-        self.restore: set[str] = set()
-        """Layers whose floats were decoded from MXFP4, and so go back to it without loss."""
+        self.calibration = calibration
+        self.quantized: dict[str, dict[str, Quantized]] = {}
+        """For a layer, the gate, up and down to take in place of its own."""
+        self.refused: dict[str, str] = {}
+        """Layers to leave alone, with the reason."""
+        self._calls: dict[int, list[Call]] = {}
+        self._uncalibrated: dict[str, list[int]] = {}
         self._layers: dict[int, Layer] = {}
         self._matrices: WeakValueDictionary[object, _formats.Packed] = WeakValueDictionary()
 
@@ -96,20 +112,27 @@ class Swapper:
             plan[name] = f"its weights are tied to {other}, which stays"
         return plan
 
+    def _round(self, ffn: FeedForward, module: nn.Module, name: str) -> dict[str, Any]:
+        if name in self.quantized or not self.quantize:
+            return self.quantized.get(name, {})
+        floats = {role: matrix for role in MATRICES if (matrix := getattr(ffn, role)) is not None}
+        rounded = round_to(self.quantize, floats)
+        if (calls := self._calls.pop(id(module), None)) is not None:
+            with torch.autocast(ffn.down.device.type, enabled=False):
+                if experts := calibrate(ffn, rounded, calls):
+                    self._uncalibrated[name] = experts
+        return rounded
+
     def _pack(self, module: nn.Module, name: str, recipe: Recipe) -> FeedForward:
         layout = recipe.layout
-        weights: dict[str, Weight] = {key: read_weight(module, key) for key in layout.names}
-        for key in layout.matrices:
-            weights[key] = self.quantized.get(f"{name}.{key}", weights[key])
-        ffn = recipe.feed_forward(weights)
+        ffn = recipe.feed_forward({key: read_weight(module, key) for key in layout.names})
+        ffn = replace(ffn, **self._round(ffn, module, name))
         packed: dict[str, Any] = {}
         for role, index in (("gate", 0), ("up", -2), ("down", -1)):
             if (matrix := getattr(ffn, role)) is None:
                 continue
             source = (id(module.get_parameter(layout.matrices[index])), role, layout)
             matrix = self._matrices.get(source, matrix)  # Tied parameters are packed once.
-            if (self.quantize or name in self.restore) and isinstance(matrix, Tensor):
-                matrix = _formats.quantize(matrix)
             packed[role] = self._matrices[source] = _formats.pack(matrix)
         return replace(ffn, **packed)
 
@@ -119,15 +142,16 @@ class Swapper:
         layer.layout, layer.argument_names = recipe.layout, recipe.argument_names
         vars(layer).update({k: v for k, v in sizes_of(module).items() if not hasattr(layer, k)})
         hand_over(module, layer)
-        for key in recipe.layout.matrices:
-            self.quantized.pop(f"{name}.{key}", None)
         return layer.train(module.training)
 
     @torch.no_grad()
     def swap(self, model: nn.Module, progress: bool) -> Report:
         from tqdm.auto import tqdm
 
-        plan, report = self.plan(model), Report()
+        plan, report = self.plan(model) | self.refused, Report()
+        if self.calibration is not None:
+            recipes = {name: each for name, each in plan.items() if isinstance(each, Recipe)}
+            self._calls = record(self.operation, model, recipes, self.calibration)
         ids = {name: id(model.get_submodule(name)) for name in plan}
         bar = tqdm(plan.items(), desc="nybl", unit="layer", disable=not progress)
         for name, recipe in bar:
@@ -143,6 +167,9 @@ class Swapper:
                 parent, _, child = name.rpartition(".")
                 setattr(model.get_submodule(parent), child, self._layers[ids[name]])
                 report.swapped.append(name)
+                self.quantized.pop(name, None)
+                if name in self._uncalibrated:
+                    report.uncalibrated[name] = self._uncalibrated[name]
         if progress:
             bar.write(str(report), file=bar.fp)
         return report
@@ -150,20 +177,22 @@ class Swapper:
 
 def accelerate(
     model: nn.Module,
-    quantize: Format = None,
+    quantize: Format | None = None,
     *,
     skip: Iterable[str] = (),
+    calibration: Iterable[Batch] | None = None,
     precision: Precision = "full",
     progress: bool = True,
 ) -> Report:
     """Swaps dense blocks and expert layers for nybl's, in place and a layer at a time.
 
     A layer is swapped only if nybl's gave the same results in a trial. `skip` names layers to
-    leave, or modules that hold them, and takes wildcards. The result says what was left alone, and
-    why. With `progress`, that and a progress bar are also written to stderr.
+    leave, or modules that hold them, and takes wildcards. `calibration` has batches of tokens, or
+    of the model's keyword arguments, for rounding with GPTQ's error feedback. The result says what
+    was left alone, and why. With `progress`, that and a progress bar are also written to stderr.
     """
     if not isinstance(model, nn.Module):
         raise bad_argument("accelerate", "model", "a torch.nn.Module", type(model))
     if is_known(model):
         raise bad_argument("accelerate", "model", "a module that holds layers", "a single layer")
-    return Swapper("accelerate", quantize, skip, precision).swap(model, progress)
+    return Swapper("accelerate", quantize, skip, precision, calibration).swap(model, progress)

@@ -1,45 +1,68 @@
-"""transformers' rules for renaming and merging a checkpoint's tensors, extended to MXFP4's."""
+"""transformers' rules for renaming, merging and splitting tensors, applied to quantised ones."""
 
 from typing import Any
 
-from nybl.integrations.transformers._layout import SCALES_OF
+# A quantised matrix is always [..., N, K], so of transformers' steps only these make sense for it.
+_MOVING_ROWS = {
+    "Chunk",
+    "Concatenate",
+    "ErnieFuseAndSplitTextVisionExperts",
+    "Interleave",
+    "MergeModulelist",
+    "PermuteForRope",
+}
 
 
-def steps_of(rule: Any) -> list[Any]:
-    return list(getattr(rule, "operations", ()))
+def steps_of(rule: Any) -> list[str]:
+    """A rule that only renames has none."""
+    return [type(step).__name__ for step in getattr(rule, "operations", ())]
 
 
-def with_mxfp4(rules: list[Any]) -> list[Any]:
-    """What holds for a matrix also holds for its codes and its scales."""
-    from transformers.core_model_loading import WeightConverter, WeightRenaming
+def for_quantized(rules: list[Any]) -> list[Any]:
+    return [rule for rule in rules if set(steps_of(rule)) <= _MOVING_ROWS]
 
-    extended = []
-    for rule in rules:
-        sources = [pattern.removesuffix("$") for pattern in rule._original_source_patterns]
-        targets = [pattern.removesuffix("$") for pattern in rule._original_target_patterns]
-        is_for_matrices = all(source.endswith("weight") for source in sources)
-        if is_for_matrices and type(rule) in (WeightConverter, WeightRenaming):
-            for suffix in ("_packed", SCALES_OF["_packed"]):
-                patterns = ([name + suffix for name in names] for names in (sources, targets))
-                twin = type(rule)(*patterns, *filter(None, [steps_of(rule)]))
-                twin.scope_prefix, twin.base_model_prefix = (
-                    rule.scope_prefix,
-                    rule.base_model_prefix,
-                )
-                extended.append(twin)
-        extended.append(rule)
-    return extended
+
+def stacks_experts(rule: Any) -> bool:
+    """Whether transformers also applies the rule to compressed-tensors' names."""
+    sources = rule.source_patterns
+    is_plain = all("experts" in source and source.endswith(".weight") for source in sources)
+    return is_plain and "MergeModulelist" in steps_of(rule)
+
+
+def rules_for_linear_experts() -> list[Any]:
+    """Quantisers make a Linear of each expert's matrix, even in a family that stores them fused."""
+    from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
+
+    gate, up, down = (f".experts.*.{role}_proj.weight" for role in ("gate", "up", "down"))
+    return [
+        WeightConverter([gate, up], ".experts.gate_up_proj", [MergeModulelist(), Concatenate(1)]),
+        WeightConverter(down, ".experts.down_proj", [MergeModulelist()]),
+    ]
+
+
+def _family_rules(model: Any) -> list[Any]:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange
+
+    rules = get_model_conversion_mapping(model, add_legacy=False)
+    return [rule for rule in rules if not isinstance(rule, PrefixChange)]
 
 
 def rules_for_saving(model: Any) -> list[Any]:
     """Those that loaded the model, or else its family's. Saving applies them in reverse."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import PrefixChange
-
     rules = getattr(model, "_weight_conversions", None)
-    if rules is None:
-        rules = get_model_conversion_mapping(model, add_legacy=False)
-        rules = [rule for rule in rules if not isinstance(rule, PrefixChange)]
+    rules = _family_rules(model) if rules is None else rules
     # Such a step does nothing in reverse but look up a parameter, which may have been replaced.
-    rules = [r for r in rules if not any(getattr(s, "check_dims", False) for s in steps_of(r))]
-    return with_mxfp4(rules)
+    return [
+        rule
+        for rule in rules
+        if not any(getattr(step, "check_dims", False) for step in getattr(rule, "operations", ()))
+    ]
+
+
+def rules_for_saving_quantized(model: Any) -> list[Any]:
+    """Experts that came fused are split too where transformers can stack them again."""
+    rules = for_quantized(rules_for_saving(model))
+    if any(map(stacks_experts, rules)):
+        return rules
+    return rules + list(filter(stacks_experts, _family_rules(model)))

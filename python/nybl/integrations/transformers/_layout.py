@@ -8,23 +8,16 @@ import torch
 from torch import Tensor
 
 from nybl._C import Error
-from nybl._formats import dequantize, quantize
-from nybl._operands import MXFP4, FeedForward
+from nybl._operands import FeedForward, Quantized
+from nybl.integrations.transformers._rows import Rows, move_rows
+from nybl.integrations.transformers._schemes import Scheme, round_matrices
+from nybl.integrations.transformers._tensors import Style, as_tensors, take_matrix
 
-Weight = Tensor | MXFP4
-"""A tensor lies as its module has it. MXFP4 is always [..., N, K]."""
+Weight = Tensor | Rows
+"""A tensor lies as its module has it. Quantised rows are always [..., N, K]."""
 
 MATRICES = ("gate", "up", "down")
 BIASES = ("gate_bias", "up_bias", "down_bias")
-SCALES_OF = {"_packed": "_scale", "_blocks": "_scales"}
-"""What compressed-tensors and gpt-oss append to a matrix's name, for its codes and its scales."""
-
-
-def stored_mxfp4(codes: Tensor, scales: Tensor, codes_name: str) -> MXFP4:
-    if codes_name.endswith("_blocks"):  # Each block's codes have a dimension of their own.
-        codes = codes.flatten(-2)
-    # transformers drops a dimension of size 1 when it saves experts one by one.
-    return MXFP4(codes, scales[..., None] if scales.ndim < codes.ndim else scales)
 
 
 def no_place_for(name: str) -> str:
@@ -36,10 +29,15 @@ def no_place_for(name: str) -> str:
 
 def _apply(function: Callable[..., Tensor], *weights: Any) -> Any:
     """For functions that only move whole rows."""
-    if isinstance(weights[0], MXFP4):
-        codes, scales = [w.codes for w in weights], [w.scales for w in weights]
-        return MXFP4(function(*codes), function(*scales))
+    if isinstance(weights[0], Rows):
+        return move_rows(lambda parts: {"": function(*parts)}, weights)[""]
     return None if weights[0] is None else function(*weights)
+
+
+def _halves_of(name: str) -> list[str]:
+    """A state dict has these where gate and up have scales that no one matrix can have."""
+    halves = [name.replace("gate_up_proj", half) for half in ("gate_proj", "up_proj")]
+    return [half for half in halves if half != name]
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class Layout:
     """Whether the rows of gate and up alternate."""
     spare: int = 0
     """Experts at the end of the first matrix that are never used."""
-    codes_suffix: str = "_packed"
+    style: Style = "compressed-tensors"
 
     @property
     def names(self) -> list[str]:
@@ -70,18 +68,28 @@ class Layout:
         """From the module's order to [..., N, K], or back."""
         return matrix.mT if self.transposed and isinstance(matrix, Tensor) else matrix
 
-    def operands(self, weights: Mapping[str, Weight]) -> dict[str, Any]:
-        """FeedForward's matrices and biases, as views."""
+    def split_matrices(self, weights: Mapping[str, Weight]) -> dict[str, Any]:
+        """Those of FeedForward's matrices that the layer has."""
         matrices = [self.turn(weights[name]) for name in self.matrices]
         if self.spare:
             matrices[0] = _apply(lambda matrix: matrix[: -self.spare], matrices[0])
-        biases = [None if name is None else weights[name] for name in self.biases]
-        parts = self._split(matrices, -2) + self._split(biases, -1)
-        return {name: parts[index] for index, name in enumerate(MATRICES + BIASES)}
+        parts = zip(MATRICES, self._split(matrices, -2), strict=True)
+        return {
+            role: part.matrix() if isinstance(part, Rows) else part
+            for role, part in parts
+            if part is not None
+        }
+
+    def operands(self, weights: Mapping[str, Weight]) -> dict[str, Any]:
+        """FeedForward's matrices and biases, as views."""
+        biases = self._split([None if name is None else weights[name] for name in self.biases], -1)
+        others = {name: biases[index] for index, name in enumerate(BIASES)}
+        return {"gate": None, **self.split_matrices(weights), **others}
 
     def weights(self, ffn: FeedForward) -> dict[str, Weight]:
         """The reverse of `operands`, for an `ffn` that is not packed."""
-        matrices = self._join([getattr(ffn, name) for name in MATRICES], -2)
+        matrices = [getattr(ffn, name) for name in MATRICES]
+        matrices = self._join([Rows.of(m) if isinstance(m, Quantized) else m for m in matrices], -2)
         if self.spare:
             padding = (0, 0, 0, 0, 0, self.spare)
             matrices[0] = _apply(lambda m: torch.nn.functional.pad(m, padding), matrices[0])
@@ -95,39 +103,68 @@ class Layout:
             if isinstance(weight, Tensor):
                 tensors[name] = weight.contiguous()
                 continue
-            codes = weight.codes
-            if self.codes_suffix == "_blocks":
-                codes = codes.unflatten(-1, (-1, 16))
-            tensors[name + self.codes_suffix] = codes
-            tensors[name + SCALES_OF[self.codes_suffix]] = weight.scales
+            try:
+                matrices = {name: weight.matrix()}
+            except Error:
+                halves = (half.matrix() for half in self._split([weight, None], -2)[:2])
+                matrices = dict(zip(_halves_of(name), halves, strict=True))
+            for key, matrix in matrices.items():
+                tensors |= as_tensors(key, matrix, self.style)
         return tensors
 
     def missing(self, keys: Collection[str]) -> list[str]:
-        return [n for n in self.names if n not in keys and n + self.codes_suffix not in keys]
+        stems = {key.removesuffix("_packed").removesuffix("_blocks") for key in keys}
+        return [name for name in self.names if not stems & {name, *_halves_of(name)}]
+
+    def take(self, tensors: dict[str, Tensor], first: Scheme, down: Scheme) -> dict[str, Weight]:
+        """The reverse of `state_dict`, for whatever `tensors` has. It removes what it reads."""
+
+        def take_one(name: str, scheme: Scheme) -> Weight | None:
+            matrix = take_matrix(name, tensors, scheme)
+            return Rows.of(matrix) if isinstance(matrix, Quantized) else matrix
+
+        found: dict[str, Weight] = {n: tensors.pop(n) for n in self.biases if n and n in tensors}
+        for name in self.matrices:
+            weight = take_one(name, down if name == self.matrices[-1] else first)
+            if weight is None and (halves := [take_one(half, first) for half in _halves_of(name)]):
+                if all(isinstance(half, Rows) for half in halves):
+                    weight = self._join([*halves, None], -2)[0]
+                elif any(half is not None for half in halves):
+                    raise Error(f"expected {name}, or both of its halves quantised")
+            if weight is not None:
+                found[name] = weight
+        return found
 
     def update(self, ffn: FeedForward, state_dict: Mapping[str, Tensor]) -> FeedForward:
         """`ffn` with the tensors of `state_dict`, each converted to the format that it replaces."""
+        olds = {role: q for role in MATRICES if isinstance(q := getattr(ffn, role), Quantized)}
+        schemes = {role: Scheme.of(q) for role, q in olds.items()}
         weights, rest = self.weights(ffn), dict(state_dict)
-        for name, old in weights.items():
-            codes, scales = name + self.codes_suffix, name + SCALES_OF[self.codes_suffix]
-            if codes in rest and scales in rest:
-                new = stored_mxfp4(rest.pop(codes), rest.pop(scales), codes)
-                weights[name] = self._like(name, old, new.to(old.device))
-            elif name in rest:
-                weights[name] = self._like(name, old, rest.pop(name).to(old.device))
+        given = self.take(rest, *(schemes.get(role, Scheme("mxfp4")) for role in ("up", "down")))
         for name in rest:  # Even without `strict`, which is how peft loads an adapter.
             raise Error(no_place_for(name))
-        return replace(ffn, **self.operands(weights))
+        for name, new in given.items():
+            weights[name] = self._like(name, weights[name], new.to(ffn.down.device))
+        operands = self.operands(weights)
+        floats = {role: operands[role] for role in olds if isinstance(operands[role], Tensor)}
+        return replace(ffn, **operands | round_matrices(floats, schemes))
 
-    def _like(self, name: str, old: Weight, new: Any) -> Weight:
+    def _like(self, name: str, old: Weight, new: Weight) -> Weight:
+        """Floats for a quantised matrix are left for the caller to round."""
+        expected, got = (
+            self.turn(w).shape if name in self.matrices else w.shape for w in (old, new)
+        )
+        if got != expected:
+            raise Error(f"{name}: expected shape {list(expected)}, got {list(got)}")
         if isinstance(old, Tensor):
-            new = new if isinstance(new, Tensor) else self.turn(dequantize(new))
-            new = new.to(old.dtype)
-        elif isinstance(new, Tensor):
-            new = quantize(self.turn(new))
-        if new.shape != old.shape:
-            raise Error(f"{name}: expected shape {list(old.shape)}, got {list(new.shape)}")
-        return new  # type: ignore[no-any-return]
+            values = new if isinstance(new, Tensor) else self.turn(new.values(old.dtype))
+            return values.to(old.dtype)
+        if isinstance(new, Rows) and new.scheme != old.scheme:
+            raise Error(
+                f"{name}: expected floats or {old.scheme}, got {new.scheme}, which would be "
+                "quantised twice"
+            )
+        return new
 
     def _split(self, parts: list[Any], dim: int) -> list[Any]:
         if not self.fused:

@@ -11,8 +11,12 @@ import torch
 from nybl._C import Error
 from nybl._config import Precision
 from nybl._operands import Device
-from nybl.integrations.transformers._accelerate import Format, Report, Swapper
-from nybl.integrations.transformers._saving import MXFP4_WEIGHTS
+from nybl.checkpoints import check_config
+from nybl.integrations.transformers._accelerate import Report, Swapper
+from nybl.integrations.transformers._calibration import Batch
+from nybl.integrations.transformers._saved_config import Origin
+from nybl.integrations.transformers._schemes import Format
+from nybl.integrations.transformers._tensors import Style
 
 Name = str | os.PathLike[str]
 
@@ -45,31 +49,22 @@ def _read_config(name: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any
     return config, rest | both | for_model
 
 
-def _is_mxfp4(quantization: dict[str, Any]) -> bool:
-    method = quantization.get("quant_method", "compressed-tensors")
-    if method != "compressed-tensors":
-        return bool(method == "mxfp4")
-    groups = (quantization.get("config_groups") or {}).values()
-    extras = ("transform_config", "sparsity_config", "kv_cache_scheme")
-    return (
-        bool(groups)
-        and all((group.get("weights") or {}).items() >= MXFP4_WEIGHTS.items() for group in groups)
-        and not any(map(quantization.get, extras))
-    )
-
-
-def _take_quantization(name: str, config: Any) -> None:
+def _take_quantization(name: str, config: Any) -> dict[str, Any] | None:
     """Removes it from the configuration, or transformers would load the weights in its own way."""
-    for holder in (config, config.get_text_config(decoder=True)):
-        if quantization := vars(holder).pop("quantization_config", None):
-            quantization = (
-                quantization if isinstance(quantization, dict) else quantization.to_dict()
-            )
-            if not _is_mxfp4(quantization):
-                kind = quantization.get("format") or quantization.get("quant_method")
-                raise Error(
-                    f"{name}: expected floats or plain MXFP4, got a model quantised as {kind}"
-                )
+    holders = (config, config.get_text_config(decoder=True))
+    found = [vars(holder).pop("quantization_config", None) for holder in holders]
+    if (stated := next(filter(None, found), None)) is None:
+        return None
+    quantization = dict(stated if isinstance(stated, dict) else stated.to_dict())
+    # A save that transformers would misread has no method.
+    usual = "fp8" if "weight_block_size" in quantization else "compressed-tensors"
+    usual = "modelopt" if "quant_algo" in quantization else usual
+    if quantization.setdefault("quant_method", usual) != "mxfp4":
+        try:
+            check_config(quantization)
+        except Error as error:
+            raise Error(f"{name}: {error}") from None
+    return quantization
 
 
 def _model_class(config: Any) -> Any:
@@ -79,15 +74,18 @@ def _model_class(config: Any) -> Any:
     return (own and getattr(transformers, own[0], None)) or transformers.AutoModelForCausalLM
 
 
-def _load(name: str, config: Any, swapper: Swapper, options: dict[str, Any]) -> tuple[Any, Swapper]:
-    """A model whose layers are yet to be swapped, and the swapper that has their MXFP4."""
+def _load(name: str, config: Any, swapper: Swapper, options: dict[str, Any]) -> Any:
+    """A model whose layers are yet to be swapped. `swapper` gets their quantised matrices."""
     from nybl.integrations.transformers._quantizer import NyblConfig
 
-    _take_quantization(name, config)
+    stored = _take_quantization(name, config)
+    if stored and swapper.calibration is not None:
+        raise Error(f"{name}: calibration needs a checkpoint of floats, and this is quantised")
+    quantize = swapper.quantize if swapper.calibration is None else None
     model, faults = _model_class(config).from_pretrained(
         name,
         config=config,
-        quantization_config=NyblConfig(swapper.quantize, swapper.skip, swapper.precision),
+        quantization_config=NyblConfig(quantize, swapper.skip, stored),
         output_loading_info=True,
         **(options | {"ignore_mismatched_sizes": True}),
     )
@@ -95,7 +93,7 @@ def _load(name: str, config: Any, swapper: Swapper, options: dict[str, Any]) -> 
     # transformers would go on, with random numbers or with the wrong shape.
     for key, fault in quantizer.faults.items():
         raise Error(f"{name}: {key}: {fault}")
-    for key in sorted(faults["missing_keys"], reverse=True):  # Scales come before their matrix.
+    for key in sorted(faults["missing_keys"]):
         raise Error(f"{name}: {key}: there is no such tensor")
     shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
     shapes |= {key: got for key, got, _ in faults["mismatched_keys"]}
@@ -108,38 +106,46 @@ def _load(name: str, config: Any, swapper: Swapper, options: dict[str, Any]) -> 
     for module in model.modules():
         if hasattr(module, "config"):
             vars(module.config).pop("_is_quantized", None)
-    return model, quantizer.swapper
+    if quantizer.stored.config.get("quant_method") == "fp8":
+        style: Style = "deepseek-v4" if quantizer.stored.has("scale") else "block-fp8"
+        model._nybl_origin = Origin(style, dict(quantizer.stored.config))
+    swapper.quantized, swapper.refused = quantizer.swapper.quantized, quantizer.swapper.refused
+    return model
 
 
 def _swap(name: str, model: Any, swapper: Swapper, progress: bool) -> Report:
     report = swapper.swap(model, progress)
-    for key in swapper.quantized:  # The model has only a placeholder.
-        raise Error(f"{name}: {key} cannot be kept in MXFP4: {report}")
+    for layer in swapper.quantized:  # The model has only placeholders.
+        raise Error(
+            f"{name}: {layer} cannot stay quantised, as {report.left_alone.get(layer)}; name it in "
+            "`skip` to load it as floats"
+        )
     return report
 
 
 def from_pretrained(
     name: Name,
-    quantize: Format = None,
+    quantize: Format | None = None,
     *,
     skip: Iterable[str] = (),
+    calibration: Iterable[Batch] | None = None,
     precision: Precision = "full",
     progress: bool = True,
     **options: Any,
 ) -> Any:
-    """An accelerated transformers model from a float or MXFP4 checkpoint: a folder or a Hub name.
+    """An accelerated transformers model from a float or quantised checkpoint, by folder or name.
 
     `options` are those of transformers' `from_pretrained`, and the rest are `accelerate`'s. The
     model's `nybl_report` says what was left alone.
     """
-    swapper = Swapper("from_pretrained", quantize, skip, precision)
+    swapper = Swapper("from_pretrained", quantize, skip, precision, calibration)
     for option in options.keys() & {"quantization_config", "output_loading_info"}:
         raise Error(
             f"from_pretrained: {option} is nybl's to set; use transformers, then accelerate"
         )
     name = os.path.expanduser(name)
     config, options = _read_config(name, options)
-    model, swapper = _load(name, config, swapper, options)
+    model = _load(name, config, swapper, options)
     model.nybl_report = _swap(name, model, swapper, progress)
     return model
 
@@ -162,12 +168,12 @@ def load_gpt_oss(
             f"{name}: expected gpt_oss quantised as mxfp4, got {config.model_type} quantised as "
             f"{method}; nybl.from_pretrained takes other models"
         )
-    model, swapper = _load(name, config, swapper, {"dtype": dtype})
+    model = _load(name, config, swapper, {"dtype": dtype})
     # Not `device_map`, which needs another package. The experts are packed where they will run.
+    for matrices in swapper.quantized.values():
+        matrices |= {role: matrix.to(device) for role, matrix in matrices.items()}
     for key, parameter in model.named_parameters():
-        if key in swapper.quantized:
-            swapper.quantized[key] = swapper.quantized[key].to(device)
-        else:
+        if parameter.ndim < 3 or key.rpartition(".")[0] not in swapper.quantized:
             parameter.data = parameter.data.to(device)
     _swap(name, model, swapper, progress)
     return model.to(device)

@@ -1,39 +1,36 @@
-"""The quantizer through which transformers loads MXFP4. Importing this imports transformers.
+"""The quantizer through which transformers loads a model. Importing this imports transformers.
 
-transformers renames and merges a checkpoint's tensors, and hands each over on its device. A matrix
-of a layer that will be swapped is put aside as MXFP4, and the model gets a placeholder with no
-memory, so that it is as transformers expects until loading is over.
+The matrices of a layer that will be swapped are put aside, quantised, and the model gets
+placeholders with no memory, so that it is as transformers expects until loading is over.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    ConversionOps,
-    WeightConverter,
-    WeightRenaming,
-    rename_source_key,
-)
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nybl._C import Error
-from nybl._formats import dequantize, quantize
-from nybl._operands import MXFP4
-from nybl.checkpoints import Checkpoint
+from nybl._quantize import dequantize
 from nybl.integrations.transformers._accelerate import Swapper
-from nybl.integrations.transformers._conversions import with_mxfp4
-from nybl.integrations.transformers._layout import SCALES_OF, Layout, stored_mxfp4
-from nybl.integrations.transformers._recognize import Recipe
+from nybl.integrations.transformers._layout import Layout, Weight
+from nybl.integrations.transformers._reading import StoredMatrices
+from nybl.integrations.transformers._recognize import Recipe, experts_layout, is_experts
+from nybl.integrations.transformers._rows import Rows, move_rows
+from nybl.integrations.transformers._schemes import BITS, round_to
 
 
 @register_quantization_config("nybl")
 class NyblConfig(QuantizationConfigMixin):  # type: ignore[misc]
-    def __init__(self, quantize: Any = None, skip: Any = (), precision: Any = "full") -> None:
+    def __init__(self, quantize: Any = None, skip: Any = (), stored: Any = None) -> None:
+        """`stored` is the checkpoint's own `quantization_config`."""
         self.quant_method = "nybl"
-        self.quantize, self.skip, self.precision = quantize, skip, precision
+        self.quantize, self.skip, self.stored = quantize, skip, stored
 
 
 def _follow_config(model: Any) -> None:
@@ -44,41 +41,39 @@ def _follow_config(model: Any) -> None:
             module.limit = getattr(model.config, "swiglu_limit", module.limit) or torch.inf
 
 
-def _stored_as_mxfp4(model: Any, files: list[str]) -> dict[str, str]:
-    """The model's parameters that the checkpoint has as codes, with the suffix of those."""
-    transforms = get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    expected, found = model.state_dict(), {}
-    for file in (file for file in files if str(file).endswith(".safetensors")):
-        for key in Checkpoint(file).names():
-            for suffix in (suffix for suffix in SCALES_OF if key.endswith(suffix)):
-                name, _ = rename_source_key(
-                    key.removesuffix(suffix),
-                    renamings,
-                    converters,
-                    model.base_model_prefix,
-                    expected,
-                )
-                if name in expected:
-                    found[name] = suffix
-    return found
-
-
 class _Receive(ConversionOps):  # type: ignore[misc]
-    def __init__(self, quantizer: "NyblQuantizer") -> None:
-        self.quantizer = quantizer
+    """The last step for floats that are to be quantised."""
 
-    def convert(
-        self, input_dict: dict[str, Any], model: Any, missing_keys: set[str], **_: Any
-    ) -> dict[str, Tensor]:
+    def __init__(self, receive: Callable[[str, Tensor], dict[str, Tensor]]) -> None:
+        self.receive = receive
+
+    def convert(self, input_dict: dict[str, Any], **_: Any) -> dict[str, Tensor]:
         results: dict[str, Tensor] = {}
         for key, value in input_dict.items():
-            missing_keys.discard(key)
-            results |= self.quantizer.receive(
-                model, key, value[0] if isinstance(value, list) else value
-            )
+            results |= self.receive(key, value[0] if isinstance(value, list) else value)
         return results
+
+
+class ReadQuantized(WeightConverter):  # type: ignore[misc]
+    """The rule for every tensor of a quantised matrix, which transformers then never reads."""
+
+    def __init__(self, claimed: dict[str, str], read: Callable[[str], dict[str, Tensor]]) -> None:
+        super().__init__("nybl", "nybl", [_Receive(lambda *_: {})])
+        self.claimed, self.read = claimed, read
+
+    def __deepcopy__(self, memo: Any) -> "ReadQuantized":
+        return self
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return (
+            (self.claimed[source_key], "nybl") if source_key in self.claimed else (source_key, None)
+        )
+
+    def add_tensor(self, *_: Any) -> None:
+        pass
+
+    def convert(self, layer_name: str, **_: Any) -> dict[str, Tensor]:
+        return self.read(layer_name)
 
 
 @register_quantizer("nybl")
@@ -87,97 +82,117 @@ class NyblQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def __init__(self, config: NyblConfig, **options: Any) -> None:
         super().__init__(config, **options)
-        self.swapper = Swapper("from_pretrained", config.quantize, config.skip, config.precision)
+        self.swapper = Swapper("from_pretrained", config.quantize, config.skip, "full")
         self.shapes: dict[str, torch.Size] = {}
         self.faults: dict[str, str] = {}
         """By the tensor's name. transformers would turn an exception into a line of its log."""
-        self._kept: dict[str, Layout] = {}  # The matrices that stay or become MXFP4.
-        self._pairs: dict[str, tuple[str, str, str]] = {}  # A matrix, its codes and its scales.
-        self._arrived: dict[str, Tensor] = {}
+        self._device_map: Any = None
+        self._layouts: dict[str, Layout] = {}
+        self._kept: dict[str, str] = {}  # The matrices that stay or become quantised, to layers.
+        self._tied: set[str] = set()
+        self._arrived: dict[str, Weight] = {}
 
     def is_serializable(self) -> bool:
         return False
 
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
         """transformers calls this again once it has worked out a map such as "auto"."""
-        for module, device in device_map.items() if isinstance(device_map, dict) else ():
-            prefix = module and f"{module}."
-            for name in self._kept if device == "disk" else ():
-                if f"{name}.".startswith(prefix):
-                    raise Error(
-                        f"from_pretrained: {name} is MXFP4 and cannot be offloaded to disk; give "
-                        "the CPU more of `max_memory`"
-                    )
+        self._device_map = device_map if isinstance(device_map, dict) else None
+        for name in self._kept.keys() - self._tied if self._device_map else ():
+            if get_device(device_map, name) == "disk":
+                raise Error(
+                    f"from_pretrained: {name} is quantised and cannot be offloaded to disk; give "
+                    "the CPU more of `max_memory`"
+                )
 
     def _process_model_before_weight_loading(
-        self, model: Any, checkpoint_files: list[str] | None, device_map: Any, **_: Any
+        self, model: Any, checkpoint_files: list[str] | None, **_: Any
     ) -> None:
         _follow_config(model)
+        self._model = model
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        stored = _stored_as_mxfp4(model, checkpoint_files or [])
-        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-        plan = self.swapper.plan(model) if stored or self.swapper.quantize else {}
-        for layer, recipe in plan.items():
-            if isinstance(recipe, Recipe):
-                names = {f"{layer}.{matrix}" for matrix in recipe.layout.matrices}
-                if names & tied:  # transformers compares such weights before it ties them.
-                    self.swapper.restore |= {layer} if names <= stored.keys() else set()
-                elif self.swapper.quantize or names <= stored.keys():
-                    self._kept |= dict.fromkeys(names, recipe.layout)
-        self.validate_environment(device_map)
-        for (
-            name,
-            suffix,
-        ) in stored.items():  # transformers loads only what the model has a name for.
-            pair = (name, name + suffix, name + SCALES_OF[suffix])
-            for key in pair[1:]:
-                owner, leaf = key.rsplit(".", 1)
-                slot = nn.Parameter(torch.empty(0, dtype=torch.uint8), requires_grad=False)
-                model.get_submodule(owner).register_parameter(leaf, slot)
-                self._pairs[key] = pair
+        self.stored = StoredMatrices(checkpoint_files or [], self.quantization_config.stored)
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
-        return with_mxfp4(weight_conversions)
+        self.stored.place(self._model, weight_conversions)
+        self._choose({name for source in self.stored.sources.values() for name in source.targets})
+        self.validate_environment(self._device_map)
+        return [ReadQuantized(self.stored.claimed, self._read), *weight_conversions]
+
+    def _choose(self, stored: set[str]) -> None:
+        """Decides which layers are put aside."""
+        ties = self._model.all_tied_weights_keys
+        self._tied = {*ties, *ties.values()}
+        plan = self.swapper.plan(self._model) if stored or self.swapper.quantize else {}
+        for layer, recipe in plan.items():
+            if not isinstance(recipe, Recipe):
+                continue
+            names = {f"{layer}.{matrix}" for matrix in recipe.layout.matrices}
+            if names <= stored or (self.swapper.quantize and not names & (stored | self._tied)):
+                self._layouts[layer] = recipe.layout
+                self._kept |= dict.fromkeys(names, layer)
+            elif names & stored:
+                self.swapper.refused[layer] = "only some of its matrices were quantised"
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return param_name in self._kept or param_name in self._pairs
+        return param_name in self._kept
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        return 17 / 32 if param_name in self._kept else param.element_size()
+        if param_name not in self._kept:
+            return param.element_size()
+        nbytes = self.stored.nbytes(param_name)
+        return nbytes / param.numel() if nbytes else BITS[self.quantization_config.quantize] / 8
 
     def get_quantize_ops(self) -> ConversionOps:
-        return _Receive(self)
+        return _Receive(self._receive)
 
-    def receive(self, model: Any, key: str, tensor: Tensor) -> dict[str, Tensor]:
-        """What the model is to have, now that this tensor has been read."""
+    def _receive(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         try:
-            if key in self._kept:
-                return self._place(model, key, quantize(self._kept[key].turn(tensor)))
-            if key not in self._pairs:
-                return {key: tensor}
-            owner, leaf = key.rsplit(".", 1)
-            delattr(model.get_submodule(owner), leaf)
-            self._arrived[key] = tensor.to(torch.uint8)  # Some releases make floats of the bytes.
-            name, codes, scales = self._pairs[key]
-            if codes not in self._arrived or scales not in self._arrived:
-                return {}
-            matrix = stored_mxfp4(self._arrived.pop(codes), self._arrived.pop(scales), codes)
-            return self._place(model, name, matrix)
+            return {name: self._put_aside(name, tensor) if name in self._kept else tensor}
         except Error as error:
-            self.faults[key] = str(error)
+            self.faults[name] = str(error)
             return {}
 
-    def _place(self, model: Any, name: str, matrix: MXFP4) -> dict[str, Tensor]:
-        parameter = model.get_parameter(name)
-        owner = model.get_submodule(name.rpartition(".")[0])
-        layout = self._kept.get(name)
-        transposed = layout.transposed if layout else getattr(owner, "is_transposed", False)
-        expected = (parameter.mT if transposed else parameter).shape
-        if matrix.shape != expected:
-            raise Error(f"expected shape {list(expected)}, got {list(matrix.shape)}")
-        if layout is None:
-            values = dequantize(matrix, parameter.dtype)
-            return {name: values.mT.contiguous() if transposed else values}
-        self.swapper.quantized[name] = matrix
-        placeholder = matrix.codes.new_full((), torch.nan, dtype=parameter.dtype)
-        return {name: placeholder.expand(parameter.shape)}
+    def _read(self, first: str) -> dict[str, Tensor]:
+        """What the model is to have of one source."""
+        source = self.stored.sources[first]
+        device = get_device(self._device_map or {"": "cpu"}, first, valid_torch_device=True)
+        convert = partial(source.convert, self._model)
+        try:
+            matrices = [self.stored.read(name, device) for name, _ in source.matrices]
+            results = {}
+            if self._kept.keys() & source.targets:
+                for name, rows in move_rows(convert, [Rows.of(q) for q in matrices]).items():
+                    if name in self._kept:
+                        results[name] = self._put_aside(name, rows)
+            # transformers compares tied weights before it ties them.
+            if wanted := set(source.targets) - (results.keys() - self._tied):
+                dtype = self._model.get_parameter(first).dtype
+                values = convert([dequantize(q, dtype) for q in matrices])
+                results |= {name: self._turned(name, values[name]) for name in wanted}
+            return results
+        except Error as error:
+            self.faults[first] = str(error)
+            return {}
+
+    def _turned(self, name: str, values: Tensor) -> Tensor:
+        owner = self._model.get_submodule(name.rpartition(".")[0])
+        is_transposed = is_experts(owner) and experts_layout(owner).transposed
+        return values.mT.contiguous() if is_transposed else values
+
+    def _put_aside(self, name: str, weight: Weight) -> Tensor:
+        """Returns the placeholder."""
+        layer, parameter = self._kept[name], self._model.get_parameter(name)
+        layout = self._layouts[layer]
+        expected, got = layout.turn(parameter).shape, layout.turn(weight).shape
+        if got != expected:
+            raise Error(f"expected shape {list(expected)}, got {list(got)}")
+        self._arrived[name] = weight
+        if all(f"{layer}.{key}" in self._arrived for key in layout.matrices):
+            weights = {key: self._arrived.pop(f"{layer}.{key}") for key in layout.matrices}
+            matrices = layout.split_matrices(weights)
+            if isinstance(weight, Tensor):
+                matrices = round_to(self.quantization_config.quantize, matrices)
+            self.swapper.quantized[layer] = matrices
+        beside = weight if isinstance(weight, Tensor) else weight.parts[0]
+        return beside.new_full((), torch.nan, dtype=parameter.dtype).expand(parameter.shape)

@@ -17,6 +17,7 @@ from nybl._layers import Experts, ExpertsAndIdentity, Layer, StackedExperts, Swi
 from nybl._operands import FeedForward
 from nybl.integrations.transformers._layout import Layout, Weight
 from nybl.integrations.transformers._probe import find_activation
+from nybl.integrations.transformers._tensors import Style
 
 # A dense block's Linears, down last, and whether it has a gate.
 _PROJECTIONS = {
@@ -49,13 +50,13 @@ def _projections(module: nn.Module) -> tuple[str, ...]:
     return next((names for names in _PROJECTIONS if children >= set(names)), ())
 
 
-def _is_experts(module: nn.Module) -> bool:
+def is_experts(module: nn.Module) -> bool:
     ranks = {name: p.ndim for name, p in module._parameters.items() if p is not None}
     return ranks.get("down_proj") == ranks.get("gate_up_proj", ranks.get("up_proj")) == 3
 
 
 def is_known(module: nn.Module) -> bool:
-    return isinstance(module, Layer) or bool(_projections(module)) or _is_experts(module)
+    return isinstance(module, Layer) or bool(_projections(module)) or is_experts(module)
 
 
 def find_layers(module: nn.Module, name: str = "") -> list[str]:
@@ -84,7 +85,7 @@ def _dense_layout(module: nn.Module, names: tuple[str, ...]) -> Layout:
     return Layout(tuple(f"{name}.weight" for name in names), tuple(biases), _PROJECTIONS[names])
 
 
-def _experts_layout(module: Any) -> Layout:
+def experts_layout(module: Any) -> Layout:
     gated = hasattr(module, "gate_up_proj")
     names = ("gate_up_proj" if gated else "up_proj", "down_proj")
     first, down = (getattr(module, name).shape for name in names)
@@ -92,8 +93,8 @@ def _experts_layout(module: Any) -> Layout:
     interleaved = not getattr(module, "is_concatenated", True)
     biases = [f"{name}_bias" if hasattr(module, f"{name}_bias") else None for name in names]
     is_gpt_oss = type(module).__name__ == "GptOssExperts" and down[1] % 32 == down[2] % 32 == 0
-    suffix = "_blocks" if is_gpt_oss else "_packed"
-    return Layout(names, tuple(biases), gated, transposed, interleaved, first[0] - down[0], suffix)
+    style: Style = "gpt-oss" if is_gpt_oss else "compressed-tensors"
+    return Layout(names, tuple(biases), gated, transposed, interleaved, first[0] - down[0], style)
 
 
 def _check_nothing_else(module: nn.Module, layout: Layout) -> None:
@@ -113,8 +114,8 @@ def recognize(module: nn.Module) -> Recipe:
     layers: dict[int, type[Layer]]  # By the number of their arguments.
     if projections := _projections(module):
         layout, layers = _dense_layout(module, projections), {1: SwiGLU}
-    elif _is_experts(module):
-        layout = _experts_layout(module)
+    elif is_experts(module):
+        layout = experts_layout(module)
         layers = {1: StackedExperts, 3: ExpertsAndIdentity if layout.spare else Experts}
     else:
         raise Error(

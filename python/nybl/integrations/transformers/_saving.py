@@ -1,63 +1,37 @@
 """`save_pretrained` for a model with nybl's layers, whose state dict has their weights."""
 
+import inspect
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from torch import nn
+from torch import Tensor
 
 from nybl._C import Error
-from nybl._layers import Layer, SwiGLU
-from nybl.integrations.transformers._conversions import rules_for_saving, steps_of
-from nybl.integrations.transformers._recognize import find_layers
-
-MXFP4_FORMAT = "mxfp4-pack-quantized"
-MXFP4_WEIGHTS = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
-"""In compressed-tensors' words."""
+from nybl._layers import Layer
+from nybl.integrations.transformers._conversions import rules_for_saving
+from nybl.integrations.transformers._saved_config import (
+    choose_style,
+    misreading,
+    quantization_config,
+)
+from nybl.integrations.transformers._writing import (
+    having,
+    quantized_layers,
+    rules_for,
+    stored_tensors,
+    take_matrices,
+)
 
 _WEIGHTS_FILE = re.compile(
     r"model(?P<variant>\.[^.]+?)?(-\d{5}-of-\d{5})?\.safetensors"
     r"|model\.safetensors\.index(?P<index_variant>\.[^.]+)?\.json"
 )
-
-
-def _quantization_config(model: Any, by_expert: bool) -> dict[str, Any] | None:
-    layers = {name: model.get_submodule(name) for name in find_layers(model)}
-    quantized: dict[str, Any] = {
-        name: layer
-        for name, layer in layers.items()
-        if isinstance(layer, Layer) and layer.layout and layer.ffn.down.dtype is None
-    }
-    if not quantized:
-        return None
-    plain = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    for name in layers.keys() - quantized.keys():
-        matrices = getattr(getattr(layers[name], "layout", None), "matrices", ())
-        plain += [name, *(f"{name}.{matrix}".removesuffix(".weight") for matrix in matrices)]
-    if all(layer.layout.codes_suffix == "_blocks" for layer in quantized.values()):
-        return {"quant_method": "mxfp4", "modules_to_not_convert": sorted(plain)}
-
-    weights = {**MXFP4_WEIGHTS, "symmetric": True, "scale_dtype": "torch.uint8"}
-    group = {"targets": ["Linear"], "format": MXFP4_FORMAT, "weights": weights}
-    config = {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": MXFP4_FORMAT,
-        "config_groups": {"group_0": group},
-        "ignore": sorted(plain),
-    }
-    # transformers reads experts only if all are quantised and each has its own tensors. It would
-    # fill others with random numbers, whereas it refuses a configuration without a method.
-    has_plain_experts = any(name.endswith(".experts") for name in layers.keys() - quantized.keys())
-    has_experts = any(not isinstance(layer, SwiGLU) for layer in quantized.values())
-    if has_plain_experts or (has_experts and not by_expert):
-        del config["quant_method"]
-    return config
 
 
 def _weights_files(folder: Path) -> dict[str, str | None]:
@@ -75,41 +49,86 @@ def _move_in(staged: Path, folder: Path) -> None:
             (folder / name).unlink()
 
 
-@contextmanager
-def _having(holder: Any, name: str, value: Any) -> Iterator[None]:
-    before = {key: old for key, old in vars(holder).items() if key == name}
-    if value is not None:
-        setattr(holder, name, value)
-    try:
-        yield
-    finally:
-        vars(holder).pop(name, None)
-        vars(holder).update(before)
+def _restoring(names: list[str]) -> Any:
+    """Names that are final get past transformers' rules as numbers. This rule puts them back."""
+    from transformers.core_model_loading import WeightRenaming
+
+    class Restore(WeightRenaming):  # type: ignore[misc]
+        def reverse_transform(self) -> Any:
+            return self
+
+        def rename_source_key(self, key: str) -> tuple[str, None]:
+            number = re.search(r"nybl#(\d+)", key)
+            return (names[int(number[1])] if number else key), None
+
+    return Restore("nybl", "nybl")
+
+
+def _widen(model: Any, state_dict: dict[str, Tensor]) -> None:
+    matrices = take_matrices(model, state_dict)
+    for name, layer in quantized_layers(model).items():
+        for key in (f"{name}.{matrix}" for matrix in layer.layout.matrices):
+            if key in matrices:
+                values = matrices.pop(key).values(model.dtype)
+                state_dict[key] = layer.layout.turn(values).contiguous()
+
+
+def _encode(model: Any, options: dict[str, Any], rules: list[Any]) -> dict[str, Any] | None:
+    """Changes `options`' state dict and `rules` to suit. It returns the `quantization_config`."""
+    if getattr(model.config, "quantization_config", None):
+        raise Error("save_pretrained: the model has both nybl's and another library's quantisation")
+    state_dict, is_original = options["state_dict"], options.get("save_original_format", True)
+    matrices = take_matrices(model, state_dict)
+    if not matrices:
+        return None
+    own_rules = rules_for(model, matrices) if is_original else []
+    style = choose_style(model, matrices)
+    config = quantization_config(model, matrices, style)
+    if reason := misreading(model, matrices, own_rules, style):
+        del config["quant_method"]  # transformers refuses that.
+        warnings.warn(
+            f"save_pretrained: transformers would misread these files, as {reason}, so config.json "
+            "names no quant_method. nybl.from_pretrained loads them; pass dequantize=True to save "
+            "floats for transformers.",
+            stacklevel=3,
+        )
+    tensors = stored_tensors(model, matrices, own_rules, style)
+    if is_original:
+        rules.insert(0, _restoring(list(tensors)))
+        tensors = {f"nybl#{index}": tensor for index, tensor in enumerate(tensors.values())}
+    state_dict |= tensors
+    return config
 
 
 def saving_layers(save: Callable[..., None]) -> Callable[..., None]:
+    names = list(inspect.signature(save).parameters)[2:]
+
     @wraps(save)
     def save_pretrained(model: Any, save_directory: Any, *arguments: Any, **options: Any) -> None:
         if not any(isinstance(module, Layer) for module in model.modules()):
             return save(model, save_directory, *arguments, **options)
-        rules = rules_for_saving(model)
-        by_expert = options.get("save_original_format", True) and any(
-            type(step).__name__ == "MergeModulelist" for rule in rules for step in steps_of(rule)
-        )
-        quantization = _quantization_config(model, by_expert)
-        if quantization and getattr(model.config, "quantization_config", None):
-            raise Error("save_pretrained: the model has both MXFP4 layers and another quantisation")
+        options |= zip(names, arguments, strict=False)
+        rules, quantization = rules_for_saving(model), None
+        as_floats = options.pop("dequantize", False)
+        # With an adapter, transformers saves nothing else.
+        if quantized_layers(model) and not getattr(model, "_hf_peft_config_loaded", False):
+            given = options.get("state_dict")
+            options["state_dict"] = model.state_dict() if given is None else dict(given)
+            if as_floats:
+                _widen(model, options["state_dict"])
+            else:
+                quantization = _encode(model, options, rules)
 
         folder = Path(save_directory).resolve()
         folder.mkdir(parents=True, exist_ok=True)
         with (
-            _having(model, "_weight_conversions", rules),
-            _having(model.config, "quantization_config", quantization),
+            having(model, "_weight_conversions", rules),
+            having(model.config, "quantization_config", quantization),
             # Written aside first, so that a failure leaves the old files whole.
             TemporaryDirectory(prefix=".saving-", dir=folder) as temporary,
         ):
             staged = Path(temporary) / folder.name  # `push_to_hub` takes the name.
-            save(model, staged, *arguments, **options)
+            save(model, staged, **options)
             return _move_in(staged, folder)
 
     return save_pretrained
