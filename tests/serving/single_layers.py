@@ -93,6 +93,10 @@ class Layer:
         halves = {n: m.chunk(2, 2 if n == "w2" else 1)[1] for n, m in self.matrices.items()}
         return replace(self, matrices=halves)
 
+    def last_experts(self):
+        """What the second of two expert-parallel ranks computes."""
+        return replace(self, ids=torch.where(self.ids < EXPERTS // 2, -1, self.ids))
+
     def assert_result(self, result, activate, weigh_input=False, factor=1.0, rounding=2**-8):
         """Within one rounding of h, one of each expert's output and one of the sum."""
         gate, up, down = (float64.decode(self.matrices[name]).mT for name in PROJECTIONS)

@@ -60,6 +60,16 @@ def test_formats(name):
     assert [p.data_ptr() for p in layer.parameters()] == addresses
 
 
+@pytest.mark.parametrize("name", ["FP8 blocks", "ModelOpt NVFP4", "AWQ"])
+def test_expert_parallelism(name):
+    os.environ["NYBL_PRECISION"] = "full"
+    sglang_layers.start()
+    with mock.patch.dict(get_parallel()._overrides, moe_ep_size=2, moe_ep_rank=1):
+        layer, source = make(FORMATS[name]), Layer.stored_as(FORMATS[name])
+    load(layer, source)
+    source.last_experts().assert_result(run(layer, source), silu)
+
+
 @pytest.mark.parametrize(
     "format, reason",
     [

@@ -35,7 +35,8 @@ def make(format, **keywords):
 def feed(layer, source):
     names = {"w1": layer.ckpt_gate_proj_name, "w3": layer.ckpt_up_proj_name, "w2": "down_proj"}
     tensors = [(f"{e}.{names[p]}.{name}", t) for p, e, name, t in source.stored if names[p]]
-    assert len(list(layer.load_weights(tensors))) == len(tensors)
+    taken = list(layer.load_weights(tensors))
+    assert layer.use_ep or len(taken) == len(tensors)
 
 
 def loaded(format, source, **keywords):
@@ -68,6 +69,17 @@ def test_formats(name):
         rows.copy_(rows.roll(1, 0))
     other.ids = torch.where(other.ids < 0, -1, (other.ids + 1) % EXPERTS)
     assert torch.equal(run(layer, other), before)
+
+
+@pytest.mark.parametrize("name", ["FP8 blocks", "ModelOpt NVFP4", "AWQ"])
+def test_expert_parallelism(name):
+    def by_expert(config):
+        config.parallel_config.enable_expert_parallel = True
+
+    os.environ["NYBL_PRECISION"] = "full"
+    source = Layer.stored_as(FORMATS[name])
+    layer = loaded(FORMATS[name], source, change=by_expert, tp_size=2)
+    source.last_experts().assert_result(run(layer, source), silu)
 
 
 def test_the_tests_pack_as_vllm_does():
