@@ -13,6 +13,8 @@ from nybl.integrations.transformers._gptq import round_with_feedback
 from nybl.integrations.transformers._rows import Rows
 from nybl.integrations.transformers._schemes import Scheme
 
+pytestmark = pytest.mark.once
+
 
 def tokens(count=8):
     """Of a few kinds, so that the layers' inputs are far from uniform, as in a real model."""

@@ -144,9 +144,15 @@ def test_transformers_refuses_experts_that_it_would_misread(kind, skip, format, 
     config = json.loads((tmp_path / "config.json").read_text())
     config["quantization_config"]["quant_method"] = "compressed-tensors"
     (tmp_path / "config.json").write_text(json.dumps(config))
-    theirs = load_plainly(tmp_path)  # If this has the right weights, the refusal can go.
-    with pytest.raises(AssertionError):
-        assert_rows_close(logits(theirs), logits(model), 0.1)
+    # If transformers comes to read these rightly, the refusal can go.
+    try:
+        theirs = torch.nn.Module.float(load_plainly(tmp_path))
+    except RuntimeError as error:
+        refusal = str(error)
+    else:
+        refusal = None
+        assert ((logits(theirs) - logits(model)).norm() / logits(model).norm()).nan_to_num(1) > 0.1
+    assert refusal is None or "automatic conversion" in refusal
 
     model.save_pretrained(tmp_path, dequantize=True)
     assert_rows_close(logits(load_plainly(tmp_path)), logits(model), 1e-4)
