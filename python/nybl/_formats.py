@@ -26,8 +26,6 @@ from nybl._operands import (
 )
 from nybl._outputs import require_operand, require_tensor
 from nybl._quantize import QUANTIZED, convert, made_from
-from nybl._quantize import dequantize as dequantize
-from nybl._quantize import quantize as quantize
 
 _RELEASE = f"nybl-{_C.version()}" + ("-rocm" if torch.version.hip else "")
 _MATRICES = ("gate", "up", "down")
