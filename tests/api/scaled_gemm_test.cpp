@@ -432,6 +432,15 @@ TEST_P(Fp8Values, EveryCodeOfX) {
   EXPECT_TRUE(test.passes());
 }
 
+TEST_P(Fp8Values, ALargeXWhichAGpuTakesInTwoHalves) {
+  for (const Pairing& types : {Pairing{kFp8Activations, fp8}, {f16, fp8}}) {
+    GemmCase test(device(),
+                  sampled(product(types, packed, sized(9, 4101), 8, sized(136, 4232)), 4));
+    EXPECT_TRUE(test.passes());
+    EXPECT_EQ(std::ranges::count(test.explain({}), "gemm", &Step::kernel), on_gpu() ? 2 : 1);
+  }
+}
+
 TEST_P(Fp8Values, TheLeastPowersOfTwoAreNotZero) {
   for (const int byte : {1, 0}) {
     for (const int m : {1, 40}) {

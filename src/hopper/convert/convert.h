@@ -33,14 +33,17 @@ void pack(const core::Matrix& w, void* storage, GroupsInUse groups, TierGate gat
           const Launcher& launcher);
 void unpack(const core::Matrix& packed, const core::Destination& out, const Launcher& launcher);
 
-/// Writes an FP16 or FP8 matrix as the sum of two BF16 ones, groups 0 and 1 of `terms`.
-void split_into_bf16(const core::Matrix& x, const core::MutableArray& terms, TierGate gate,
-                     const Launcher& launcher);
+/// Writes `x.rows` rows of FP16 or FP8, from `first_row` on, as the sum of two BF16 matrices:
+/// groups 0 and 1 of `terms`.
+void split_into_bf16(const core::Matrix& x, std::int64_t first_row, const core::MutableArray& terms,
+                     TierGate gate, const Launcher& launcher);
 
 // Those above hand FP8, NVFP4 and INT4 on to these, which have no tiers and so no gate.
 void quantize_scaled(const core::Matrix& x, const core::Destination& out, const Launcher& launcher);
-void dequantize_scaled(const core::Matrix& q, const core::MutableArray& out, bool as_bf16_terms,
+void dequantize_scaled(const core::Matrix& q, const core::MutableArray& out,
                        const Launcher& launcher);
+void split_scaled(const core::Matrix& x, std::int64_t first_row, const core::MutableArray& terms,
+                  const Launcher& launcher);
 void pack_scaled(const core::Matrix& w, void* storage, GroupsInUse groups,
                  const Launcher& launcher);
 void unpack_scaled(const core::Matrix& packed, const core::Destination& out,

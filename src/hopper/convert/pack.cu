@@ -185,10 +185,12 @@ void unpack(const core::Matrix& packed, const core::Destination& out, const Laun
   core::unknown_case();
 }
 
-void split_into_bf16(const core::Matrix& x, const core::MutableArray& terms, TierGate gate,
-                     const Launcher& launcher) {
-  if (core::row_of(x.format).is_scaled) return dequantize_scaled(x, terms, true, launcher);
-  launch_copy({"split_f16", gate.is_conditional()}, split_kernel, x, terms, gate, launcher);
+void split_into_bf16(const core::Matrix& x, std::int64_t first_row, const core::MutableArray& terms,
+                     TierGate gate, const Launcher& launcher) {
+  if (core::row_of(x.format).is_scaled) return split_scaled(x, first_row, terms, launcher);
+  core::Matrix rows = x;
+  rows.values.data = &core::element<std::uint16_t>(x.values, {0, first_row, 0});
+  launch_copy({"split_f16", gate.is_conditional()}, split_kernel, rows, terms, gate, launcher);
 }
 
 }  // namespace nybl::hopper

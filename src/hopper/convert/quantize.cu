@@ -78,7 +78,7 @@ void quantize(const core::Matrix& x, const core::Destination& out, Rounding roun
 
 void dequantize(const core::Matrix& q, const core::MutableArray& out, TierGate gate,
                 const Launcher& launcher) {
-  if (core::row_of(q.format).is_scaled) return dequantize_scaled(q, out, false, launcher);
+  if (core::row_of(q.format).is_scaled) return dequantize_scaled(q, out, launcher);
   const Sweep sweep = sweep_blocks(q);
   launcher.launch_tasks({"dequantize", gate.is_conditional()}, dequantize_kernel, sweep.tasks,
                         kSweepThreads, {sweep, q, out, gate});

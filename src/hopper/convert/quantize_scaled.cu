@@ -104,6 +104,7 @@ struct DequantizeParams {
   core::MutableArray out;
   int code_bits;
   bool gives_terms;
+  std::int64_t first_row;  ///< Of `q`.
 };
 
 __global__ void __launch_bounds__(kSweepThreads, 3)
@@ -111,7 +112,7 @@ __global__ void __launch_bounds__(kSweepThreads, 3)
   ptx::begin_small_kernel(params);
   const core::Matrix& q = params.q;
   params.sweep.for_each([&](BlockIndex cell) {
-    const Index first{cell.group, cell.row, cell.block * 8};
+    const Index first{cell.group, params.first_row + cell.row, cell.block * 8};
     const core::BlockCodec codec(q, core::block_of(q.scaling, first));
     const std::int64_t count = q.cols - first.col;
     float values[8];
@@ -120,10 +121,17 @@ __global__ void __launch_bounds__(kSweepThreads, 3)
       const Index at{first.group, first.row, first.col + i};
       values[i] = i < count ? codec.decode(core::load_code(q.values, params.code_bits, at)) : 0;
     }
-    if (params.gives_terms)
-      return store_bf16_terms(params.out, first.row, first.col, count, values);
-    store_eight(params.out, params.out.offset(first.group, first.row, first.col), count, values);
+    if (params.gives_terms) return store_bf16_terms(params.out, cell.row, first.col, count, values);
+    store_eight(params.out, params.out.offset(cell.group, cell.row, first.col), count, values);
   });
+}
+
+void decode(const core::Matrix& q, std::int64_t first_row, const core::MutableArray& out,
+            bool gives_terms, const Launcher& launcher) {
+  const Sweep sweep(q.groups, q.rows, core::ceil_div(q.cols, 8));
+  launcher.launch_tasks(
+      "dequantize", decode_kernel, sweep.tasks, kSweepThreads,
+      {sweep, q, out, core::row_of(q.format).element_bits, gives_terms, first_row});
 }
 
 }  // namespace
@@ -150,11 +158,14 @@ void quantize_scaled(const core::Matrix& x, const core::Destination& out,
   launcher.launch_tasks("quantize", encode_kernel, params.sweep.tasks, kSweepThreads, params);
 }
 
-void dequantize_scaled(const core::Matrix& q, const core::MutableArray& out, bool as_bf16_terms,
+void dequantize_scaled(const core::Matrix& q, const core::MutableArray& out,
                        const Launcher& launcher) {
-  const Sweep sweep(q.groups, q.rows, core::ceil_div(q.cols, 8));
-  launcher.launch_tasks("dequantize", decode_kernel, sweep.tasks, kSweepThreads,
-                        {sweep, q, out, core::row_of(q.format).element_bits, as_bf16_terms});
+  decode(q, 0, out, false, launcher);
+}
+
+void split_scaled(const core::Matrix& x, std::int64_t first_row, const core::MutableArray& terms,
+                  const Launcher& launcher) {
+  decode(x, first_row, terms, true, launcher);
 }
 
 }  // namespace nybl::hopper

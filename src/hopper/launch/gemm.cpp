@@ -121,8 +121,6 @@ class Gemm {
     for (std::int64_t first = 0; first < problem_.m(); first += pass) {
       x.rows = std::min(pass, problem_.m() - first);
       if (first > 0) {
-        x.values.data =
-            static_cast<const std::uint16_t*>(x.values.data) + pass * x.values.row_stride;
         params.out.data = static_cast<std::byte*>(params.out.data) +
                           pass * params.out.row_stride * core::byte_size(params.out.dtype);
       }
@@ -130,7 +128,8 @@ class Gemm {
       params.inputs[kX] = x.values;
       if (const int terms = bf16_terms(problem_); terms > 0) {
         params.log_x_terms = terms - 1;
-        (terms == 2 ? split_into_bf16 : dequantize)(x, scratch_.wide_x, gate, launcher_);
+        if (terms == 2) split_into_bf16(x, first, scratch_.wide_x, gate, launcher_);
+        if (terms == 1) dequantize(x, scratch_.wide_x, gate, launcher_);
         params.inputs[kX] = core::read_only(scratch_.wide_x);
       }
       shared_bytes = launch(params, kind, config);

@@ -74,8 +74,8 @@ int bf16_terms(const GemmProblem& problem) {
 
 std::int64_t rows_per_pass(const GemmProblem& problem) {
   constexpr std::int64_t kSpareElements = 16 << 20;
-  const bool halves = bf16_terms(problem) == 2 && !has_quantized_x(problem) && !problem.grouped &&
-                      problem.m() * problem.k() > kSpareElements;
+  const bool halves =
+      bf16_terms(problem) == 2 && !problem.grouped && problem.m() * problem.k() > kSpareElements;
   return halves ? core::ceil_div(problem.m(), 2) : problem.m();
 }
 

@@ -11,7 +11,7 @@ namespace nybl::hopper {
 /// This is 0 where x is multiplied as it is.
 int bf16_terms(const core::GemmProblem& problem);
 
-/// FP16 activations take twice their room as two BF16 terms, so a large GEMM goes in two halves.
+/// Activations take far more room as two BF16 terms, so a large GEMM goes in two halves.
 std::int64_t rows_per_pass(const core::GemmProblem& problem);
 
 /// Only one tier runs, so the tiers' operands share their room.
