@@ -5,7 +5,7 @@ target_link_libraries(nybl PRIVATE OpenMP::OpenMP_CXX)
 
 target_sources(nybl PRIVATE
   backend.cpp experts.cpp gemm.cpp pack.cpp plan.cpp plane.cpp quantize.cpp route.cpp
-  rows.cpp select.cpp tile.cpp)
+  rows.cpp select.cpp slabs.cpp tile.cpp)
 
 add_library(nybl_cpu_kernels OBJECT)
 target_include_directories(nybl_cpu_kernels PRIVATE ${PROJECT_SOURCE_DIR}/include ..)

@@ -38,9 +38,19 @@ struct Slab {
   Format format = Format::f32;
   int blocks = 0;
   Panels values{};
-  Panels scales{};      ///< For MXFP4: four scale bytes to a word.
-  int first_scale = 0;  ///< Which byte of the first word belongs to the first block.
+  Panels scales{};  ///< As they are stored, but FP8's always as FP32.
+  Panels zeros{};
+  DType scale_type = DType::u8;
+  int scale_lines = 0;  ///< In each panel, for prefetching.
+  int first_scale = 0;  ///< The index, in its row, of the first block's scale and zero.
+
+  // In FP8 and INT4, so many blocks share a scale, and the slab starts so many blocks into one.
+  int scale_blocks = 1;
+  int blocks_passed = 0;
 };
+
+/// AMX sums at most so many blocks of FP8 before it scales them. Slabs are cut at multiples of it.
+inline constexpr int kFp8SumBlocks = 8;
 
 /// In FP8, NVFP4 and INT4, each half of a block has one scale.
 inline constexpr int kHalfElements = kBlockElements / 2;
@@ -86,7 +96,10 @@ inline constexpr int kAmxBandRows = 2 * kAmxRows;
 
 /// Adds x·wᵀ to `sums`, [x.count, kSlabFeatures]. Each sum grows in the order of k and in the same
 /// steps whatever the number of rows, which makes results independent of tiles and threads.
-/// Above `kStreamRows` rows, `scratch` must hold the slab as FP32.
+/// Above `kStreamRows` rows, `scratch` must hold the slab as FP32, and a scale for each half block.
+///
+/// A global scale is left to the caller. FP8, NVFP4 and INT4 may leave sums that are not finite
+/// where the result is, which the product of the dequantised weights must replace.
 template <class Element>
 using Multiply = void(const Rows<Element>& x, const Slab& w, std::byte* scratch, float* sums);
 

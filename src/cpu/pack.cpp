@@ -27,13 +27,6 @@ void transpose_quads(const std::byte* source, std::int64_t row_stride, std::byte
   }
 }
 
-/// The rows of one panel, and `cols` columns. Either may reach past the plane.
-struct Window {
-  std::int64_t row = 0;
-  std::int64_t col = 0;
-  std::int64_t cols = 0;
-};
-
 /// Copies as many columns as can go 16 bytes at a time, and returns their number.
 std::int64_t copy_quads(const Plane& plane, const Window& window, std::byte* out) {
   const bool shuffled = plane.order == Plane::Order::shuffled_codes;
@@ -70,29 +63,6 @@ void copy_elements(const Plane plane, const Window window, std::byte* out) {
   }
 }
 
-void write_panel(const Plane& plane, const Window& window, std::byte* out) {
-  const std::int64_t done = copy_quads(plane, window, out);
-  if (done == window.cols) return;
-  const auto copy_rest = plane.element_bytes == 1   ? copy_elements<1>
-                         : plane.element_bytes == 2 ? copy_elements<2>
-                                                    : copy_elements<4>;
-  copy_rest(plane, {window.row, window.col + done, window.cols - done},
-            out + panel_bytes(done * plane.element_bytes));
-}
-
-/// A slab's panels, in place or copied to `scratch`, which then moves past them.
-Panels panels_of(const Plane& plane, const Window& window, std::byte*& scratch) {
-  if (plane.order == Plane::Order::panels) {
-    const std::int64_t word_start = window.col - window.col % (kWordBytes / plane.element_bytes);
-    return {plane.data + plane.offset(window.row, word_start), plane.row_stride};
-  }
-  const Panels panels{scratch, panel_bytes(window.cols * plane.element_bytes)};
-  for (int row = 0; row < kSlabFeatures; row += kPanelRows, scratch += panels.stride) {
-    write_panel(plane, {window.row + row, window.col, window.cols}, scratch);
-  }
-  return panels;
-}
-
 void pack_panel(const Plane& plane, const PackedPlane& target, std::int64_t panel, std::byte* out) {
   const std::int64_t cols = target.row_stride / kPanelRows / target.element_bytes;
   write_panel(plane, {panel * kPanelRows, 0, cols}, out + target.start + panel * target.row_stride);
@@ -126,6 +96,16 @@ void copy_row(const Plane& plane, const core::MutableArray& out, std::int64_t gr
 
 }  // namespace
 
+void write_panel(const Plane& plane, const Window& window, std::byte* out) {
+  const std::int64_t done = copy_quads(plane, window, out);
+  if (done == window.cols) return;
+  const auto copy_rest = plane.element_bytes == 1   ? copy_elements<1>
+                         : plane.element_bytes == 2 ? copy_elements<2>
+                                                    : copy_elements<4>;
+  copy_rest(plane, {window.row, window.col + done, window.cols - done},
+            out + panel_bytes(done * plane.element_bytes));
+}
+
 std::size_t packed_size(const core::Matrix& w) { return w.groups * PackedLayout(w).group_bytes; }
 
 void pack(const core::Matrix& w, void* storage) {
@@ -155,48 +135,6 @@ void unpack(const core::Matrix& packed, const core::Destination& out) {
       write_raw(&scale, out.global_scales, {0, 0, group, 1});
     }
   });
-}
-
-Slab dequantized_slab_of(const core::Matrix& w, const SlabPlace& place, std::byte* scratch) {
-  const std::int64_t first = place.block * kBlockElements;
-  const std::int64_t cols = std::int64_t{place.blocks} * kBlockElements;
-  const Plane panels{.order = Plane::Order::panels,
-                     .element_bytes = sizeof(float),
-                     .row_stride = cols * kLineBytes};
-  std::memset(scratch, 0, kSlabPanels * panels.row_stride);
-  for (int row = 0; row < std::min<std::int64_t>(kSlabFeatures, w.rows - place.feature); ++row) {
-    const Run run{place.group, place.feature + row, first, std::min(cols, w.cols - first)};
-    for_each_piece(run, [&](const Run& piece) {
-      Piece<float> values;
-      read_blocks(w, piece, values.data());
-      std::byte* out = scratch + panels.offset(row, piece.col - first);
-      for (std::int64_t i = 0; i < piece.count; ++i) {
-        std::memcpy(out + i * kLineBytes, &values[i], sizeof(float));
-      }
-    });
-  }
-  return {.format = Format::f32, .blocks = place.blocks, .values = {scratch, panels.row_stride}};
-}
-
-Slab slab_of(const core::Matrix& w, const SlabPlace& place, std::byte* scratch) {
-  if (is_scaled(w.format)) return dequantized_slab_of(w, place, scratch);
-  const std::int64_t cols = block_cols(w.format);
-  Slab slab{.format = w.format, .blocks = place.blocks};
-  slab.values = panels_of(values_of(w, place.group),
-                          {place.feature, place.block * cols, place.blocks * cols}, scratch);
-  if (has_scales(w.format)) {
-    slab.scales =
-        panels_of(scales_of(w, place.group), {place.feature, place.block, place.blocks}, scratch);
-    if (w.storage == core::Storage::packed) {
-      slab.first_scale = static_cast<int>(place.block % kWordBytes);
-    }
-  }
-  return slab;
-}
-
-std::int64_t slab_bytes(Format format, std::int64_t blocks) {
-  return PackedLayout({.format = format, .rows = kSlabFeatures, .cols = blocks * kBlockElements})
-      .group_bytes;
 }
 
 }  // namespace nybl::cpu

@@ -7,9 +7,9 @@
 #include <thread>
 
 #include "core/arena.h"
-#include "cpu/pack.h"
 #include "cpu/plane.h"
 #include "cpu/select.h"
+#include "cpu/slabs.h"
 
 namespace nybl::cpu {
 namespace {
@@ -38,21 +38,27 @@ int at_most(std::int64_t value, std::int64_t limit) {
   return static_cast<int>(std::max<std::int64_t>(1, std::min(value, limit)));
 }
 
-/// The BF16 numbers whose sum is exactly an element of this type.
-int bf16_terms(Format format) {
-  switch (format) {
+/// The BF16 numbers whose sum is exactly a weight, but for any scale that its sums take.
+int weight_terms(const core::Matrix& w) {
+  switch (w.format) {
     case Format::bf16:
     case Format::mxfp4:
+    case Format::fp8:
+    case Format::nvfp4:
       return 1;
+    case Format::int4:
+      return w.scaling.dtype == DType::bf16 ? 1 : 2;
     case Format::f16:
       return 2;
     case Format::f32:
-    case Format::fp8:
-    case Format::nvfp4:
-    case Format::int4:
       return 3;
   }
   core::unknown_case();
+}
+
+/// FP8 activations are dequantised to FP32.
+int x_terms(const core::Matrix& x) {
+  return weight_terms({.format = x.format == Format::fp8 ? Format::f32 : x.format});
 }
 
 const char* tier_of(Arithmetic arithmetic) {
@@ -60,7 +66,6 @@ const char* tier_of(Arithmetic arithmetic) {
 }
 
 Arithmetic arithmetic_for(const core::GemmProblem& problem) {
-  if (is_scaled(problem.w.format)) return Arithmetic::fp32;
   const Bf16Kernels* bf16 = instruction_set().bf16;
   const bool tiles = bf16 != nullptr && bf16->tiles;
   // Scaling each block of integer sums takes longer than AMX needs for the block in BF16.
@@ -68,7 +73,7 @@ Arithmetic arithmetic_for(const core::GemmProblem& problem) {
       (problem.x.format == Format::mxfp4 || problem.options.precision == Precision::fast)) {
     return Arithmetic::integer;
   }
-  const int products = bf16_terms(problem.x.format) * bf16_terms(problem.w.format);
+  const int products = x_terms(problem.x) * weight_terms(problem.w);
   return bf16 != nullptr && products <= (tiles ? 4 : 1) ? Arithmetic::bf16 : Arithmetic::fp32;
 }
 
@@ -89,7 +94,8 @@ std::vector<Config> all_configs() {
 
 Plan::Plan(const core::GemmProblem& problem, bool one_x)
     : arithmetic(arithmetic_for(problem)),
-      terms(bf16_terms(problem.x.format)),
+      terms(x_terms(problem.x)),
+      mends(arithmetic != Arithmetic::fp32 || is_scaled(problem.w.format)),
       x_rows_(problem.m()),
       k_blocks_(block_count(problem.k())) {
   const Config& config = problem.options.config;
@@ -130,24 +136,29 @@ Step Plan::step(const Config& wanted) const {
 }
 
 void Plan::choose_chunks(const core::GemmProblem& problem) {
-  const Format format = is_scaled(problem.w.format) ? Format::f32 : problem.w.format;
-  const bool packed = !is_scaled(problem.w.format) && is_packed(problem.w) &&
-                      (!problem.gated || is_packed(problem.up));
+  const Format format = problem.w.format;
+  const bool is_fp8 = format == Format::fp8;
+  const bool copies = !is_packed(problem.w) || (problem.gated && !is_packed(problem.up)) || is_fp8;
   const auto blocks = [&](std::int64_t by_default) {
     const std::optional<int>& tile_k = problem.options.config.tile_k;
-    return at_most(k_blocks_, tile_k ? *tile_k / kBlockElements : by_default);
+    const std::int64_t wanted = tile_k ? *tile_k / kBlockElements : by_default;
+    return at_most(k_blocks_, core::round_up(wanted, is_fp8 ? kFp8SumBlocks : 1));
   };
 
-  cache_blocks_ = blocks(kDefaultTile / kBlockElements);
+  cache_blocks = blocks(kDefaultTile / kBlockElements);
   stream_blocks_ = fp32_stream_blocks_ = blocks(kStreamRowBytes / block_bytes(format));
-  if (!packed) panel_bytes_ = slab_bytes(format, std::max(cache_blocks_, stream_blocks_));
+  const std::int64_t float_bytes = slab_bytes(Format::f32, cache_blocks);
+  if (copies) panel_bytes_ = slab_bytes(format, std::max(cache_blocks, stream_blocks_));
+  if (is_scaled(format)) panel_bytes_ = std::max(panel_bytes_, float_bytes);
 
   const bool tiles = arithmetic == Arithmetic::bf16 && bf16_kernels().tiles;
   if (tiles) stream_rows_ = kAmxBandRows;
   // A chunk is as long as its copies allow: of the weights, or of so many rows of x.
-  if (shares_terms && packed) stream_blocks_ = blocks(k_blocks_);
-  if (tiles && !shares_terms) stream_blocks_ = std::min(stream_blocks_, 4 * cache_blocks_);
-  if (tiles || tile_m > kStreamRows) widened_bytes_ = slab_bytes(Format::f32, cache_blocks_);
+  if (shares_terms && !copies) stream_blocks_ = blocks(k_blocks_);
+  if (tiles && !shares_terms) stream_blocks_ = std::min(stream_blocks_, 4 * cache_blocks);
+  if (tiles || tile_m > kStreamRows) {
+    widened_bytes_ = float_bytes + (is_scaled(format) ? float_bytes / kHalfElements : 0);
+  }
 }
 
 Scratch Plan::cut_scratch(std::byte* memory, std::size_t& bytes) const {
@@ -160,7 +171,7 @@ Scratch Plan::cut_scratch(std::byte* memory, std::size_t& bytes) const {
     x_bytes =
         std::max(x_bytes, sizeof(Bf16Block) * Bf16Rows::size(rows, chunk_blocks(rows), terms));
   }
-  const int spare_rows = arithmetic == Arithmetic::fp32 ? 0 : padded_rows(tile_m);
+  const int spare_rows = mends ? padded_rows(tile_m) : 0;
   const Scratch scratch{.sums = arena.take<float>(tile_sums()),
                         .spare_sums = arena.take<float>(std::int64_t{spare_rows} * kSlabFeatures),
                         .x = arena.take(x_bytes),

@@ -47,6 +47,7 @@ struct Plan {
   Arithmetic arithmetic = Arithmetic::fp32;
   int terms = 1;              ///< Of x, in the BF16 product.
   bool shares_terms = false;  ///< Whether they are made once for all tiles.
+  bool mends = false;  ///< Whether sums that are not finite are computed again.
   int matrices = 1;           ///< 2 if gated.
   int tile_m = 0;
   int tile_n = 0;
@@ -54,13 +55,14 @@ struct Plan {
   int split_k = 1;
   int wave_tiles = 0;  ///< The tiles whose partial sums are kept at one time.
   int max_threads = 0;
+  int cache_blocks = 0;  ///< The blocks of K in a slab that is widened or dequantised.
 
   /// The blocks of K that a tile of this height takes at a time. Few rows stream long chunks of
   /// weights, and more share short ones, which stay in the cache.
-  int chunk_blocks(int rows) const { return rows <= stream_rows_ ? stream_blocks_ : cache_blocks_; }
+  int chunk_blocks(int rows) const { return rows <= stream_rows_ ? stream_blocks_ : cache_blocks; }
   /// The same in the FP32 product, which also mends the sums of the others.
   int fp32_chunk_blocks(int rows) const {
-    return rows <= kStreamRows ? fp32_stream_blocks_ : cache_blocks_;
+    return rows <= kStreamRows ? fp32_stream_blocks_ : cache_blocks;
   }
   std::int64_t tile_sums() const { return std::int64_t{matrices} * padded_rows(tile_m) * tile_n; }
 
@@ -78,7 +80,6 @@ struct Plan {
   int stream_rows_ = kStreamRows;
   int stream_blocks_ = 0;
   int fp32_stream_blocks_ = 0;
-  int cache_blocks_ = 0;
   std::int64_t x_rows_ = 0;
   std::int64_t k_blocks_ = 0;
   std::int64_t term_blocks_ = 0;

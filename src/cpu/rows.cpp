@@ -51,9 +51,14 @@ float read_scale(const core::Matrix& q, const Plane& scales, std::int64_t row, s
     const auto byte = static_cast<std::uint32_t>(*source);
     return q.format == Format::nvfp4 ? core::E4M3::widen(byte) : core::widen_e8m0(byte);
   }
-  float scale = 0;
-  kernels().to_floats(q.scaling.dtype, source, 1, &scale);
-  return scale;
+  if (q.scaling.dtype == DType::f32) {
+    float scale = 0;
+    std::memcpy(&scale, source, sizeof scale);
+    return scale;
+  }
+  std::uint16_t half = 0;
+  std::memcpy(&half, source, sizeof half);
+  return q.scaling.dtype == DType::bf16 ? core::Bf16::widen(half) : core::F16::widen(half);
 }
 
 PieceScales::PieceScales(const core::Matrix& q, const Run& piece)

@@ -4,9 +4,9 @@
 #include <array>
 #include <cmath>
 
-#include "cpu/pack.h"
 #include "cpu/rows.h"
 #include "cpu/select.h"
+#include "cpu/slabs.h"
 
 namespace nybl::cpu {
 namespace {
@@ -23,19 +23,23 @@ struct Summation {
   const Scratch& scratch;
   Range blocks;
 
+  const core::Matrix& matrix_of(std::int64_t slab) const {
+    return slab < tile.slabs ? tile.product->problem.w : tile.product->problem.up;
+  }
+
   /// `chunk_of_x(block, count)` is made once for each chunk of K, and serves all `slabs`.
   template <class Element, class ChunkOfX>
   void run(Multiply<Element>* multiply, int step, const ChunkOfX& chunk_of_x, Range slabs,
-           float* sums) const {
-    const core::GemmProblem& problem = tile.product->problem;
+           float* sums, decltype(&Slabs::stored) read = &Slabs::stored) const {
+    const Slabs first(matrix_of(0), tile.product->group);
+    const Slabs last(matrix_of(slabs.end - 1), tile.product->group);
     std::fill_n(sums, (slabs.end - slabs.begin) * tile.slab_sums(), 0.F);
     for (std::int64_t block = blocks.begin; block < blocks.end; block += step) {
       const int count = static_cast<int>(std::min<std::int64_t>(step, blocks.end - block));
       const Rows<Element> x = chunk_of_x(block, count);
       for (std::int64_t slab = slabs.begin; slab < slabs.end; ++slab) {
-        const SlabPlace place{tile.product->group, tile.feature + slab % tile.slabs * kSlabFeatures,
-                              block, count};
-        multiply(x, slab_of(slab < tile.slabs ? problem.w : problem.up, place, scratch.panels),
+        const SlabPlace place{tile.feature + slab % tile.slabs * kSlabFeatures, block, count};
+        multiply(x, ((slab < tile.slabs ? first : last).*read)(place, scratch.panels),
                  scratch.widened, sums + (slab - slabs.begin) * tile.slab_sums());
       }
     }
@@ -55,7 +59,7 @@ struct Summation {
     }
   }
 
-  void in_floats(Range slabs, float* sums) const {
+  void in_floats(Range slabs, float* sums, bool dequantizes = false) const {
     const auto chunk_of_x = [&](std::int64_t block, std::int64_t count) {
       auto* floats = static_cast<float*>(scratch.x);
       const std::int64_t stride = count * kBlockElements;
@@ -64,7 +68,7 @@ struct Summation {
       });
       return Rows<float>{floats, stride, tile.rows};
     };
-    run(kernels().multiply_floats, plan.fp32_chunk_blocks(tile.rows), chunk_of_x, slabs, sums);
+    run(kernels().multiply_floats, dequantizes ? plan.cache_blocks : plan.fp32_chunk_blocks(tile.rows), chunk_of_x, slabs, sums, dequantizes ? &Slabs::dequantized : &Slabs::stored);
   }
 
   void in_integers(const IntegerBlock* integers, Range slabs, float* sums) const {
@@ -73,9 +77,6 @@ struct Summation {
       return Rows<IntegerBlock>{integers + tile.row * stride + block, stride, tile.rows};
     };
     run(kernels().multiply_integers, plan.chunk_blocks(tile.rows), chunk_of_x, slabs, sums);
-    for (std::int64_t slab = slabs.begin; slab < slabs.end; ++slab) {
-      repair(slab, sums + slab * tile.slab_sums());
-    }
   }
 
   void in_bf16(const Bf16Rows& shared, Range slabs, float* sums) const {
@@ -89,17 +90,21 @@ struct Summation {
       return own.view(0, tile.rows, 0);
     };
     run(bf16_kernels().multiply, plan.chunk_blocks(tile.rows), chunk_of_x, slabs, sums);
-    for (std::int64_t slab = slabs.begin; slab < slabs.end; ++slab) {
-      bf16_kernels().remove_gain(sums + slab * tile.slab_sums(), tile.rows);
-      repair(slab, sums + slab * tile.slab_sums());
-    }
+  }
+
+  /// Applies the factors that the kernels leave out.
+  void rescale(std::int64_t slab, float* sums) const {
+    if (plan.arithmetic == Arithmetic::bf16) bf16_kernels().remove_gain(sums, tile.rows);
+    if (!has_global_scale(matrix_of(slab).format)) return;
+    const float scale = global_scale_of(matrix_of(slab), tile.product->group);
+    for (std::int64_t i = 0; i < std::int64_t{tile.rows} * kSlabFeatures; ++i) sums[i] *= scale;
   }
 
   /// The float product knows where Inf and NaN belong. Finite sums stay, so that a row's bits do
   /// not depend on its neighbours.
   void repair(std::int64_t slab, float* sums) const {
     if (kernels().all_finite(sums, tile.rows)) return;
-    in_floats({slab, slab + 1}, scratch.spare_sums);
+    in_floats({slab, slab + 1}, scratch.spare_sums, is_scaled(matrix_of(slab).format));
     for (std::int64_t i = 0; i < std::int64_t{tile.rows} * kSlabFeatures; ++i) {
       if (!std::isfinite(sums[i])) sums[i] = scratch.spare_sums[i];
     }
@@ -162,11 +167,18 @@ void sum_tile(const Plan& plan, const Tile& tile, int split, const Workspace& wo
   const Range slabs{0, std::int64_t{tile.slabs} * plan.matrices};
   switch (plan.arithmetic) {
     case Arithmetic::fp32:
-      return summation.in_floats(slabs, sums);
+      summation.in_floats(slabs, sums);
+      break;
     case Arithmetic::integer:
-      return summation.in_integers(workspace.integers, slabs, sums);
+      summation.in_integers(workspace.integers, slabs, sums);
+      break;
     case Arithmetic::bf16:
-      return summation.in_bf16(workspace.terms, slabs, sums);
+      summation.in_bf16(workspace.terms, slabs, sums);
+      break;
+  }
+  for (std::int64_t slab = 0; plan.mends && slab < slabs.end; ++slab) {
+    summation.rescale(slab, sums + slab * tile.slab_sums());
+    summation.repair(slab, sums + slab * tile.slab_sums());
   }
 }
 

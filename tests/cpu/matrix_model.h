@@ -91,6 +91,12 @@ void tilestored(void* target, std::int64_t stride) {
   }
 }
 
+template <int kTile>
+void tilezero() {
+  require(tiles.rows[kTile] > 0);
+  std::memset(tiles.words[kTile], 0, sizeof tiles.words[kTile]);
+}
+
 template <int kSums, int kA, int kB>
 void tdpbf16ps() {
   require(tiles.rows[kSums] > 0 && tiles.rows[kSums] == tiles.rows[kA] &&

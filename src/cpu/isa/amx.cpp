@@ -70,7 +70,7 @@ struct Strip : Vectors {
                            std::int64_t{block} * Format::kLines + line + kLinesInFlight / kPanels,
                            w.blocks * Format::kLines);
     }
-    if (w.scales.data != nullptr) prefetch_scales<Strip>(w, block);
+    Format::template prefetch<Strip>(w, block);
     _Pragma("GCC unroll 1") for (int panel = 0; panel < kPanels; ++panel) {
       decode_block<Format>(w, panel, block, decoded(block, panel));
     }
@@ -103,16 +103,41 @@ struct Strip : Vectors {
     });
   }
 
+  static float* sums_of(std::int64_t tile, float* sums) {
+    return sums + tile / kPanels * kAmxRows * kSlabFeatures + tile % kPanels * kPanelRows;
+  }
+
+  bool ends_sum(int block) const {
+    return block + 1 == w.blocks || (block + 1) % kFp8SumBlocks == 0 || starts_scale(w, block + 1);
+  }
+
+  /// Adds the tiles to `sums`, times a block's scales, and clears them.
+  template <int kTiles>
+  void add_scaled_tiles(int block, float* sums) const {
+    Floats tiles[kTiles][kAmxRows];
+    for_tiles<kTiles>([&](auto tile) {
+      tilestored<tile>(tiles[tile], kLineBytes);
+      tilezero<tile>();
+    });
+    const int rows = x.count < kAmxRows ? x.count : kAmxRows;
+    _Pragma("GCC unroll 1") for (int tile = 0; tile < kTiles; ++tile) {
+      const Floats scales = load_fp8_scales<Vectors>(w, tile % kPanels, block);
+      float* sum = sums_of(tile, sums);
+      _Pragma("GCC unroll 1") for (int row = 0; row < rows; ++row, sum += kSlabFeatures) {
+        store(sum, fma(tiles[tile][row], scales, load<Floats>(sum)));
+      }
+    }
+  }
+
   template <int kRowTiles>
   [[gnu::flatten, gnu::noinline]] static void multiply_band(const Strip strip, int band,
                                                             float* sums) {
     const Rows<Bf16Block>& x = strip.x;
-    const auto sums_of = [=](std::int64_t tile) {
-      return sums + tile / kPanels * kAmxRows * kSlabFeatures + tile % kPanels * kPanelRows;
-    };
+    constexpr int kTiles = kRowTiles * kPanels;
     const Bf16Block* rows = x.data + std::int64_t{band} * kAmxBandRows;
-    for_tiles<kRowTiles * kPanels>(
-        [&](auto tile) { tileloadd<tile>(sums_of(tile), kSumRowBytes); });
+    for_tiles<kTiles>([&](auto tile) {
+      Format::kScalesSums ? tilezero<tile>() : tileloadd<tile>(sums_of(tile, sums), kSumRowBytes);
+    });
     for (int block = band == 0 ? -kBlocksAhead : 0; block < strip.w.blocks; ++block) {
       if (band == 0 && block + kBlocksAhead < strip.w.blocks) strip.decode(block + kBlocksAhead);
       if (block < 0) continue;
@@ -122,9 +147,11 @@ struct Strip : Vectors {
           strip.multiply_terms<kRowTiles>(rows, strip.decoded(block, 0) + w_term * kTileBytes);
         }
       }
+      if (Format::kScalesSums && strip.ends_sum(block)) strip.add_scaled_tiles<kTiles>(block, sums);
     }
-    for_tiles<kRowTiles * kPanels>(
-        [&](auto tile) { tilestored<tile>(sums_of(tile), kSumRowBytes); });
+    if constexpr (!Format::kScalesSums) {
+      for_tiles<kTiles>([&](auto tile) { tilestored<tile>(sums_of(tile, sums), kSumRowBytes); });
+    }
   }
 };
 
@@ -157,10 +184,14 @@ void multiply(const Rows<Bf16Block>& x, const Slab& w, std::byte* scratch, float
       return multiply_as<F16Weights>(x, w, scratch, sums);
     case Format::mxfp4:
       return multiply_as<Mxfp4Weights>(x, w, scratch, sums);
-    case Format::f32:
     case Format::fp8:
+      return multiply_as<Fp8Weights>(x, w, scratch, sums);
     case Format::nvfp4:
+      return multiply_as<Nvfp4Weights>(x, w, scratch, sums);
     case Format::int4:
+      return w.scale_type == DType::bf16 ? multiply_as<Int4Weights<1>>(x, w, scratch, sums)
+                                         : multiply_as<Int4Weights<2>>(x, w, scratch, sums);
+    case Format::f32:
       __builtin_trap();  // Too many terms for any plan.
   }
 }

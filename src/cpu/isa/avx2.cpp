@@ -13,6 +13,7 @@ struct Avx2 {
   using Floats [[gnu::vector_size(32)]] = float;
   using Ints [[gnu::vector_size(32)]] = std::int32_t;
   using Words [[gnu::vector_size(32)]] = std::uint32_t;
+  using Bytes [[gnu::vector_size(32)]] = std::uint8_t;
   using UnsignedShorts [[gnu::vector_size(32)]] = std::uint16_t;
 
   static constexpr int kVectors = 2;
@@ -26,22 +27,27 @@ struct Avx2 {
     return as<Words>(_mm256_shuffle_epi8(as<__m256i>(table), as<__m256i>(indices)));
   }
 
+  static Words interleave(Words low, Words high, int half) {
+    return as<Words>(half == 0 ? _mm256_unpacklo_epi8(as<__m256i>(low), as<__m256i>(high))
+                               : _mm256_unpackhi_epi8(as<__m256i>(low), as<__m256i>(high)));
+  }
+
   // Byte shuffles look up the two bytes of each value as BF16. All eight calls for one vector share
   // them, which leaves about three instructions for each.
   static Floats code_values(Words words, int index) {
     using micro::Bytes16;
-    constexpr Bytes16 kByHalves = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
     constexpr Bytes16 kLow = {0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0,
                               0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0};
     constexpr Bytes16 kHigh = {0,    0x3F, 0x3F, 0x3F, 0x40, 0x40, 0x40, 0x40,
                                0x80, 0xBF, 0xBF, 0xBF, 0xC0, 0xC0, 0xC0, 0xC0};
-    const Words codes =
-        shuffle(words, micro::repeated<Words>(kByHalves)) >> index % 2 * 4 & 0x0F0F0F0FU;
-    const auto low = as<__m256i>(shuffle(micro::repeated<Words>(kLow), codes));
-    const auto high = as<__m256i>(shuffle(micro::repeated<Words>(kHigh), codes));
-    const auto pairs =
-        as<Words>(index < 4 ? _mm256_unpacklo_epi8(low, high) : _mm256_unpackhi_epi8(low, high));
-    return as<Floats>(index % 4 < 2 ? pairs << 16 : pairs & 0xFFFF0000U);
+    const Words codes = micro::by_halves<Avx2>(words) >> index % 2 * 4 & 0x0F0F0F0FU;
+    const Words pairs = interleave(shuffle(micro::repeated<Words>(kLow), codes),
+                                   shuffle(micro::repeated<Words>(kHigh), codes), index / 4);
+    return micro::bf16_value<Floats>(pairs, index % 4 / 2);
+  }
+
+  static Floats e4m3_values(Words words, int index) {
+    return micro::bf16_value<Floats>(micro::e4m3_pairs<Avx2>(words, index / 2), index % 2);
   }
 
   static Floats lifted_code_values(Words words, int index) {

@@ -1,5 +1,5 @@
 // AVX-512 with VNNI.
-#include "cpu/isa/avx512_intrinsics.h"
+#include "cpu/isa/avx512_vectors.h"
 #include "cpu/micro/table.h"
 
 namespace nybl::cpu {
@@ -7,26 +7,23 @@ namespace {
 
 using micro::as;
 
-struct Avx512 {
-  using Floats [[gnu::vector_size(64)]] = float;
-  using Ints [[gnu::vector_size(64)]] = std::int32_t;
-  using Words [[gnu::vector_size(64)]] = std::uint32_t;
-
+struct Avx512 : micro::Avx512Vectors {
   static constexpr int kVectors = 4;
   static constexpr int kFloatRows = 6;
   static constexpr int kIntegerRows = 3;
   static constexpr int kOffset = 12;  // One side of a byte product must be unsigned.
-
-  static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
   static Floats code_values(Words words, int index) {
     const Floats values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.F, -0.5, -1, -1.5, -2, -3, -4, -6};
     return _mm512_maskz_permutexvar_ps(0xFFFF, as<__m512i>(words >> 4 * index), values);
   }
 
+  static Floats e4m3_values(Words words, int index) {
+    return micro::bf16_value<Floats>(micro::e4m3_pairs<Avx512>(words, index / 2), index % 2);
+  }
+
   static Words doubled_values(Words codes) {
-    const auto table = as<__m512i>(micro::doubled_code_table<Words>(kOffset));
-    return as<Words>(_mm512_shuffle_epi8(table, as<__m512i>(codes)));
+    return shuffle(micro::doubled_code_table<Words>(kOffset), codes);
   }
 
   static Ints dot(Ints sums, Words weights, Words x) {

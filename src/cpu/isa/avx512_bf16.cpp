@@ -15,31 +15,37 @@ struct DotProduct : Vectors {
     static Words pair(Words line, Words /*common*/, int /*pair*/, int /*term*/) { return line; }
   };
 
+  struct WidenedFp8 : Widened {
+    static constexpr bool kScalesSums = true;
+  };
+
   template <class Format>
   [[gnu::flatten]] static void widen(const Slab w, std::byte* out, std::int64_t stride) {
     for (int block = 0; block < w.blocks; ++block) {
-      for (int v = 0; v < kVectors; ++v) {
+      _Pragma("GCC unroll 1") for (int v = 0; v < kVectors; ++v) {
         decode_block<Format>(w, v, block, out + v * stride + block * kPairs * kLineBytes);
       }
     }
   }
 
-  template <class Format, int kRows>
-  NYBL_INLINE static void add_pair(const Rows<Bf16Block>& x, const Slab& w, int block, int pair,
-                                   const Words (&common)[kVectors],
+  /// `first` is a multiple of the format's period, and `pair` counts from it.
+  template <class Format, int kRows, class Common>
+  NYBL_INLINE static void add_pair(const Rows<Bf16Block>& x, const Slab& w, int block, int first,
+                                   int pair, const Common (&common)[kVectors],
                                    Floats (&tile)[kRows][kVectors]) {
     constexpr int kPerLine = kPairs / Format::kLines;
-    if (!std::is_same_v<Format, Widened> && pair % kPerLine == 0) {
-      prefetch_values<DotProduct, Format>(w, block * Format::kLines + pair / kPerLine);
+    const int line = block * Format::kLines + first / kPerLine + pair / kPerLine;
+    if (!std::is_base_of_v<Widened, Format> && pair % kPerLine == 0) {
+      prefetch_values<DotProduct, Format>(w, line);
     }
     Words weights[kVectors];
     NYBL_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      weights[v] = in_register(decode_pair<Format>(w, v, block, common[v], pair, 0));
+      weights[v] = in_register(Format::pair(load_line(w, v, line), common[v], pair, 0));
     }
     NYBL_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const auto two = splat<Words>(x.data[block * x.term_stride + row].pairs[pair]);
+      const auto two = splat<Words>(x.data[block * x.term_stride + row].pairs[first + pair]);
       NYBL_UNROLL
       for (int v = 0; v < kVectors; ++v) tile[row][v] = vdpbf16ps(tile[row][v], two, weights[v]);
     }
@@ -47,26 +53,32 @@ struct DotProduct : Vectors {
 
   template <class Format, int kRows>
   [[gnu::flatten, gnu::noinline]] static void multiply(const Rows<Bf16Block>& x, const Slab& w,
-                                                       float* sums) {
-    Floats tile[kRows][kVectors];
-    load_sums<DotProduct>(sums, tile);
+                                                       float* __restrict sums) {
+    Floats tile[kRows][kVectors] = {};
+    if constexpr (!Format::kScalesSums) load_sums<DotProduct>(sums, tile);
     for (int block = 0; block < w.blocks; ++block) {
-      Words common[kVectors];
+      decltype(Format::common(w, 0, 0)) common[kVectors];
       NYBL_UNROLL
       for (int v = 0; v < kVectors; ++v) common[v] = Format::common(w, v, block);
-      if constexpr (std::is_same_v<Format, Mxfp4Weights>) {
-        prefetch_scales<DotProduct>(w, block);
-        NYBL_UNROLL
-        for (int pair = 0; pair < kPairs; ++pair) add_pair<Format>(x, w, block, pair, common, tile);
-      } else {
-        _Pragma("GCC unroll 1") for (int pair = 0; pair < kPairs; ++pair) {
+      Format::template prefetch<DotProduct>(w, block);
+      _Pragma("GCC unroll 1") for (int first = 0; first < kPairs; first += Format::kPeriod) {
+        if constexpr (Format::kPeriod == 1) {
           // The next tile's rows.
-          prefetch<kFirstLevel>(x.data, (block * x.term_stride + kRows + pair / 3) * kLineBytes);
-          add_pair<Format>(x, w, block, pair, common, tile);
+          prefetch<kFirstLevel>(x.data, (block * x.term_stride + kRows + first / 3) * kLineBytes);
+        }
+        NYBL_UNROLL
+        for (int pair = 0; pair < Format::kPeriod; ++pair) {
+          add_pair<Format>(x, w, block, first, pair, common, tile);
         }
       }
+      if constexpr (Format::kScalesSums) {
+        Floats scales[kVectors];
+        NYBL_UNROLL
+        for (int v = 0; v < kVectors; ++v) scales[v] = load_fp8_scales<Vectors>(w, v, block);
+        add_scaled<DotProduct>(tile, scales, sums);
+      }
     }
-    store_sums<DotProduct>(tile, sums);
+    if constexpr (!Format::kScalesSums) store_sums<DotProduct>(tile, sums);
   }
 };
 
@@ -76,11 +88,14 @@ void multiply(const Rows<Bf16Block>& x, const Slab& w, std::byte* scratch, float
       return multiply_slab<DotProduct, DotProduct, Bf16Weights>(x, w, scratch, sums);
     case Format::mxfp4:
       return multiply_slab<DotProduct, DotProduct, Mxfp4Weights>(x, w, scratch, sums);
+    case Format::fp8:
+      return multiply_slab<DotProduct, DotProduct, Fp8Weights, DotProduct::WidenedFp8>(x, w, scratch, sums);
+    case Format::nvfp4:
+      return multiply_slab<DotProduct, DotProduct, Nvfp4Weights>(x, w, scratch, sums);
+    case Format::int4:
+      return multiply_slab<DotProduct, DotProduct, Int4Weights<1>>(x, w, scratch, sums);
     case Format::f16:
     case Format::f32:
-    case Format::fp8:
-    case Format::nvfp4:
-    case Format::int4:
       __builtin_trap();  // Too many terms for any plan.
   }
 }

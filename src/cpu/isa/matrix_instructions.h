@@ -30,6 +30,11 @@ NYBL_INLINE static void tilestored(void* target, std::int64_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1)" : : "r"(target), "r"(stride), "i"(kTile) : "memory");
 }
 
+template <int kTile>
+NYBL_INLINE static void tilezero() {
+  asm volatile("tilezero %%tmm%c0" : : "i"(kTile));
+}
+
 template <int kSums, int kRows, int kPanel>
 NYBL_INLINE static void tdpbf16ps() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kRows), "i"(kPanel));

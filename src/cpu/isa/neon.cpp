@@ -24,6 +24,10 @@ struct Neon {
     return vcvtq_n_f32_s32(as<Ints>(doubled_values((words >> 4 * index & 15U) << 24)), 25);
   }
 
+  static Floats e4m3_values(Words words, int index) {
+    return micro::e4m3_value<Floats>(words >> 8 * index);
+  }
+
   static Words doubled_values(Words codes) {
     const auto table = as<int8x16_t>(micro::doubled_code_table<Words>(0));
     return as<Words>(vqtbl1q_s8(table, as<uint8x16_t>(codes)));

@@ -22,6 +22,9 @@ struct Portable {
   static Floats code_values(Words words, int index) {
     return micro::code_value<Floats>(words >> 4 * index);
   }
+  static Floats e4m3_values(Words words, int index) {
+    return micro::e4m3_value<Floats>(words >> 8 * index);
+  }
   static Words doubled_values(Words codes) {
     return as<Words>(micro::doubled_codes(as<Bytes>(codes)));
   }

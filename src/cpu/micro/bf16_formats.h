@@ -8,13 +8,16 @@
 
 #include <cstdint>
 
-#include "cpu/isa/avx512_intrinsics.h"
+#include "cpu/isa/avx512_vectors.h"
 #include "cpu/micro/formats.h"
+#include "cpu/micro/int4_group.h"
+#include "cpu/micro/strips.h"
 
 namespace nybl::cpu::micro::bf16 {
 
-using Floats [[gnu::vector_size(kLineBytes)]] = float;
-using Words [[gnu::vector_size(kLineBytes)]] = std::uint32_t;
+using Vectors = Avx512Vectors;
+using Floats = Vectors::Floats;
+using Words = Vectors::Words;
 using Halves [[gnu::vector_size(kLineBytes)]] = std::uint16_t;
 
 static constexpr int kPairs = kBlockElements / 2;
@@ -22,56 +25,91 @@ static constexpr int kPairs = kBlockElements / 2;
 /// The gain of a sum. MXFP4 weights take a factor of 4 of it, and activations the rest.
 static constexpr float kGain = 0x1p32F;
 
+/// Each word's first or second half, twice.
+NYBL_INLINE static Words twice(int half) {
+  constexpr Bytes16 kFirst = {0, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13};
+  return repeated<Words>(kFirst) + half * 0x02020202U;
+}
+
 /// Truncates both to BF16, and leaves in them what that lost.
 NYBL_INLINE static Words take_term(Floats& first, Floats& second) {
-  const Words low = as<Words>(first) & 0xFFFF0000U;
-  const Words high = as<Words>(second) & 0xFFFF0000U;
-  first -= as<Floats>(low);
-  second -= as<Floats>(high);
-  return low >> 16 | high;
+  const auto pair = as<Words>(_mm512_mask_shuffle_epi8(as<__m512i>(second), 0x3333333333333333U,
+                                                       as<__m512i>(first), as<__m512i>(twice(1))));
+  first -= as<Floats>(as<Words>(first) & 0xFFFF0000U);
+  second -= as<Floats>(as<Words>(second) & 0xFFFF0000U);
+  return pair;
+}
+
+NYBL_INLINE static Words term_of(Floats first, Floats second, int term) {
+  const Words leading = take_term(first, second);
+  return term == 0 ? leading : take_term(first, second);
+}
+
+NYBL_INLINE static Halves look_up(Halves table, Words indices) {
+  return as<Halves>(_mm512_permutexvar_epi16(as<__m512i>(indices), as<__m512i>(table)));
+}
+
+/// Codes j and j + 4 of each word, times 2^125. A subtraction from the exponent brings them down.
+NYBL_INLINE static Halves lifted_codes(Words line, int j) {
+  constexpr Halves kValues = {0, 0x7D80, 0x7E00, 0x7E40, 0x7E80, 0x7EC0, 0x7F00, 0x7F40,
+                              0, 0xFD80, 0xFE00, 0xFE40, 0xFE80, 0xFEC0, 0xFF00, 0xFF40,
+                              0, 0x7D80, 0x7E00, 0x7E40, 0x7E80, 0x7EC0, 0x7F00, 0x7F40,
+                              0, 0xFD80, 0xFE00, 0xFE40, 0xFE80, 0xFEC0, 0xFF00, 0xFF40};
+  return look_up(kValues, line >> j * 4);
+}
+
+/// It saturates, so zeros stay.
+NYBL_INLINE static Halves lower(Halves values, Halves amounts) {
+  return as<Halves>(_mm512_subs_epu16(as<__m512i>(values), as<__m512i>(amounts)));
 }
 
 namespace {
 
-struct Vectors {
-  using Floats = bf16::Floats;
-  using Words = bf16::Words;
+/// A format decodes one block of one panel, which it stores in `kLines` lines. `common` reads what
+/// the block shares, and `pair` needs its number only up to `kPeriod`.
+template <int kBits>
+struct Decoder {
+  static constexpr int kLines = kBits;
+  static constexpr int kTerms = 1;
+  static constexpr int kPeriod = kPairs / kLines;
+  static constexpr bool kScalesSums = false;
+
+  template <class Strip>
+  NYBL_INLINE static void prefetch(const Slab& /*w*/, int /*block*/) {}
+  static Words common(const Slab& /*w*/, int /*panel*/, int /*block*/) { return Words{}; }
 };
 
-// Each format decodes one block of one panel, which it stores in `kLines` lines.
-
-struct Bf16Weights {
-  static constexpr int kLines = 16;
-  static constexpr int kTerms = 1;
-
-  static Words common(const Slab& /*w*/, int /*panel*/, int /*block*/) { return Words{}; }
-
+struct Bf16Weights : Decoder<16> {
   static Words pair(Words line, Words /*common*/, int /*pair*/, int /*term*/) {
     const auto values = as<Halves>(line);
     return as<Words>(values + values - 1 < 0xFF ? ~Halves{} : values);
   }
 };
 
-struct F16Weights {
-  static constexpr int kLines = 16;
+struct F16Weights : Decoder<16> {
   static constexpr int kTerms = 2;
 
-  static Words common(const Slab& /*w*/, int /*panel*/, int /*block*/) { return Words{}; }
-
   static Words pair(Words line, Words /*common*/, int /*pair*/, int term) {
-    auto first = f16_value<Floats>(line);
-    auto second = f16_value<Floats>(line >> 16);
-    const Words leading = take_term(first, second);
-    return term == 0 ? leading : take_term(first, second);
+    return term_of(f16_value<Floats>(line), f16_value<Floats>(line >> 16), term);
   }
 };
 
-/// A pair is codes j and j + 4 of a word. A table has their values at the largest scale, and a
-/// subtraction from the exponent brings them down. It saturates, so zeros stay.
-struct Mxfp4Weights {
-  static constexpr int kLines = 4;
-  static constexpr int kTerms = 1;
+struct Fp8Weights : Decoder<8> {
+  static constexpr bool kScalesSums = true;
+
+  static Words pair(Words line, Words /*common*/, int pair, int /*term*/) {
+    return e4m3_pairs<Vectors>(line, pair % 2);
+  }
+};
+
+struct Mxfp4Weights : Decoder<4> {
+  static constexpr int kPeriod = kPairs;
   static constexpr std::uint16_t kLargestScale = 250;
+
+  template <class Strip>
+  NYBL_INLINE static void prefetch(const Slab& w, int block) {
+    prefetch_scales<Strip>(w, block);
+  }
 
   /// The scale byte, in the exponent of both halves.
   static Words common(const Slab& w, int panel, int block) {
@@ -80,41 +118,114 @@ struct Mxfp4Weights {
   }
 
   static Words pair(Words line, Words scales, int pair, int /*term*/) {
-    constexpr Halves kValues = {0, 0x7D80, 0x7E00, 0x7E40, 0x7E80, 0x7EC0, 0x7F00, 0x7F40,
-                                0, 0xFD80, 0xFE00, 0xFE40, 0xFE80, 0xFEC0, 0xFF00, 0xFF40,
-                                0, 0x7D80, 0x7E00, 0x7E40, 0x7E80, 0x7EC0, 0x7F00, 0x7F40,
-                                0, 0xFD80, 0xFE00, 0xFE40, 0xFE80, 0xFEC0, 0xFF00, 0xFF40};
     const Halves largest = Halves{} + (kLargestScale << 7);
-    const auto values = as<Halves>(_mm512_subs_epu16(
-        _mm512_permutexvar_epi16(as<__m512i>(line >> pair % 4 * 4), as<__m512i>(kValues)),
-        as<__m512i>(largest - as<Halves>(scales))));
+    const Halves values = lower(lifted_codes(line, pair % 4), largest - as<Halves>(scales));
     if (pair != 0) return as<Words>(values);
     return as<Words>(as<Halves>(scales) > largest ? ~Halves{} : values);
   }
 };
 
+/// A code is a power of two, or 1.5 times one. So a weight has the mantissa of its scale or of 1.5
+/// times that, and one of two amounts lowers the lifted code to it. Negative scales give NaN.
+struct Nvfp4Weights : Decoder<4> {
+  static constexpr int kPeriod = kPairs;
+
+  /// Each half of a word is for that half of the block.
+  struct Common {
+    Halves bytes;
+    Halves for_powers;
+    Halves for_others;
+  };
+
+  struct Amounts {
+    std::uint16_t entries[kBlockElements];
+  };
+
+  /// For the scale bytes below 16, each plus 16 times its byte. A higher exponent adds as much to
+  /// that as to the scale's BF16 bits.
+  static consteval Amounts amounts(float code) {
+    const auto bits = [](float value) { return __builtin_bit_cast(std::uint32_t, value) >> 16; };
+    Amounts table{{0xFFFF}};
+    for (int byte = 1; byte < 16; ++byte) {
+      table.entries[byte] = bits(code * 0x1p125F) - bits(code * byte * 0x1p-9F) + 16 * byte;
+    }
+    return table;
+  }
+
+  template <class Strip>
+  NYBL_INLINE static void prefetch(const Slab& w, int block) {
+    prefetch_scales<Strip>(w, 2 * block);
+  }
+
+  static Common common(const Slab& w, int panel, int block) {
+    static constexpr Amounts kForPowers = amounts(1);
+    static constexpr Amounts kForOthers = amounts(1.5);
+    constexpr Bytes16 kWiden = {0, 128, 1, 128, 4, 128, 5, 128, 8, 128, 9, 128, 12, 128, 13, 128};
+    const unsigned index = w.first_scale + 2 * block;
+    const Words stored = load_words<Vectors>(w.scales, panel, static_cast<int>(index / kWordBytes));
+    const auto bytes =
+        as<Halves>(Vectors::shuffle(stored >> index % kWordBytes * 8, repeated<Words>(kWiden)));
+    const Halves least_normal = (bytes & 7) | 8;
+    const auto entry = as<Words>(bytes < least_normal ? bytes : least_normal);
+    return {bytes, look_up(load<Halves>(&kForPowers), entry) - (bytes << 4),
+            look_up(load<Halves>(&kForOthers), entry) - (bytes << 4)};
+  }
+
+  static Words pair(Words line, const Common& scales, int pair, int /*term*/) {
+    const auto of_half = [=](Halves amounts) {
+      return as<__m512i>(Vectors::shuffle(as<Words>(amounts), twice(pair / (kPairs / 2))));
+    };
+    const Halves codes = lifted_codes(line, pair % 4);
+    const auto others = _mm512_test_epi16_mask(as<__m512i>(codes), _mm512_set1_epi16(0x40));
+    const Halves values =
+        lower(codes, as<Halves>(_mm512_mask_blend_epi16(others, of_half(scales.for_powers),
+                                                        of_half(scales.for_others))));
+    if (pair != 0) return as<Words>(values);
+    return as<Words>(scales.bytes > 0x7E ? ~Halves{} : values);
+  }
+};
+
+/// One term for BF16 scales, and two for FP16 ones.
+template <int kTermCount>
+struct Int4Weights : Decoder<4> {
+  static constexpr int kTerms = kTermCount;
+
+  template <class Strip>
+  NYBL_INLINE static void prefetch(const Slab& w, int block) {
+    if (starts_scale(w, block)) prefetch_int4_scales<Strip>(w, scale_index(w, block));
+  }
+
+  static Int4Group<Vectors> common(Slab w, int panel, int block) {
+    w.scale_type = kTerms == 1 ? DType::bf16 : DType::f16;
+    return {w, panel, scale_index(w, block)};
+  }
+
+  static Words pair(Words line, const Int4Group<Vectors>& group, int pair, int term) {
+    return term_of(group.value(line, pair % 4), group.value(line, pair % 4 + 4), term);
+  }
+};
+
 }  // namespace
 
-template <class Format>
-NYBL_INLINE static Words decode_pair(const Slab& w, int panel, int block, Words common, int pair,
-                                     int term) {
-  const std::int64_t line = std::int64_t{block} * Format::kLines + pair * Format::kLines / kPairs;
-  return Format::pair(
-      load<Words>(w.values.data + vector_offset<Vectors>(w.values.stride, panel, line)), common,
-      pair, term);
+NYBL_INLINE static Words load_line(const Slab& w, int panel, std::int64_t line) {
+  return load<Words>(w.values.data + vector_offset<Vectors>(w.values.stride, panel, line));
 }
 
 /// Writes `kPairs` lines for each term.
 template <class Format>
 NYBL_INLINE static void decode_block(const Slab& w, int panel, int block,
                                      std::byte* __restrict out) {
-  const Words common = Format::common(w, panel, block);
+  constexpr int kPerLine = kPairs / Format::kLines;
+  const auto common = Format::common(w, panel, block);
+  Words line{};
   NYBL_UNROLL
   for (int pair = 0; pair < kPairs; ++pair) {
+    if (pair % kPerLine == 0) {
+      line = load_line(w, panel, std::int64_t{block} * Format::kLines + pair / kPerLine);
+    }
     NYBL_UNROLL
     for (int term = 0; term < Format::kTerms; ++term) {
-      store(out + (term * kPairs + pair) * kLineBytes,
-            decode_pair<Format>(w, panel, block, common, pair, term));
+      store(out + (term * kPairs + pair) * kLineBytes, Format::pair(line, common, pair, term));
     }
   }
 }
@@ -122,10 +233,10 @@ NYBL_INLINE static void decode_block(const Slab& w, int panel, int block,
 static void split(const float* values, int blocks, Format weights, int terms, Bf16Block* out,
                   std::int64_t term_stride) {
   constexpr Words kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  const bool codes = weights == Format::mxfp4;
+  const bool codes = weights == Format::mxfp4 || weights == Format::nvfp4 || weights == Format::int4;
   const Words firsts = codes ? kLane + (kLane & ~3U) : kLane * 2;
   const Words seconds = firsts + (codes ? 4U : 1U);
-  const float gain = codes ? kGain / 4 : kGain;
+  const float gain = weights == Format::mxfp4 ? kGain / 4 : kGain;
   for (int block = 0; block < blocks; ++block, values += kBlockElements) {
     const auto pick = [&](Words indices) {
       return as<Floats>(_mm512_permutex2var_ps(load<__m512>(values), as<__m512i>(indices),

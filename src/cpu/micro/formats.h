@@ -48,6 +48,16 @@ NYBL_INLINE static Floats f16_value(Words half) {
   return as<Floats>(bits | (half << 16 & kSignBit));
 }
 
+/// The value of the E4M3 number in the low 8 bits.
+template <class Floats, class Words>
+NYBL_INLINE static Floats e4m3_value(Words byte) {
+  const Words magnitude = byte & 0x7FU;
+  const Words normal = (magnitude << 20) + ((127U - 7U) << kMantissaBits);
+  const auto subnormal = as<Words>(as<Floats>(normal + (1U << kMantissaBits)) - 0x1p-6F);
+  const Words finite = (byte & 0x78U) == 0U ? subnormal : normal;
+  return as<Floats>((magnitude == 0x7FU ? ~Words{} : finite) | (byte << 24 & kSignBit));
+}
+
 NYBL_INLINE static std::uint16_t to_bf16(float value) {
   const auto bits = as<std::uint32_t>(value);
   const std::uint32_t rounded = bits + 0x7FFFU + (bits >> 16 & 1U);
@@ -79,6 +89,39 @@ NYBL_INLINE static Words repeated(Bytes16 table) {
     words[lane] = as<Quad>(table)[lane % 4];
   }
   return words;
+}
+
+/// The first halves of four words, then their second halves, so that `Isa::interleave` gives each
+/// word its own.
+template <class Isa, class Words>
+NYBL_INLINE static Words by_halves(Words words) {
+  constexpr Bytes16 kOrder = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+  return Isa::shuffle(words, repeated<Words>(kOrder));
+}
+
+template <class Floats, class Words>
+NYBL_INLINE static Floats bf16_value(Words pairs, int index) {
+  return as<Floats>(index == 0 ? pairs << 16 : pairs & 0xFFFF0000U);
+}
+
+/// Two E4M3 bytes of each word, as BF16. `Isa` has x86's `shuffle` and `interleave` of bytes.
+template <class Isa, class Words>
+NYBL_INLINE static Words e4m3_pairs(Words words, int pair) {
+  constexpr Bytes16 kHigh = {0x3C, 0x3D, 0x3E, 0x3F, 0x40, 0x41, 0x42, 0x43,
+                             0xBC, 0xBD, 0xBE, 0xBF, 0xC0, 0xC1, 0xC2, 0xC3};
+  // The bits in which NaN, zero and the subnormals differ from that rule.
+  constexpr Bytes16 kLowFlips = {0, 0, 0x10, 0xA0, 0xF0, 0x40, 0x70, 0x20, 0x10};
+  constexpr Bytes16 kHighFlips = {0x3C, 0x3C, 7, 7, 7};
+  using Bytes = typename Isa::Bytes;
+  const auto look_up = [](Bytes16 table, Words indices) {
+    return Isa::shuffle(repeated<Words>(table), indices);
+  };
+  const Words bytes = by_halves<Isa>(words);
+  // Other magnitudes set the top bit, which selects no flips.
+  const auto special = as<Words>(((as<Bytes>(bytes) + 1) & 0x7F) + 0x70);
+  return Isa::interleave((bytes << 4 & 0xF0F0F0F0U) ^ look_up(kLowFlips, special),
+                         look_up(kHigh, bytes >> 4 & 0x0F0F0F0FU) ^ look_up(kHighFlips, special),
+                         pair);
 }
 
 /// Twice each code's value, plus `offset`.

@@ -18,7 +18,7 @@ struct OneRow : Isa {
   using typename Isa::Floats;
   using typename Isa::Words;
   using Exact = FloatProduct<Isa>;
-  using Mxfp4 = typename Exact::Mxfp4;
+  using Mxfp4 = typename FloatFormats<Isa>::Mxfp4;
 
   static constexpr int kVectors = 4;  // So many chains hide the latency of a multiply-add.
 
@@ -77,7 +77,19 @@ struct OneRow : Isa {
     return block;
   }
 
+  /// The other quantised formats only gain the wider tile.
+  template <class Decoder>
+  static void run_wide(const Rows<float>& x, const Slab& w, float* sums) {
+    for (int feature = 0; feature < kSlabFeatures; feature += kStripFeatures<OneRow>) {
+      FloatProduct<OneRow>::template multiply<Decoder, 1>(x, strip_of(w, feature), sums + feature);
+    }
+  }
+
   static void run(const Rows<float>& x, const Slab& w, std::byte* scratch, float* sums) {
+    using Wide = FloatFormats<OneRow>;
+    if (x.count == 1 && w.format == Format::fp8) return run_wide<typename Wide::Fp8>(x, w, sums);
+    if (x.count == 1 && w.format == Format::nvfp4) return run_wide<typename Wide::Nvfp4>(x, w, sums);
+    if (x.count == 1 && w.format == Format::int4) return run_wide<typename Wide::Int4>(x, w, sums);
     if (x.count != 1 || w.format != Format::mxfp4 ||
         !is_moderate(x.data, w.blocks * kBlockElements)) {
       return Exact::run(x, w, scratch, sums);

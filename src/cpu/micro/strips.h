@@ -30,6 +30,22 @@ NYBL_INLINE static void store_sums(const typename Isa::Floats (&tile)[kRows][Isa
   }
 }
 
+/// Adds a tile to `sums`, with a factor for each feature, and clears it.
+template <class Isa, int kRows>
+NYBL_INLINE static void add_scaled(typename Isa::Floats (&tile)[kRows][Isa::kVectors],
+                                   const typename Isa::Floats (&factors)[Isa::kVectors],
+                                   float* sums) {
+  using Floats = typename Isa::Floats;
+  NYBL_UNROLL
+  for (int i = 0; i < kRows * Isa::kVectors; ++i) {
+    const int row = i / Isa::kVectors;
+    const int vector = i % Isa::kVectors;
+    float* sum = &sums[row * kSlabFeatures + vector * kLanes<Isa>];
+    store(sum, Isa::fma(tile[row][vector], factors[vector], load<Floats>(sum)));
+    tile[row][vector] = Floats{};
+  }
+}
+
 enum Cache { kSecondLevel = 2, kFirstLevel = 3 };
 
 /// The address may lie past an operand, which is harmless here but not in pointer arithmetic.
@@ -61,15 +77,23 @@ NYBL_INLINE static void prefetch_values(const Slab& w, int line) {
   prefetch_line<Isa>(w.values, line + kLinesAhead, w.blocks * Format::kLines);
 }
 
+/// Where each scale is a byte, and `scale` counts them.
 template <class Isa>
-NYBL_INLINE static void prefetch_scales(const Slab& w, int block) {
-  if (block % kWordBytes != 0) return;
-  prefetch_line<Isa>(w.scales, block / kWordBytes + 2, (w.blocks + kWordBytes - 1) / kWordBytes);
+NYBL_INLINE static void prefetch_scales(const Slab& w, int scale) {
+  if (scale % kWordBytes == 0) prefetch_line<Isa>(w.scales, scale / kWordBytes + 2, w.scale_lines);
+}
+
+template <class Isa>
+NYBL_INLINE static void prefetch_int4_scales(const Slab& w, int scale) {
+  if (scale % 2 != 0) return;
+  prefetch_line<Isa>(w.scales, scale / 2 + 1, w.scale_lines);
+  if (w.zeros.data != nullptr) prefetch_line<Isa>(w.zeros, scale / 4 + 1, (w.scale_lines + 1) / 2);
 }
 
 NYBL_INLINE static Slab strip_of(Slab w, int first_feature) {
   w.values.data += first_feature / kPanelRows * w.values.stride;
   w.scales.data += first_feature / kPanelRows * w.scales.stride;
+  w.zeros.data += first_feature / kPanelRows * w.zeros.stride;
   return w;
 }
 
@@ -95,10 +119,9 @@ static void multiply_streamed(const Rows<Element>& x, const Slab& strip, float* 
 }
 
 /// All rows share one widened copy of the strip. Meanwhile its next blocks come from memory.
-template <class Isa, class Product, class Format, class Element>
+template <class Isa, class Product, class Format, class Widened, class Element>
 static void multiply_widened(const Rows<Element>& x, const Slab& strip, std::byte* scratch,
                              float* sums) {
-  using Widened = typename Product::Widened;
   constexpr int kRows = Product::kTileRows;
   Slab widened = strip;
   widened.values = {scratch, std::int64_t{strip.blocks} * Widened::kLines * kLineBytes};
@@ -107,11 +130,9 @@ static void multiply_widened(const Rows<Element>& x, const Slab& strip, std::byt
   const int lines = strip.blocks * Format::kLines;
   const int lines_per_tile = lines * kRows / x.count + 1;
   int line = lines;
-  if (strip.scales.data != nullptr) {
-    const int scale_lines = strip.blocks / kWordBytes;
-    for (int i = scale_lines; i < 2 * scale_lines; ++i) {
-      prefetch_strip<Isa, kSecondLevel>(strip.scales, i * kLineBytes);
-    }
+  for (int i = strip.scale_lines; i < 2 * strip.scale_lines; ++i) {
+    prefetch_strip<Isa, kSecondLevel>(strip.scales, i * kLineBytes);
+    if (strip.zeros.data != nullptr) prefetch_strip<Isa, kSecondLevel>(strip.zeros, i / 2 * kLineBytes);
   }
   for (std::int64_t row = 0; row < x.count; row += kRows) {
     for (int i = 0; i < lines_per_tile && line < 2 * lines; ++i, ++line) {
@@ -121,14 +142,14 @@ static void multiply_widened(const Rows<Element>& x, const Slab& strip, std::byt
   }
 }
 
-template <class Isa, class Product, class Format, class Element>
+template <class Isa, class Product, class Format, class Widened = typename Product::Widened, class Element>
 static void multiply_slab(const Rows<Element>& x, const Slab& w, std::byte* scratch, float* sums) {
   for (int feature = 0; feature < kSlabFeatures; feature += kStripFeatures<Isa>) {
     const Slab strip = strip_of(w, feature);
     if (x.count <= kStreamRows) {
       multiply_streamed<Product, Format>(x, strip, sums + feature);
     } else {
-      multiply_widened<Isa, Product, Format>(x, strip, scratch, sums + feature);
+      multiply_widened<Isa, Product, Format, Widened>(x, strip, scratch, sums + feature);
     }
   }
 }

@@ -16,6 +16,7 @@ namespace nybl::cpu::micro {
 ///   kFloatRows, kIntegerRows   its height in each product
 ///   fma(a, b, c)               a·b + c
 ///   code_values(words, index)  the value of code `index` of each word
+///   e4m3_values(words, index)  the value of E4M3 byte `index` of each word
 ///   doubled_values(words)      twice the value of the code in each byte, plus any fixed offset
 ///   dot(sums, weights, x)      adds each word's four byte products to sums of any form
 ///   total(sums)                those sums as int32

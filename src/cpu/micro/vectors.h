@@ -72,6 +72,20 @@ NYBL_INLINE static typename Isa::Words load_words(const Panels& panels, int vect
   return in_register(load<typename Isa::Words>(address));
 }
 
+/// The index of a block's scale, in FP8 and INT4.
+NYBL_INLINE static int scale_index(const Slab& w, int block) {
+  return w.first_scale + (w.blocks_passed + block) / w.scale_blocks;
+}
+
+NYBL_INLINE static bool starts_scale(const Slab& w, int block) {
+  return block == 0 || (w.blocks_passed + block) % w.scale_blocks == 0;
+}
+
+template <class Isa>
+NYBL_INLINE static typename Isa::Floats load_fp8_scales(const Slab& w, int vector, int block) {
+  return as<typename Isa::Floats>(load_words<Isa>(w.scales, vector, scale_index(w, block)));
+}
+
 template <class Isa>
 NYBL_INLINE static typename Isa::Words load_scale_bytes(const Slab& w, int vector, int block) {
   const unsigned index = w.first_scale + block;

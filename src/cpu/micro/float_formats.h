@@ -1,0 +1,123 @@
+// Weights of each format as FP32, exactly.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/micro/formats.h"
+#include "cpu/micro/int4_group.h"
+#include "cpu/micro/strips.h"
+
+namespace nybl::cpu::micro {
+
+/// A decoder walks along a strip, in runs of `kRun` elements. It has:
+///   kLines, kPerWord          the lines of a block, and the elements of a word
+///   begin(w, run)             reads what a run shares
+///   element(words, v, index)  element `index` of each word of vector `v`
+///   scale(w, run, v)          if `kScalesSums`, the factor that a run's sums still need
+template <class Isa>
+struct FloatFormats {
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+  static constexpr int kVectors = Isa::kVectors;
+
+  template <int kBits, int kRunElements = 32 / kBits>
+  struct Decoder {
+    static constexpr int kLines = kBits;
+    static constexpr int kPerWord = 32 / kBits;
+    static constexpr int kRun = kRunElements;
+    static constexpr bool kStreams = true;
+    static constexpr bool kScalesSums = kRun == kHalfElements;
+    static void begin(const Slab& /*w*/, int /*run*/) {}
+  };
+
+  struct F32 : Decoder<32> {
+    static Floats element(Words words, int /*v*/, int /*index*/) { return as<Floats>(words); }
+  };
+
+  struct Bf16 : Decoder<16> {
+    static Floats element(Words words, int /*v*/, int index) {
+      return bf16_value<Floats>(words, index);
+    }
+  };
+
+  struct F16 : Decoder<16> {
+    static Floats element(Words words, int /*v*/, int index) {
+      return f16_value<Floats>(words >> 16 * index);
+    }
+  };
+
+  struct Mxfp4 : Decoder<4, kBlockElements> {
+    void begin(const Slab& w, int block) {
+      prefetch_scales<Isa>(w, block);
+      NYBL_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        scales[v] = scale_value<Floats>(load_scale_bytes<Isa>(w, v, block));
+      }
+    }
+    Floats element(Words words, int v, int index) const {
+      return Isa::code_values(words, index) * scales[v];
+    }
+
+    Floats scales[kVectors];
+  };
+
+  struct Fp8 : Decoder<8, kHalfElements> {
+    static Floats element(Words words, int /*v*/, int index) {
+      return Isa::e4m3_values(words, index);
+    }
+    static Floats scale(const Slab& w, int run, int v) {
+      return load_fp8_scales<Isa>(w, v, run / 2);
+    }
+  };
+
+  struct Nvfp4 : Decoder<4, kHalfElements> {
+    void begin(const Slab& w, int run) {
+      const unsigned index = w.first_scale + run;
+      if (run != 0 && index % kWordBytes != 0) return;
+      prefetch_scales<Isa>(w, index);
+      _Pragma("GCC unroll 1") for (int v = 0; v < kVectors; ++v) {
+        const Words bytes = load_words<Isa>(w.scales, v, index / kWordBytes);
+        NYBL_UNROLL
+        for (int i = 0; i < kWordBytes; ++i) scales[i][v] = Isa::e4m3_values(bytes, i);
+      }
+    }
+    static Floats element(Words words, int /*v*/, int index) {
+      return Isa::code_values(words, index);
+    }
+    Floats scale(const Slab& w, int run, int v) const {
+      return scales[static_cast<unsigned>(w.first_scale + run) % kWordBytes][v];
+    }
+
+    Floats scales[kWordBytes][kVectors];
+  };
+
+  struct Int4 : Decoder<4, kBlockElements> {
+    void begin(const Slab& w, int block) {
+      if (starts_scale(w, block)) load_groups(w, scale_index(w, block), groups);
+    }
+    /// Apart, so that it is compiled once for all tiles.
+    [[gnu::noinline]] static void load_groups(const Slab& w, int index, Int4Group<Isa>* out) {
+      prefetch_int4_scales<Isa>(w, index);
+      for (int v = 0; v < kVectors; ++v) out[v] = Int4Group<Isa>(w, v, index);
+    }
+    Floats element(Words words, int v, int index) const { return groups[v].value(words, index); }
+
+    Int4Group<Isa> groups[kVectors];
+  };
+
+  struct Widened : F32 {
+    static constexpr bool kStreams = false;
+  };
+
+  /// Each run's lines are followed by one of scales.
+  struct WidenedWithScales : Widened {
+    static constexpr int kRun = kHalfElements;
+    static constexpr int kLines = 2 * (kRun + 1);
+    static constexpr bool kScalesSums = true;
+    static Floats scale(const Slab& w, int run, int v) {
+      return as<Floats>(load_words<Isa>(w.values, v, run * (kRun + 1) + kRun));
+    }
+  };
+};
+
+}  // namespace nybl::cpu::micro
