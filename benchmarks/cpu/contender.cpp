@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <ctime>
 #include <utility>
 
 namespace nybl::bench {
@@ -12,14 +13,19 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
+double now(Clock clock) {
+  if (clock == Clock::processor) return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
 }  // namespace
 
-Contender timed(int calls, std::function<void(int)> call) {
-  return [calls, call = std::move(call)] {
+Contender timed(int calls, std::function<void(int)> call, Clock clock) {
+  return [calls, clock, call = std::move(call)] {
     call(calls - 1);
-    const auto start = std::chrono::steady_clock::now();
+    const double start = now(clock);
     for (int i = 0; i < calls; ++i) call(i);
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / calls;
+    return (now(clock) - start) / calls;
   };
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <vector>
 
@@ -8,8 +9,11 @@ namespace nybl::bench {
 /// Does its work once, and returns the seconds that one call took.
 using Contender = std::function<double()>;
 
+/// Processor time is that of all threads, and leaves out what other programs take.
+enum class Clock : std::uint8_t { wall, processor };
+
 /// Times `call(0)` to `call(calls − 1)`, after one more call that wakes the threads.
-Contender timed(int calls, std::function<void(int)> call);
+Contender timed(int calls, std::function<void(int)> call, Clock clock = Clock::wall);
 
 struct Race {
   double seconds = 0;  ///< The median.

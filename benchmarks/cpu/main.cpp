@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "formats.h"
 #include "host.h"
 #include "rivals.h"
 #include "workloads.h"
@@ -21,9 +22,10 @@ struct Settings {
   std::int64_t n = 5760;
   std::int64_t k = 2880;
   std::vector<std::int64_t> tokens{1, 128};
-  std::vector<std::string> modes{"fast", "mxfp4", "full", "bf16", "moe"};
+  std::vector<std::string> modes{"fast", "mxfp4", "full", "bf16", "moe", "formats"};
   int rounds = 21;
   bool unpacked = false;
+  bool cpu_time = false;
   std::string python;
   std::vector<std::string> rivals{"ggml", "bfloat16", "float32"};
 
@@ -105,11 +107,10 @@ Row gemm_row(const Mode& mode, const GemmShape& shape, const Settings& settings,
   return row;
 }
 
-void run(const Settings& settings) {
+void race_rivals(const Settings& settings) {
   std::optional<Torch> torch;
   if (!settings.python.empty()) torch.emplace(settings.python);
   const Limit memory = memory_limit();
-  fmt::print("{}\n\n", backends().front().description);
   fmt::print("| Work | M | ms | Rate | Share of limit | Speed against rivals |\n");
   fmt::print("|---|---|---|---|---|---|\n");
   for (const std::int64_t m : settings.ms) {
@@ -128,6 +129,17 @@ void run(const Settings& settings) {
   }
 }
 
+void run(const Settings& settings) {
+  fmt::print("{}\n\n", backends().front().description);
+  if (settings.wants("formats")) {
+    compare_formats(settings.ms, settings.n, settings.k, settings.rounds,
+                    settings.cpu_time ? Clock::processor : Clock::wall);
+    if (settings.modes.size() == 1) return;
+    fmt::print("\n");
+  }
+  race_rivals(settings);
+}
+
 }  // namespace
 }  // namespace nybl::bench
 
@@ -144,6 +156,8 @@ int main(int argc, char** argv) {
   app.add_option("--rounds", settings.rounds, "Turns for each contender")
       ->check(CLI::PositiveNumber);
   app.add_flag("--unpacked", settings.unpacked, "Leave the weights of gemm as they are");
+  app.add_flag("--cpu-time", settings.cpu_time,
+               "Compare formats by processor time, on a busy host");
   app.add_option("--python", settings.python, "An interpreter with torch, to add it as a rival");
   app.add_option("--rivals", settings.rivals, "ggml, and the types that torch multiplies in")
       ->check(CLI::IsMember(settings.rivals));

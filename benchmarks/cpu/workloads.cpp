@@ -34,21 +34,6 @@ View sample(View view) {
   return view;
 }
 
-void expect_close(const Tensor& got, const Tensor& expected, double tolerance) {
-  for (std::int64_t row = 0; row < expected.shape[0]; ++row) {
-    double error = 0;
-    double norm = 0;
-    for (std::int64_t col = 0; col < expected.shape[1]; ++col) {
-      const double value = support::get(expected, {row, col});
-      error += std::pow(support::get(got, {row, col}) - value, 2);
-      norm += value * value;
-    }
-    if (const double relative = std::sqrt(error / norm); !(relative <= tolerance)) {
-      throw std::runtime_error(fmt::format("wrong result: error {} > {}", relative, tolerance));
-    }
-  }
-}
-
 constexpr std::int64_t kExperts = 32;
 constexpr std::int64_t kTopK = 4;
 constexpr std::int64_t kWidth = 2880;
@@ -134,6 +119,21 @@ struct Products {
 };
 
 }  // namespace
+
+void expect_close(const Tensor& got, const Tensor& expected, double tolerance) {
+  for (std::int64_t row = 0; row < expected.shape[0]; ++row) {
+    double error = 0;
+    double norm = 0;
+    for (std::int64_t col = 0; col < expected.shape[1]; ++col) {
+      const double value = support::get(expected, {row, col});
+      error += std::pow(support::get(got, {row, col}) - value, 2);
+      norm += value * value;
+    }
+    if (const double relative = std::sqrt(error / norm); !(relative <= tolerance)) {
+      throw std::runtime_error(fmt::format("wrong result: error {} > {}", relative, tolerance));
+    }
+  }
+}
 
 Gemm::Gemm(GemmShape shape, DType x_type, DType w_type) : shape(shape) {
   Random random(0);

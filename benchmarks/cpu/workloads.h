@@ -13,6 +13,9 @@ namespace nybl::bench {
 /// A turn is at least this long.
 inline constexpr int kLeastCalls = 3;
 
+/// Throws if a row of `got` has a greater relative error than this.
+void expect_close(const Tensor& got, const Tensor& expected, double tolerance);
+
 struct GemmShape {
   std::int64_t m = 0;
   std::int64_t n = 0;

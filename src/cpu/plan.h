@@ -47,7 +47,7 @@ struct Plan {
   Arithmetic arithmetic = Arithmetic::fp32;
   int terms = 1;              ///< Of x, in the BF16 product.
   bool shares_terms = false;  ///< Whether they are made once for all tiles.
-  bool mends = false;  ///< Whether sums that are not finite are computed again.
+  bool mends = false;         ///< Whether sums that are not finite are computed again.
   int matrices = 1;           ///< 2 if gated.
   int tile_m = 0;
   int tile_n = 0;

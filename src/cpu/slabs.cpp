@@ -57,7 +57,8 @@ void Slabs::add_scales(const SlabPlace& place, std::byte* scratch, Slab& slab) c
   }
   slab.first_scale = static_cast<int>(first % kWordBytes);
   const Window window{place.feature, first - slab.first_scale, end - first + slab.first_scale};
-  slab.scale_lines = static_cast<int>(panel_bytes(window.cols * scales_.element_bytes) / kLineBytes);
+  slab.scale_lines =
+      static_cast<int>(panel_bytes(window.cols * scales_.element_bytes) / kLineBytes);
   slab.scales = panels_of(scales_, window, scratch);
   if (scaling.has_zeros) slab.zeros = panels_of(zeros_, window, scratch);
 }

@@ -68,7 +68,9 @@ struct Summation {
       });
       return Rows<float>{floats, stride, tile.rows};
     };
-    run(kernels().multiply_floats, dequantizes ? plan.cache_blocks : plan.fp32_chunk_blocks(tile.rows), chunk_of_x, slabs, sums, dequantizes ? &Slabs::dequantized : &Slabs::stored);
+    run(kernels().multiply_floats,
+        dequantizes ? plan.cache_blocks : plan.fp32_chunk_blocks(tile.rows), chunk_of_x, slabs,
+        sums, dequantizes ? &Slabs::dequantized : &Slabs::stored);
   }
 
   void in_integers(const IntegerBlock* integers, Range slabs, float* sums) const {

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <limits>
 #include <span>
 #include <string>
@@ -152,6 +151,120 @@ TEST_P(CpuScaled, ARowHasTheSameBitsInAnyBatchAndTile) {
     EXPECT_TRUE(same(multiply(memory, x, packed), first)) << m;
     EXPECT_TRUE(same(multiply(memory, x, w.operand()), first)) << m;
     EXPECT_TRUE(same(multiply(memory, x, packed, {.config = {.tile_k = 64}}), first)) << m;
+  }
+}
+
+/// Each output is one weight, so any rounding of it shows.
+void expect_exact_weights(Buffers& memory, const ScaledMatrix& w) {
+  const MutableTensor identity = memory.matrix(DType::bf16, w.k, w.k);
+  fill(identity, [](auto row, auto col) { return row == col ? 1 : 0; });
+  const std::vector<double> values = exact_values(w);
+  const std::int64_t n = w.codes.shape[0];
+  // Up to 12 rows, weights are decoded in registers.
+  for (const std::int64_t m : {std::int64_t{12}, w.k}) {
+    Tensor x = identity;
+    x.shape[0] = m;
+    const std::vector<double> got = multiply(memory, x, w.operand());
+    std::vector<double> expected(got.size());
+    for (std::int64_t i = 0; i < std::ssize(got); ++i) expected[i] = values[i % n * w.k + i / n];
+    EXPECT_TRUE(same(got, expected)) << w.kind.name;
+  }
+}
+
+TEST(CpuScaledProduct, EveryFp8ValueIsExact) {
+  Buffers memory;
+  const ScaledMatrix w(memory, kAllKinds[2], 256, 20);
+  // Rows 127 and 255 are NaN.
+  fill(w.codes, [](auto row, auto col) {
+    return row % 128 == 127 ? row : (row + 31 * col) % 127 + row / 128 * 128;
+  });
+  fill(w.scales, [](auto row, auto) { return row + 1; });
+  expect_exact_weights(memory, w);
+}
+
+TEST(CpuScaledProduct, EveryNvfp4CodeIsExactAtEveryScale) {
+  Buffers memory;
+  const ScaledMatrix w(memory, kAllKinds[4], 256, 32);
+  fill(w.codes, [](auto, auto col) { return 0x10 + col % 8 * 0x22; });
+  fill(w.scales, [](auto row, auto col) {
+    return row % 128 == 127 ? row : (row + 50 * col) % 127 + row / 128 * 128;
+  });
+  support::set(w.global_scale, {}, 0.375);
+  expect_exact_weights(memory, w);
+}
+
+TEST(CpuScaledProduct, EveryInt4WeightIsRoundedAsItsFormatSays) {
+  for (const DType dtype : {DType::bf16, DType::f16}) {
+    const std::int64_t mantissas = dtype == DType::bf16 ? 128 : 1024;
+    constexpr int kZeros[] = {0, 15, 127, 40};
+    Buffers memory;
+    const ScaledMatrix w(memory, {"int4", DType::int4, {{1, 32}, dtype, true}},
+                         mantissas * (dtype == DType::bf16 ? 4 : 3), 32);
+    fill(w.codes, [](auto, auto col) { return 0x10 + col % 8 * 0x22; });
+    fill(w.scales, [&](auto row, auto) {
+      const auto significand = static_cast<double>(mantissas + row % mantissas);
+      return std::ldexp(row % 3 == 0 ? -significand : significand, -4 - row % 23);
+    });
+    fill(*w.zeros, [&](auto row, auto) { return kZeros[row / mantissas]; });
+    expect_exact_weights(memory, w);
+  }
+}
+
+TEST_P(CpuScaled, ExtremeScalesKeepTheErrorBound) {
+  struct Case {
+    double scale;
+    int x_exponent;
+  };
+  constexpr Case kCases[] = {{0, 0},      {-0.01, 0}, {1e-39, 60}, {3e-7, 0}, {1e-30, 100},
+                             {1e30, -90}, {6e4, 0},   {kNan, 0},   {kInf, 0}};
+  for (const auto [scale, x_exponent] : kCases) {
+    Buffers memory;
+    const ScaledMatrix w(memory, kind, 17, 130);
+    w.randomize(random);
+    if (kind.format == DType::nvfp4) {
+      support::set(w.global_scale, {}, scale);
+    } else if (w.scales.dtype == DType::u8) {
+      const double byte = std::isfinite(scale) ? std::logb(scale) + 127 : 255;
+      fill(w.scales, [&](auto, auto) { return std::max(byte, 0.0); });
+    } else {
+      fill(w.scales, [value = scale](auto, auto) { return value; });
+    }
+    for (const std::int64_t m : {1, 13}) {
+      const MutableTensor x = memory.matrix(DType::bf16, m, w.k);
+      fill(x, [&, exponent = x_exponent](auto, auto) {
+        return std::ldexp(random.normal(), exponent);
+      });
+      EXPECT_TRUE(is_product(multiply(memory, Tensor(x), w.operand()), support::values(x),
+                             exact_values(w), w.k))
+          << "scale " << scale << ", M = " << m;
+    }
+  }
+}
+
+/// Mending could hide a broken decoder. It shows, since it dequantises a slab into the workspace.
+TEST_P(CpuScaled, OrdinaryWeightsNeedNoMending) {
+  Buffers memory;
+  const ScaledMatrix w(memory, kind, 64, 256);
+  w.randomize(random);
+  const Packed packed = pack(w.operand(), memory.buffer(packed_size(w.operand())));
+  const std::string set = backends().front().description;
+  const bool is_bf16 = set.starts_with("amx") ||
+                       (set.starts_with("avx512_bf16") && kind.scaling.dtype != DType::f16);
+  for (const std::int64_t m : {1, 3, 35}) {
+    const MutableTensor x = memory.matrix(DType::bf16, m, w.k);
+    fill(x, [&](auto, auto) { return random.normal(); });
+    const GemmArgs args{Tensor(x), packed, memory.matrix(DType::f32, m, 64)};
+    EXPECT_EQ(explain(args).at(0).tier, is_bf16 ? "bf16" : "f32");
+    const Buffer workspace = memory.buffer(workspace_size(args));
+    const std::span words(static_cast<std::uint64_t*>(workspace.data), workspace.bytes / 8);
+    const auto untouched_bytes = [&] {
+      std::ranges::fill(words, 1);
+      gemm(args, {nullptr, workspace});
+      return 8 * std::ranges::count(words, 1);
+    };
+    const std::int64_t ordinary = untouched_bytes();
+    support::set(x, {0, 0}, kNan);
+    EXPECT_GT(ordinary - untouched_bytes(), 60'000) << "M = " << m;
   }
 }
 

@@ -89,7 +89,8 @@ void multiply(const Rows<Bf16Block>& x, const Slab& w, std::byte* scratch, float
     case Format::mxfp4:
       return multiply_slab<DotProduct, DotProduct, Mxfp4Weights>(x, w, scratch, sums);
     case Format::fp8:
-      return multiply_slab<DotProduct, DotProduct, Fp8Weights, DotProduct::WidenedFp8>(x, w, scratch, sums);
+      return multiply_slab<DotProduct, DotProduct, Fp8Weights, DotProduct::WidenedFp8>(
+          x, w, scratch, sums);
     case Format::nvfp4:
       return multiply_slab<DotProduct, DotProduct, Nvfp4Weights>(x, w, scratch, sums);
     case Format::int4:

@@ -233,7 +233,8 @@ NYBL_INLINE static void decode_block(const Slab& w, int panel, int block,
 static void split(const float* values, int blocks, Format weights, int terms, Bf16Block* out,
                   std::int64_t term_stride) {
   constexpr Words kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  const bool codes = weights == Format::mxfp4 || weights == Format::nvfp4 || weights == Format::int4;
+  const bool codes =
+      weights == Format::mxfp4 || weights == Format::nvfp4 || weights == Format::int4;
   const Words firsts = codes ? kLane + (kLane & ~3U) : kLane * 2;
   const Words seconds = firsts + (codes ? 4U : 1U);
   const float gain = weights == Format::mxfp4 ? kGain / 4 : kGain;

@@ -91,9 +91,15 @@ struct FloatFormats {
     Floats scales[kWordBytes][kVectors];
   };
 
-  struct Int4 : Decoder<4, kBlockElements> {
-    void begin(const Slab& w, int block) {
-      if (starts_scale(w, block)) load_groups(w, scale_index(w, block), groups);
+  struct Int4 : Decoder<4> {
+    static constexpr int kLines = Decoder<4>::kLines;
+
+    void begin(const Slab& w, int line) {
+      if (line != next_line) [[likely]]
+        return;
+      const int block = line / kLines;
+      load_groups(w, scale_index(w, block), groups);
+      next_line += (w.scale_blocks - (block == 0 ? w.blocks_passed : 0)) * kLines;
     }
     /// Apart, so that it is compiled once for all tiles.
     [[gnu::noinline]] static void load_groups(const Slab& w, int index, Int4Group<Isa>* out) {
@@ -103,6 +109,7 @@ struct FloatFormats {
     Floats element(Words words, int v, int index) const { return groups[v].value(words, index); }
 
     Int4Group<Isa> groups[kVectors];
+    int next_line = 0;
   };
 
   struct Widened : F32 {

@@ -79,7 +79,8 @@ struct FloatProduct {
 
   template <class Format>
   static void run_as(const Rows<float>& x, const Slab& w, std::byte* scratch, float* sums) {
-    using Copy = std::conditional_t<Format::kScalesSums, typename Formats::WidenedWithScales, Widened>;
+    using Copy =
+        std::conditional_t<Format::kScalesSums, typename Formats::WidenedWithScales, Widened>;
     multiply_slab<Isa, FloatProduct, Format, Copy>(x, w, scratch, sums);
   }
 

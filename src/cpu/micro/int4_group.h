@@ -25,9 +25,8 @@ class Int4Group {
     const Words magnitude = bits & ~kSignBit;
     constexpr std::uint32_t kLeast = 1U << kMantissaBits;
     constexpr std::uint32_t kLargest = (127U + 9U) << kMantissaBits;
-    const auto scale = as<Floats>(magnitude - kLeast > kLargest - kLeast
-                                      ? (magnitude == 0U ? bits : ~Words{})
-                                      : bits);
+    const auto scale = as<Floats>(
+        magnitude - kLeast > kLargest - kLeast ? (magnitude == 0U ? bits : ~Words{}) : bits);
     minus_lifted_ = scale * (is_bf16 ? -0x1p16F : -0x1p13F);
     lifted_and_plain_ = scale - minus_lifted_;
 

@@ -88,7 +88,8 @@ struct OneRow : Isa {
   static void run(const Rows<float>& x, const Slab& w, std::byte* scratch, float* sums) {
     using Wide = FloatFormats<OneRow>;
     if (x.count == 1 && w.format == Format::fp8) return run_wide<typename Wide::Fp8>(x, w, sums);
-    if (x.count == 1 && w.format == Format::nvfp4) return run_wide<typename Wide::Nvfp4>(x, w, sums);
+    if (x.count == 1 && w.format == Format::nvfp4)
+      return run_wide<typename Wide::Nvfp4>(x, w, sums);
     if (x.count == 1 && w.format == Format::int4) return run_wide<typename Wide::Int4>(x, w, sums);
     if (x.count != 1 || w.format != Format::mxfp4 ||
         !is_moderate(x.data, w.blocks * kBlockElements)) {

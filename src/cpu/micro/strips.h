@@ -132,7 +132,8 @@ static void multiply_widened(const Rows<Element>& x, const Slab& strip, std::byt
   int line = lines;
   for (int i = strip.scale_lines; i < 2 * strip.scale_lines; ++i) {
     prefetch_strip<Isa, kSecondLevel>(strip.scales, i * kLineBytes);
-    if (strip.zeros.data != nullptr) prefetch_strip<Isa, kSecondLevel>(strip.zeros, i / 2 * kLineBytes);
+    if (strip.zeros.data != nullptr)
+      prefetch_strip<Isa, kSecondLevel>(strip.zeros, i / 2 * kLineBytes);
   }
   for (std::int64_t row = 0; row < x.count; row += kRows) {
     for (int i = 0; i < lines_per_tile && line < 2 * lines; ++i, ++line) {
@@ -142,7 +143,8 @@ static void multiply_widened(const Rows<Element>& x, const Slab& strip, std::byt
   }
 }
 
-template <class Isa, class Product, class Format, class Widened = typename Product::Widened, class Element>
+template <class Isa, class Product, class Format, class Widened = typename Product::Widened,
+          class Element>
 static void multiply_slab(const Rows<Element>& x, const Slab& w, std::byte* scratch, float* sums) {
   for (int feature = 0; feature < kSlabFeatures; feature += kStripFeatures<Isa>) {
     const Slab strip = strip_of(w, feature);

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "contender.h"
+
+namespace nybl::bench {
+
+/// Prints how long packed FP8, NVFP4 and INT4 weights take beside MXFP4, at default precision.
+void compare_formats(const std::vector<std::int64_t>& ms, std::int64_t n, std::int64_t k,
+                     int rounds, Clock clock);
+
+}  // namespace nybl::bench
