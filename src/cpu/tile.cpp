@@ -164,6 +164,10 @@ void write_tile(const Tile& tile, float* sums) {
 void sum_tile(const Plan& plan, const Tile& tile, int split, const Workspace& workspace,
               const Scratch& scratch, float* sums) {
   const std::int64_t blocks = block_count(tile.product->problem.k());
+  if (blocks == 0) {  // Empty weights may have no memory, even for a global scale.
+    std::fill_n(sums, tile.sum_count(), 0.F);
+    return;
+  }
   const Summation summation{
       plan, tile, scratch, {blocks * split / plan.split_k, blocks * (split + 1) / plan.split_k}};
   const Range slabs{0, std::int64_t{tile.slabs} * plan.matrices};
