@@ -1,17 +1,40 @@
 import re
+import subprocess
+import sys
 
 import huggingface_hub
 import pytest
-from test_examples import run
+from checks import assert_identical
+from test_examples import ROOT, run
+from tiny_models import PROMPT, load
+from transformers import AutoTokenizer
 
 pytestmark = pytest.mark.once
 
 
-def test_granite(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def granite():
     try:
-        huggingface_hub.snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct")
+        return huggingface_hub.snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct")
     except huggingface_hub.errors.LocalEntryNotFoundError:
         pytest.skip("the Hub cannot be reached")
+
+
+def test_granite_is_saved_and_loaded_with_and_without_nybl(granite, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = load(granite, "mxfp4").requires_grad_(False)
+    with pytest.warns(UserWarning, match="no rule for stacking"):
+        model.save_pretrained(tmp_path)
+    assert_identical(load(tmp_path).requires_grad_(False)(PROMPT).logits, model(PROMPT).logits)
+
+    AutoTokenizer.from_pretrained(granite).save_pretrained(tmp_path)
+    script = ROOT / "examples/load_without_nybl.py"
+    command = [sys.executable, "-I", script, tmp_path, "The capital of France is"]
+    assert "Paris" in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.usefixtures("granite")
+def test_granite(tmp_path, monkeypatch, capsys):
     text, layer = tmp_path / "text.txt", tmp_path / "layer.safetensors"
     text.write_text(
         "The train left the station at seven in the morning, and by noon it had reached the coast. "

@@ -9,12 +9,13 @@ from checks import assert_identical, assert_rows_close
 from families import outputs, small_model
 from quantized_checkpoints import LAYOUTS, write_checkpoints
 from safetensors.torch import load_file
-from tiny_models import load, load_plainly, tiny_model
+from tiny_models import assert_has_the_weights, load, load_plainly, tiny_model
 
 import nybl
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*would misread")
 WHOLE_BLOCKS = {"hidden_size": 128, "intermediate_size": 256}
+WITH_ZEROS = ("zeros-int4", "gptq-int4", "awq-int4")
 DOWN = "model.layers.1.block_sparse_moe.experts.2.w2"
 
 
@@ -53,6 +54,21 @@ def test_checkpoint_stays_in_its_format(layout, kind, tmp_path, monkeypatch):
     emptied.load_state_dict(model.state_dict())
     for other in (again, emptied):  # A multiplier is saved as a divisor, in float32.
         assert_rows_close(outputs(other), outputs(model), 1e-5 * (layout == "modelopt-nvfp4"))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+@pytest.mark.parametrize("layout", sorted(LAYOUTS.keys() - {"deepseek-v4"}))
+def test_transformers_reads_a_save_rightly_or_is_made_to_refuse_it(layout, kind, tmp_path):
+    if layout == "block-fp8" and torch.cuda.is_available():
+        pytest.skip("with a GPU, transformers wants kernels from the Hub")
+    write_checkpoints(tiny_model(kind, **WHOLE_BLOCKS), layout, tmp_path)
+    model = load(tmp_path / "quantized", dtype=torch.bfloat16).requires_grad_(False)
+    model.save_pretrained(tmp_path / "again")
+    if kind == "mixtral" and layout.endswith(("nvfp4", "blocks-fp8", *WITH_ZEROS)):
+        with pytest.raises(ValueError, match="would misread"):
+            load_plainly(tmp_path / "again")
+    else:
+        assert_has_the_weights(load_plainly(tmp_path / "again"), model)
 
 
 @pytest.mark.parametrize("layout", ["block-fp8", "deepseek-v4"])

@@ -94,7 +94,7 @@ def test_dense_blocks_and_shared_experts_are_swapped_too(device, family):
 
 @pytest.mark.filterwarnings("ignore:.*would misread")
 @pytest.mark.parametrize(
-    ("family", "format"), [*zip([*UNUSUAL, "diffusion_gemma", "qwen3_vl_moe"], cycle(FORMATS))]
+    ("family", "format"), [*zip([f for f in FAMILIES if f not in UNSUPPORTED], cycle(FORMATS))]
 )
 def test_quantised_saved_and_loaded_again(family, format, tmp_path):
     model = small_model(family)

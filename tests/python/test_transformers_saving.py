@@ -2,22 +2,25 @@
 
 import copy
 import json
+import runpy
 
 import pytest
 import torch
 import transformers
 from checks import assert_identical, assert_rows_close
 from safetensors.torch import load_file, save_file
+from test_examples import ROOT
 from tiny_models import (
     FORMATS,
     PROMPT,
     accelerate,
-    decode,
+    assert_has_the_weights,
     load,
     load_plainly,
     tiny_model,
     write_gpt_oss,
 )
+from transformers import conversion_mapping
 
 import nybl
 
@@ -95,17 +98,6 @@ def test_state_dict_is_not_quantised_twice():
         model.load_state_dict(other.state_dict())
 
 
-def assert_has_the_weights(theirs, model):
-    """transformers decodes to BF16, and rounds FP8's scales to it first."""
-    logits(theirs)  # Decompresses the weights.
-    for name, layer in model.named_modules():
-        if hasattr(layer, "ffn"):
-            floats = nybl.unpack(layer.ffn).map(decode)
-            for key, expected in layer.layout.weights(floats).items():
-                result = theirs.get_submodule(name).state_dict()[key]
-                torch.testing.assert_close(result.double(), expected.double(), rtol=2**-7, atol=0)
-
-
 @pytest.mark.parametrize(
     ("kind", "skip", "format"),
     [
@@ -137,16 +129,17 @@ def test_transformers_refuses_experts_that_it_would_misread(kind, skip, format, 
     accelerate(model, format, skip=skip)
     with pytest.warns(UserWarning, match="would misread"):
         model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="quant_method"):
+    with pytest.raises(ValueError, match=r"nybl.from_pretrained. transformers would misread"):
         load_plainly(tmp_path)
     assert_identical(logits(load(tmp_path, skip=skip)), logits(model))
+    assert "model.norm.weight" in nybl.Checkpoint(tmp_path).names()
 
-    config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"]["quant_method"] = "compressed-tensors"
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(nybl.Error, match="push_to_hub"):
+        model.save_pretrained(tmp_path, push_to_hub=True)
+
     # If transformers comes to read these rightly, the refusal can go.
     try:
-        theirs = torch.nn.Module.float(load_plainly(tmp_path))
+        theirs = torch.nn.Module.float(load_plainly(tmp_path, transformers_weights=None))
     except RuntimeError as error:
         refusal = str(error)
     else:
@@ -158,12 +151,27 @@ def test_transformers_refuses_experts_that_it_would_misread(kind, skip, format, 
     assert_rows_close(logits(load_plainly(tmp_path)), logits(model), 1e-4)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_transformers_loads_granite_once_it_has_a_rule(format, tmp_path, monkeypatch):
+    pytest.importorskip("compressed_tensors")
+    model = tiny_model("granitemoe", torch.bfloat16)
+    accelerate(model, format)
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr(conversion_mapping, "_checkpoint_conversion_mapping_cache", None)
+    monkeypatch.setattr(conversion_mapping, "USER_REGISTERED_MAPPINGS", set())
+    load_with_a_rule = runpy.run_path(ROOT / "examples/load_without_nybl.py")["load"]
+    if format == "nvfp4":
+        with pytest.raises(SystemExit, match="global scales"):
+            load_with_a_rule(tmp_path)
+    else:
+        assert_has_the_weights(load_with_a_rule(tmp_path), model)
+
+
 @pytest.mark.parametrize(
     ("kind", "name", "shape"),
     [
         ("mixtral", "block_sparse_moe.experts.3.w3.weight", (160, 96)),
         ("qwen3_moe", "mlp.experts.7.down_proj.weight", (96, 64)),
-        ("granitemoe", "block_sparse_moe.input_linear.weight", (4, 320, 96)),
     ],
 )
 def test_mxfp4_is_saved_under_the_familys_own_names(kind, name, shape, tmp_path):

@@ -71,6 +71,17 @@ def load_plainly(folder, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
+def assert_has_the_weights(theirs, model):
+    """transformers decodes to BF16, and rounds FP8's scales to it first."""
+    theirs(PROMPT)  # Decompresses the weights.
+    for name, layer in model.named_modules():
+        if hasattr(layer, "ffn"):
+            floats = nybl.unpack(layer.ffn).map(decode)
+            for key, expected in layer.layout.weights(floats).items():
+                result = theirs.get_submodule(name).state_dict()[key]
+                torch.testing.assert_close(result.double(), expected.double(), rtol=2**-7, atol=0)
+
+
 def write_shards(folder, tensors, shards):
     files = {
         name: f"model-{index % shards + 1:05}-of-{shards:05}.safetensors"

@@ -25,6 +25,7 @@ _SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_TO_QUANTISE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _KINDS = {
     "qwen3_moe": {
         "num_experts": 8,
@@ -34,6 +35,11 @@ _KINDS = {
     },
     # Three blocks wide, so the second of two ranks starts inside one.
     "qwen3_moe in FP8": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 384},
+    "qwen3_moe to quantise": _TO_QUANTISE,
+    "qwen3_moe with a dense layer": _TO_QUANTISE
+    | {"mlp_only_layers": [0], "intermediate_size": 64},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64},
     # Three MXFP4 blocks wide, so two ranks get 64 and 32.
     "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 4, "intermediate_size": 96},
 }

@@ -25,6 +25,8 @@ from small_models import (
 )
 from vllm import LLM, SamplingParams, envs
 
+import nybl
+
 KINDS = ["qwen3_moe", "gpt_oss"]
 TAKEN = 'nybl runs 2 of 2 expert layers, at precision "full"'
 
@@ -55,7 +57,7 @@ def shard(model):
 
 
 def weight_format(model):
-    return layers(model)[0].quant_method.nybl_experts.ffn.up.format
+    return layers(model)[-1].quant_method.nybl_experts.ffn.up.format
 
 
 def addresses(model):
@@ -117,6 +119,32 @@ def test_block_fp8_on_two_ranks_and_a_reload(checkpoint, log):
     llm.collective_rpc("reload_weights", kwargs={"weights_path": second})
     assert_agrees(second_model, complete(llm))
     assert llm.apply_model(addresses) == places
+
+
+@pytest.mark.parametrize(
+    "kind, format, skip",
+    [
+        *(("qwen3_moe to quantise", format, []) for format in ("mxfp4", "fp8", "nvfp4", "int4")),
+        ("qwen3_moe to quantise", "int4", ["*.0"]),
+        ("qwen3_moe with a dense layer", "fp8", []),  # vLLM has no other for dense ones here.
+        ("granitemoe", "mxfp4", []),
+        ("granitemoe", "nvfp4", ["*.0"]),
+        ("mixtral", "fp8", ["*.0"]),
+        ("gpt_oss", "mxfp4", []),
+        ("qwen3_moe in FP8", "fp8", []),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*would misread")
+def test_what_nybl_saved(checkpoint, log, tmp_path, kind, format, skip):
+    os.environ["NYBL_PRECISION"] = "full"
+    saved = nybl.from_pretrained(checkpoint(kind)[0], format, skip=skip, progress=False)
+    saved.save_pretrained(tmp_path / "saved")
+    saved.save_pretrained(tmp_path / "rounded", dequantize=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "rounded").float()
+    llm = start(str(tmp_path / "saved"))
+    assert llm.apply_model(weight_format) == [format]
+    assert_agrees(model, complete(llm))
+    assert reports(log) == [TAKEN.replace("2", "1") if "dense" in kind else TAKEN]
 
 
 def test_a_layer_that_stays_with_vllm(checkpoint, log):

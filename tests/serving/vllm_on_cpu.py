@@ -25,6 +25,7 @@ from vllm import ModelRegistry, _cpu_ops, triton_utils
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
 from vllm.model_executor.models.granitemoe import GraniteMoeForCausalLM
+from vllm.model_executor.models.mixtral import MixtralForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 from vllm.platforms.cpu import CpuPlatform
 
@@ -151,7 +152,7 @@ CpuPlatform.register_triton_kernel_overrides = classmethod(lambda cls: None)
 
 # A spawned worker, or the process that inspects a model's class, would import all this again.
 vllm.utils.system_utils._maybe_force_spawn = _fork
-for _model in (GptOssForCausalLM, GraniteMoeForCausalLM, Qwen3MoeForCausalLM):
+for _model in (GptOssForCausalLM, GraniteMoeForCausalLM, MixtralForCausalLM, Qwen3MoeForCausalLM):
     ModelRegistry.register_model(_model.__name__, _model)
 
 SETTINGS = {

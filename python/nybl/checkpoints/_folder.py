@@ -7,6 +7,8 @@ from typing import Any
 from nybl import Error
 
 INDEX = ".safetensors.index.json"
+REFUSAL = "Load this with nybl.from_pretrained. transformers would misread it, as "
+"""Stands in `transformers_weights` of such a save, in place of a file's name."""
 _SUFFIXES = (".safetensors", ".gguf")
 
 
@@ -27,7 +29,8 @@ def find_files(path: Path) -> list[Path]:
 
 def _chosen_by_transformers(folder: Path) -> Path | None:
     """Saving over an older save can leave both, so the order decides which weights are read."""
-    if named := read_config(folder).get("transformers_weights"):
+    named = read_config(folder).get("transformers_weights")
+    if named and not str(named).startswith(REFUSAL):
         if not str(named).endswith((".safetensors", INDEX)):
             raise Error(f"{folder / 'config.json'}: expected safetensors weights, got {named}")
         return folder / str(named)
@@ -57,8 +60,6 @@ def read_quantization_config(folder: Path) -> dict[str, Any] | None:
             found = model.get(key) if isinstance(model, dict) else None
             if isinstance(found, dict) and "quant_method" in found:
                 return found
-            if isinstance(found, dict) and "config_groups" in found and "quant_algo" not in found:
-                return {"quant_method": "compressed-tensors", **found}
     if (path := folder / "hf_quant_config.json").is_file():
         return {"quant_method": "modelopt", **_read_json(path).get("quantization", {})}
     if (path := folder / "quantize_config.json").is_file():

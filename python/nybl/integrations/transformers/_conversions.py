@@ -29,6 +29,12 @@ def stacks_experts(rule: Any) -> bool:
     return is_plain and "MergeModulelist" in steps_of(rule)
 
 
+def converter_for(name: str, rules: list[Any]) -> Any:
+    """The rule, if any, that makes this parameter by more than renaming."""
+    converters = (rule for rule in rules[::-1] if steps_of(rule))
+    return next((r for r in converters if r.reverse_transform().rename_source_key(name)[1]), None)
+
+
 def rules_for_linear_experts() -> list[Any]:
     """Quantisers make a Linear of each expert's matrix, even in a family that stores them fused."""
     from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter

@@ -14,6 +14,7 @@ from nybl._operands import Device
 from nybl.checkpoints import check_config
 from nybl.integrations.transformers._accelerate import Report, Swapper
 from nybl.integrations.transformers._calibration import Batch
+from nybl.integrations.transformers._misreading import lift_bar
 from nybl.integrations.transformers._saved_config import Origin
 from nybl.integrations.transformers._schemes import Format
 from nybl.integrations.transformers._tensors import Style
@@ -56,10 +57,9 @@ def _take_quantization(name: str, config: Any) -> dict[str, Any] | None:
     if (stated := next(filter(None, found), None)) is None:
         return None
     quantization = dict(stated if isinstance(stated, dict) else stated.to_dict())
-    # A save that transformers would misread has no method.
-    usual = "fp8" if "weight_block_size" in quantization else "compressed-tensors"
-    usual = "modelopt" if "quant_algo" in quantization else usual
-    if quantization.setdefault("quant_method", usual) != "mxfp4":
+    if "quant_algo" in quantization:  # ModelOpt's older exports name no method.
+        quantization.setdefault("quant_method", "modelopt")
+    if quantization.get("quant_method") != "mxfp4":
         try:
             check_config(quantization)
         except Error as error:
@@ -78,6 +78,7 @@ def _load(name: str, config: Any, swapper: Swapper, options: dict[str, Any]) -> 
     """A model whose layers are yet to be swapped. `swapper` gets their quantised matrices."""
     from nybl.integrations.transformers._quantizer import NyblConfig
 
+    lift_bar(config)
     stored = _take_quantization(name, config)
     if stored and swapper.calibration is not None:
         raise Error(f"{name}: calibration needs a checkpoint of floats, and this is quantised")

@@ -1,19 +1,18 @@
-"""The `quantization_config` of a save, and whether plain transformers would read that rightly."""
+"""The `quantization_config` of a save."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor
 
-from nybl._layers import Layer, StackedExperts, SwiGLU
-from nybl.integrations.transformers._conversions import stacks_experts, steps_of
-from nybl.integrations.transformers._recognize import find_layers, is_experts
+from nybl.integrations.transformers._recognize import find_layers
 from nybl.integrations.transformers._rows import Rows
-from nybl.integrations.transformers._schemes import Scheme
+from nybl.integrations.transformers._schemes import WHOLE_ROW, Scheme
 from nybl.integrations.transformers._tensors import Style, config_group
-from nybl.integrations.transformers._writing import quantized_layers
+from nybl.integrations.transformers._writing import quantized_layers, stored_names
 
 
 @dataclass(frozen=True)
@@ -38,75 +37,61 @@ def choose_style(model: Any, matrices: Mapping[str, Rows]) -> Style:
     return origin.style if origin and all(map(origin.can_store, schemes)) else "compressed-tensors"
 
 
-def _in_floats(model: Any) -> list[str]:
-    """The modules that a reader might take for quantised."""
-    names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+def in_floats(model: Any, floats: Mapping[str, Tensor], rules: list[Any]) -> list[str]:
+    """The modules that a reader might take for quantised.
+
+    transformers goes by its modules' names, and the engines mostly by the checkpoint's.
+    """
+    names = {name for name, module in model.named_modules() if _is_matrix(module)}
     for name in set(find_layers(model)) - quantized_layers(model).keys():
         matrices = getattr(getattr(model.get_submodule(name), "layout", None), "matrices", ())
-        names += [name, *(f"{name}.{matrix}".removesuffix(".weight") for matrix in matrices)]
+        names |= {name, *(f"{name}.{matrix}".removesuffix(".weight") for matrix in matrices)}
+    for name, rank in stored_names(model, floats, rules).items():
+        if rank == 2 and name.endswith(".weight"):
+            names.add(name.removesuffix(".weight"))
     return sorted(names)
+
+
+def _is_matrix(module: Any) -> bool:
+    return getattr(module._parameters.get("weight"), "ndim", 0) == 2
+
+
+def _group(scheme: Scheme, is_fp8_experts: bool, targets: list[str]) -> dict[str, Any]:
+    group = config_group(scheme, targets)
+    if is_fp8_experts:  # vLLM takes those only beside FP8 activations.
+        scales = {"strategy": "group", "group_size": scheme.block[1]}
+        scales = {"strategy": "token"} if scheme.block == WHOLE_ROW else scales
+        group["input_activations"] = {"num_bits": 8, "type": "float", "dynamic": True, **scales}
+    return group
 
 
 def _groups(matrices: Mapping[str, Rows]) -> list[dict[str, Any]]:
     """transformers takes the first for the experts'. It is for all that no other names."""
     targets = defaultdict(list)
     for name, rows in sorted(matrices.items(), key=lambda item: -len(item[1].shape)):
-        targets[rows.scheme].append(name.removesuffix(".weight"))
+        is_fp8_experts = rows.scheme.format == "fp8" and len(rows.shape) == 3
+        targets[rows.scheme, is_fp8_experts].append(name.removesuffix(".weight"))
     first, *others = targets
-    return [config_group(first, ["Linear"]), *(config_group(s, targets[s]) for s in others)]
+    return [_group(*first, ["Linear"]), *(_group(*kind, targets[kind]) for kind in others)]
 
 
-def quantization_config(model: Any, matrices: Mapping[str, Rows], style: Style) -> dict[str, Any]:
+def quantization_config(
+    model: Any, matrices: Mapping[str, Rows], floats: list[str], style: Style
+) -> dict[str, Any]:
     if style == "gpt-oss":
-        return {"quant_method": "mxfp4", "modules_to_not_convert": _in_floats(model)}
+        return {"quant_method": "mxfp4", "modules_to_not_convert": floats}
     if style != "compressed-tensors":
         lists = ("ignored_layers", "modules_to_convert")
         kept = {key: value for key, value in model._nybl_origin.config.items() if key not in lists}
-        return kept | {"activation_scheme": "dynamic", "modules_to_not_convert": _in_floats(model)}
+        return kept | {"activation_scheme": "dynamic", "modules_to_not_convert": floats}
     groups = _groups(matrices)
     formats = {group["format"] for group in groups}
+    # vLLM asks for a single expert's name, even if the checkpoint has them fused.
+    experts = [rf"re:{re.escape(name)}\." for name in floats if name.endswith(".experts")]
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": _in_floats(model),
+        "ignore": floats + experts,
     }
-
-
-def _has_float_experts(model: Any) -> bool:
-    layers = set(find_layers(model)) - quantized_layers(model).keys()
-    return any(
-        is_experts(layer) or (isinstance(layer, Layer) and not isinstance(layer, SwiGLU))
-        for layer in map(model.get_submodule, layers)
-    )
-
-
-def misreading(
-    model: Any, matrices: Mapping[str, Rows], rules: list[Any], style: Style
-) -> str | None:
-    """Why transformers would load wrong or random weights, and at most write of it in its log."""
-    if style == "gpt-oss":
-        return None
-    converters = [(rule, rule.reverse_transform()) for rule in rules[::-1] if steps_of(rule)]
-    experts = {rows.scheme for rows in matrices.values() if len(rows.shape) == 3}
-    for name, rows in matrices.items():
-        rule = next((rule for rule, back in converters if back.rename_source_key(name)[1]), None)
-        if len(rows.shape) == 3 and not (rule and stacks_experts(rule)):
-            return "it decodes experts only in a family whose checkpoints store each by itself"
-        if len(rows.shape) == 2 and rule:
-            return f"it does not decode the matrices from which it makes {name}"
-        sizes = zip(rows.shape[-2:], rows.scheme.block, strict=True)
-        is_in_blocks = style != "compressed-tensors" and rows.scheme.format == "fp8"
-        if is_in_blocks and any(size > side and size % side for size, side in sizes):
-            return "it takes FP8's blocks to divide a matrix evenly"
-    if style != "compressed-tensors":
-        return None
-    if _has_float_experts(model):
-        return "it takes all experts to be quantised"
-    if len(experts) > 1:
-        return "it takes all experts to be quantised alike"
-    has_linears = any(isinstance(module, StackedExperts) for module in model.modules())
-    if experts == {Scheme("nvfp4")} and not has_linears:
-        return "it leaves out the global scales of NVFP4 experts"
-    return None

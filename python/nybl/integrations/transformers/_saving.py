@@ -15,15 +15,15 @@ from torch import Tensor
 from nybl._C import Error
 from nybl._layers import Layer
 from nybl.integrations.transformers._conversions import rules_for_saving
+from nybl.integrations.transformers._misreading import bar_transformers, misreading
 from nybl.integrations.transformers._saved_config import (
     choose_style,
-    misreading,
+    in_floats,
     quantization_config,
 )
 from nybl.integrations.transformers._writing import (
     having,
     quantized_layers,
-    rules_for,
     stored_tensors,
     take_matrices,
 )
@@ -73,31 +73,37 @@ def _widen(model: Any, state_dict: dict[str, Tensor]) -> None:
                 state_dict[key] = layer.layout.turn(values).contiguous()
 
 
-def _encode(model: Any, options: dict[str, Any], rules: list[Any]) -> dict[str, Any] | None:
-    """Changes `options`' state dict and `rules` to suit. It returns the `quantization_config`."""
+def _encode(
+    model: Any, options: dict[str, Any], rules: list[Any]
+) -> tuple[dict[str, Any] | None, str | None]:
+    """Changes `options`' state dict and `rules` to suit.
+
+    It returns the `quantization_config`, and why transformers would misread the save, if it would.
+    """
     if getattr(model.config, "quantization_config", None):
         raise Error("save_pretrained: the model has both nybl's and another library's quantisation")
     state_dict, is_original = options["state_dict"], options.get("save_original_format", True)
     matrices = take_matrices(model, state_dict)
     if not matrices:
-        return None
-    own_rules = rules_for(model, matrices) if is_original else []
+        return None, None
     style = choose_style(model, matrices)
-    config = quantization_config(model, matrices, style)
-    if reason := misreading(model, matrices, own_rules, style):
-        del config["quant_method"]  # transformers refuses that.
+    floats = in_floats(model, state_dict, rules if is_original else [])
+    config = quantization_config(model, matrices, floats, style)
+    if reason := misreading(model, matrices, style, is_original):
+        if options.get("push_to_hub"):  # It would upload config.json before that has the bar.
+            raise Error("save_pretrained: to upload this model, call model.push_to_hub instead")
         warnings.warn(
             f"save_pretrained: transformers would misread these files, as {reason}, so config.json "
-            "names no quant_method. nybl.from_pretrained loads them; pass dequantize=True to save "
+            "makes it refuse them. nybl.from_pretrained loads them; pass dequantize=True to save "
             "floats for transformers.",
             stacklevel=3,
         )
-    tensors = stored_tensors(model, matrices, own_rules, style)
+    tensors = stored_tensors(model, matrices, style, is_original)
     if is_original:
         rules.insert(0, _restoring(list(tensors)))
         tensors = {f"nybl#{index}": tensor for index, tensor in enumerate(tensors.values())}
     state_dict |= tensors
-    return config
+    return config, reason
 
 
 def saving_layers(save: Callable[..., None]) -> Callable[..., None]:
@@ -108,7 +114,7 @@ def saving_layers(save: Callable[..., None]) -> Callable[..., None]:
         if not any(isinstance(module, Layer) for module in model.modules()):
             return save(model, save_directory, *arguments, **options)
         options |= zip(names, arguments, strict=False)
-        rules, quantization = rules_for_saving(model), None
+        rules, quantization, reason = rules_for_saving(model), None, None
         as_floats = options.pop("dequantize", False)
         # With an adapter, transformers saves nothing else.
         if quantized_layers(model) and not getattr(model, "_hf_peft_config_loaded", False):
@@ -117,7 +123,7 @@ def saving_layers(save: Callable[..., None]) -> Callable[..., None]:
             if as_floats:
                 _widen(model, options["state_dict"])
             else:
-                quantization = _encode(model, options, rules)
+                quantization, reason = _encode(model, options, rules)
 
         folder = Path(save_directory).resolve()
         folder.mkdir(parents=True, exist_ok=True)
@@ -129,6 +135,8 @@ def saving_layers(save: Callable[..., None]) -> Callable[..., None]:
         ):
             staged = Path(temporary) / folder.name  # `push_to_hub` takes the name.
             save(model, staged, **options)
+            if reason and (staged / "config.json").exists():  # Only one rank writes it.
+                bar_transformers(staged / "config.json", reason)
             return _move_in(staged, folder)
 
     return save_pretrained

@@ -1,18 +1,20 @@
 """A model's quantised matrices, from its state dict to a checkpoint's names and layout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nybl._C import Error
-from nybl._layers import Layer, StackedExperts
+from nybl._layers import Layer
 from nybl.integrations.transformers._conversions import (
-    rules_for_linear_experts,
+    converter_for,
     rules_for_saving_quantized,
-    stacks_experts,
+    steps_of,
 )
 from nybl.integrations.transformers._rows import Rows, move_rows
 from nybl.integrations.transformers._schemes import Scheme
@@ -52,39 +54,70 @@ def take_matrices(model: Any, state_dict: dict[str, Tensor]) -> dict[str, Rows]:
     return matrices
 
 
-def _is_one_matrix(rows: Rows) -> bool:
-    try:
-        rows.matrix()
-    except Error:
-        return False
-    return True
+def _revert(model: Any, rules: list[Any], names: list[str], tensors: list[Tensor]) -> Any:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    with having(model, "_weight_conversions", rules):
+        return revert_weight_conversion(model, dict(zip(names, tensors, strict=True)))
 
 
-def rules_for(model: Any, matrices: dict[str, Rows]) -> list[Any]:
-    rules = rules_for_saving_quantized(model)
-    if any(map(stacks_experts, rules)):
-        return rules
-    # Llama 4's are the only experts that transformers itself makes Linears of.
-    has_linears = any(isinstance(module, StackedExperts) for module in model.modules())
-    is_split = has_linears or not all(map(_is_one_matrix, matrices.values()))
-    return rules_for_linear_experts() + rules if is_split else rules
+def stored_names(model: Any, floats: Mapping[str, Tensor], rules: list[Any]) -> dict[str, int]:
+    """What a save will call them, with the rank of each."""
+    shapes = [torch.empty_like(tensor, device="meta") for tensor in floats.values()]
+    return {name: t.ndim for name, t in _revert(model, rules, list(floats), shapes).items()}
+
+
+def _take_single_experts(
+    model: Any, matrices: dict[str, Rows], rules: list[Any]
+) -> Iterator[tuple[str, Rows]]:
+    """Quantisers store each expert by itself, even in a family that has no rule to split them."""
+    renamings = [rule for rule in rules if not steps_of(rule)]
+    for name, layer in quantized_layers(model).items():
+        gate_up, down = f"{name}.gate_up_proj", f"{name}.down_proj"
+        if not name.endswith(".experts") or not {gate_up, down} <= matrices.keys():
+            continue
+        if layer.layout.interleaved or converter_for(gate_up, rules):
+            continue
+        end = ".0.down_proj.weight"
+        (stored,) = _revert(model, renamings, [name + end], [torch.empty(0)])
+        split = partial(_split_experts, stored.removesuffix(end))
+        yield from move_rows(partial(split, ("gate", "up")), [matrices.pop(gate_up)]).items()
+        yield from move_rows(partial(split, ("down",)), [matrices.pop(down)]).items()
+
+
+def _split_experts(name: str, roles: tuple[str, ...], stacks: list[Tensor]) -> dict[str, Tensor]:
+    return {
+        f"{name}.{index}.{role}_proj.weight": part
+        for index, expert in enumerate(stacks[0])
+        for role, part in zip(roles, expert.chunk(len(roles)), strict=True)
+    }
+
+
+def _take_by_rules(
+    model: Any, matrices: dict[str, Rows], rules: list[Any]
+) -> Iterator[tuple[str, Rows]]:
+    for scheme in dict.fromkeys(rows.scheme for rows in matrices.values()):
+        names = [name for name, rows in matrices.items() if rows.scheme == scheme]
+        stored = move_rows(partial(_revert, model, rules, names), [matrices.pop(n) for n in names])
+        while stored:
+            yield stored.popitem()
 
 
 def stored_tensors(
-    model: Any, matrices: dict[str, Rows], rules: list[Any], style: Style
+    model: Any, matrices: dict[str, Rows], style: Style, is_original: bool
 ) -> dict[str, Tensor]:
     """Empties `matrices`."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    def revert(names: list[str], parts: list[Tensor]) -> Any:
-        with having(model, "_weight_conversions", rules):
-            return revert_weight_conversion(model, dict(zip(names, parts, strict=True)))
-
+    rules = rules_for_saving_quantized(model) if is_original else []
+    singles = _take_single_experts(model, matrices, rules) if is_original else ()
+    expected = sum(rows.shape.numel() for rows in matrices.values())
     tensors: dict[str, Tensor] = {}
-    for scheme in dict.fromkeys(rows.scheme for rows in matrices.values()):
-        names = [name for name, rows in matrices.items() if rows.scheme == scheme]
-        stored = move_rows(partial(revert, names), [matrices.pop(name) for name in names])
-        for name in list(stored):
-            parts = as_tensors(name, stored.pop(name).matrix(), style)
-            tensors |= {key: part.clone() for key, part in parts.items()}  # A file has no views.
+    sizes = {}
+    for name, rows in chain(singles, _take_by_rules(model, matrices, rules)):
+        parts, sizes[name] = as_tensors(name, rows.matrix(), style), rows.shape.numel()
+        tensors |= {key: part.clone() for key, part in parts.items()}  # A file has no views.
+    if sum(sizes.values()) != expected:
+        raise Error(
+            "save_pretrained: transformers' rules give several of this model's matrices one name; "
+            "pass save_original_format=False"
+        )
     return tensors
