@@ -240,6 +240,7 @@ def test_granite_gives_the_text_of_transformers(log):
     results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=STEPS), use_tqdm=False)
     assert reports(log) == ['nybl runs 24 of 24 expert layers, at precision "full"']
     assert "Paris" in results[0].outputs[0].text
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    # In BF16, transformers' own log-probabilities are off by more than a near tie.
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for result in results:
         assert_greedy(model, result.prompt_token_ids, list(result.outputs[0].token_ids))
