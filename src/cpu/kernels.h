@@ -49,7 +49,8 @@ struct Slab {
   int blocks_passed = 0;
 };
 
-/// AMX sums at most so many blocks of FP8 before it scales them. Slabs are cut at multiples of it.
+/// The BF16 product sums at most so many blocks of FP8 before it scales them. Slabs are cut at
+/// multiples of it.
 inline constexpr int kFp8SumBlocks = 8;
 
 /// In FP8, NVFP4 and INT4, each half of a block has one scale.

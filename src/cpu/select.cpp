@@ -37,7 +37,7 @@ bool has_amx() {
   // Linux lends the tiles on request. It refuses before 5.16, or if a signal stack is too small.
   constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
   constexpr int kTileData = 18;
-  return has_avx512() && (features & kBf16AndTile) == kBf16AndTile &&
+  return has_avx512_bf16() && (features & kBf16AndTile) == kBf16AndTile &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif

@@ -57,6 +57,21 @@ template <class Floats, class Words>
   return sums;
 }
 
+template <class Floats>
+[[gnu::noinline]] Floats vcvtne2ps2bf16(Floats high, Floats low) {
+  std::uint32_t words[32];
+  std::memcpy(words, &low, sizeof low);
+  std::memcpy(words + 16, &high, sizeof high);
+  std::uint16_t halves[32];
+  for (int i = 0; i < 32; ++i) {
+    const std::uint32_t magnitude = words[i] & 0x7FFFFFFFU;
+    halves[i] = magnitude < 0x800000U     ? words[i] >> 16 & 0x8000U
+                : magnitude > 0x7F800000U ? words[i] >> 16 | 0x40U
+                                          : (words[i] + 0x7FFFU + (words[i] >> 16 & 1U)) >> 16;
+  }
+  return __builtin_bit_cast(Floats, halves);
+}
+
 inline void tilerelease() { tiles = {}; }
 
 inline void ldtilecfg(const void* config) {

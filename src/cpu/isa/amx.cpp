@@ -107,10 +107,6 @@ struct Strip : Vectors {
     return sums + tile / kPanels * kAmxRows * kSlabFeatures + tile % kPanels * kPanelRows;
   }
 
-  bool ends_sum(int block) const {
-    return block + 1 == w.blocks || (block + 1) % kFp8SumBlocks == 0 || starts_scale(w, block + 1);
-  }
-
   /// Adds the tiles to `sums`, times a block's scales, and clears them.
   template <int kTiles>
   void add_scaled_tiles(int block, float* sums) const {
@@ -147,7 +143,9 @@ struct Strip : Vectors {
           strip.multiply_terms<kRowTiles>(rows, strip.decoded(block, 0) + w_term * kTileBytes);
         }
       }
-      if (Format::kScalesSums && strip.ends_sum(block)) strip.add_scaled_tiles<kTiles>(block, sums);
+      if (Format::kScalesSums && block + 1 == Format::end_of_run(strip.w, block)) {
+        strip.add_scaled_tiles<kTiles>(block, sums);
+      }
     }
     if constexpr (!Format::kScalesSums) {
       for_tiles<kTiles>([&](auto tile) { tilestored<tile>(sums_of(tile, sums), kSumRowBytes); });
@@ -189,8 +187,8 @@ void multiply(const Rows<Bf16Block>& x, const Slab& w, std::byte* scratch, float
     case Format::nvfp4:
       return multiply_as<Nvfp4Weights>(x, w, scratch, sums);
     case Format::int4:
-      return w.scale_type == DType::bf16 ? multiply_as<Int4Weights<1>>(x, w, scratch, sums)
-                                         : multiply_as<Int4Weights<2>>(x, w, scratch, sums);
+      return w.scale_type == DType::bf16 ? multiply_as<Int4WithBf16Scales>(x, w, scratch, sums)
+                                         : multiply_as<Int4WithF16Scales>(x, w, scratch, sums);
     case Format::f32:
       __builtin_trap();  // Too many terms for any plan.
   }

@@ -17,6 +17,7 @@ struct DotProduct : Vectors {
 
   struct WidenedFp8 : Widened {
     static constexpr bool kScalesSums = true;
+    static constexpr auto end_of_run = Fp8Weights::end_of_run;
   };
 
   template <class Format>
@@ -51,30 +52,40 @@ struct DotProduct : Vectors {
     }
   }
 
+  template <class Format, int kRows, class Common>
+  NYBL_INLINE static void add_block(const Rows<Bf16Block>& x, const Slab& w, int block,
+                                    const Common (&common)[kVectors],
+                                    Floats (&tile)[kRows][kVectors]) {
+    _Pragma("GCC unroll 1") for (int first = 0; first < kPairs; first += Format::kPeriod) {
+      if constexpr (Format::kPeriod == 1) {
+        // The next tile's rows.
+        prefetch<kFirstLevel>(x.data, (block * x.term_stride + kRows + first / 3) * kLineBytes);
+      }
+      NYBL_UNROLL
+      for (int pair = 0; pair < Format::kPeriod; ++pair) {
+        add_pair<Format>(x, w, block, first, pair, common, tile);
+      }
+    }
+  }
+
   template <class Format, int kRows>
   [[gnu::flatten, gnu::noinline]] static void multiply(const Rows<Bf16Block>& x, const Slab& w,
                                                        float* __restrict sums) {
     Floats tile[kRows][kVectors] = {};
     if constexpr (!Format::kScalesSums) load_sums<DotProduct>(sums, tile);
-    for (int block = 0; block < w.blocks; ++block) {
+    for (int block = 0; block < w.blocks;) {
       decltype(Format::common(w, 0, 0)) common[kVectors];
       NYBL_UNROLL
       for (int v = 0; v < kVectors; ++v) common[v] = Format::common(w, v, block);
       Format::template prefetch<DotProduct>(w, block);
-      _Pragma("GCC unroll 1") for (int first = 0; first < kPairs; first += Format::kPeriod) {
-        if constexpr (Format::kPeriod == 1) {
-          // The next tile's rows.
-          prefetch<kFirstLevel>(x.data, (block * x.term_stride + kRows + first / 3) * kLineBytes);
-        }
-        NYBL_UNROLL
-        for (int pair = 0; pair < Format::kPeriod; ++pair) {
-          add_pair<Format>(x, w, block, first, pair, common, tile);
-        }
-      }
+      const int end = Format::end_of_run(w, block);
+      do {
+        add_block<Format>(x, w, block, common, tile);
+      } while (++block < end);
       if constexpr (Format::kScalesSums) {
         Floats scales[kVectors];
         NYBL_UNROLL
-        for (int v = 0; v < kVectors; ++v) scales[v] = load_fp8_scales<Vectors>(w, v, block);
+        for (int v = 0; v < kVectors; ++v) scales[v] = load_fp8_scales<Vectors>(w, v, end - 1);
         add_scaled<DotProduct>(tile, scales, sums);
       }
     }
@@ -94,7 +105,7 @@ void multiply(const Rows<Bf16Block>& x, const Slab& w, std::byte* scratch, float
     case Format::nvfp4:
       return multiply_slab<DotProduct, DotProduct, Nvfp4Weights>(x, w, scratch, sums);
     case Format::int4:
-      return multiply_slab<DotProduct, DotProduct, Int4Weights<1>>(x, w, scratch, sums);
+      return multiply_slab<DotProduct, DotProduct, Int4WithBf16Scales>(x, w, scratch, sums);
     case Format::f16:
     case Format::f32:
       __builtin_trap();  // Too many terms for any plan.

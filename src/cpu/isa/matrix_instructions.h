@@ -1,4 +1,4 @@
-// AMX and VDPBF16PS, each named after its instruction. tests/cpu/matrix_model.h models them.
+// AMX and AVX-512 BF16, each named after its instruction. tests/cpu/matrix_model.h models them.
 // GCC's own tile intrinsics do not tell it that they touch memory.
 #pragma once
 
@@ -44,6 +44,14 @@ template <class Floats, class Words>
 NYBL_INLINE static Floats vdpbf16ps(Floats sums, Words a, Words b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
   return sums;
+}
+
+/// Rounds to BF16, ties to even: first all of `low`, then all of `high`.
+template <class Floats>
+NYBL_INLINE static Floats vcvtne2ps2bf16(Floats high, Floats low) {
+  Floats halves;
+  asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(high), "v"(low));
+  return halves;
 }
 
 }  // namespace nybl::cpu::micro

@@ -21,6 +21,7 @@ using Words = Vectors::Words;
 using Halves [[gnu::vector_size(kLineBytes)]] = std::uint16_t;
 
 static constexpr int kPairs = kBlockElements / 2;
+static constexpr Words kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
 /// The gain of a sum. MXFP4 weights take a factor of 4 of it, and activations the rest.
 static constexpr float kGain = 0x1p32F;
@@ -66,7 +67,7 @@ NYBL_INLINE static Halves lower(Halves values, Halves amounts) {
 namespace {
 
 /// A format decodes one block of one panel, which it stores in `kLines` lines. `common` reads what
-/// the block shares, and `pair` needs its number only up to `kPeriod`.
+/// the blocks up to `end_of_run` share, and `pair` needs its number only up to `kPeriod`.
 template <int kBits>
 struct Decoder {
   static constexpr int kLines = kBits;
@@ -77,6 +78,7 @@ struct Decoder {
   template <class Strip>
   NYBL_INLINE static void prefetch(const Slab& /*w*/, int /*block*/) {}
   static Words common(const Slab& /*w*/, int /*panel*/, int /*block*/) { return Words{}; }
+  static int end_of_run(const Slab& /*w*/, int block) { return block + 1; }
 };
 
 struct Bf16Weights : Decoder<16> {
@@ -96,6 +98,12 @@ struct F16Weights : Decoder<16> {
 
 struct Fp8Weights : Decoder<8> {
   static constexpr bool kScalesSums = true;
+
+  static int end_of_run(const Slab& w, int block) {
+    const int end = end_of_scale(w, block);
+    const int longest = (block / kFp8SumBlocks + 1) * kFp8SumBlocks;
+    return end < longest ? end : longest;
+  }
 
   static Words pair(Words line, Words /*common*/, int pair, int /*term*/) {
     return e4m3_pairs<Vectors>(line, pair % 2);
@@ -185,18 +193,53 @@ struct Nvfp4Weights : Decoder<4> {
   }
 };
 
-/// One term for BF16 scales, and two for FP16 ones.
-template <int kTermCount>
-struct Int4Weights : Decoder<4> {
-  static constexpr int kTerms = kTermCount;
-
+struct Int4Groups : Decoder<4> {
   template <class Strip>
   NYBL_INLINE static void prefetch(const Slab& w, int block) {
     if (starts_scale(w, block)) prefetch_int4_scales<Strip>(w, scale_index(w, block));
   }
 
+  static int end_of_run(const Slab& w, int block) { return end_of_scale(w, block); }
+};
+
+/// One exact multiply-add makes a weight of a code, and the conversion rounds it. That joins two
+/// vectors end to end, so each holds the pairs of half the features. Subnormal scales give NaN.
+struct Int4WithBf16Scales : Int4Groups {
+  struct Common {
+    Floats scales[2];
+    Floats offsets[2];
+  };
+
+  static Floats permute(Floats values, Words indices) {
+    return _mm512_maskz_permutexvar_ps(0xFFFF, as<__m512i>(indices), values);
+  }
+
+  static Common common(const Slab& w, int panel, int block) {
+    const int index = scale_index(w, block);
+    const Words bits = load_int4_scales<Vectors>(w, panel, index) << 16;
+    const auto scale = as<Floats>(bits + bits - 1 < 0xFFFFFFU ? ~Words{} : bits);
+    const auto zero = as<Vectors::Ints>(load_int4_zeros<Vectors>(w, panel, index));
+    const Floats offset = __builtin_convertvector(-zero, Floats) * scale;
+    return {{permute(scale, kLane / 2), permute(scale, kLane / 2 + 8)},
+            {permute(offset, kLane / 2), permute(offset, kLane / 2 + 8)}};
+  }
+
+  static Words pair(Words line, const Common& group, int pair, int /*term*/) {
+    constexpr Floats kCodes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const auto weights = [&](int half) {
+      const auto codes = as<Words>(look_up(as<Halves>(line), kLane + 16 * half));
+      return Vectors::fma(permute(kCodes, codes >> pair % 4 * 4), group.scales[half],
+                          group.offsets[half]);
+    };
+    return as<Words>(vcvtne2ps2bf16(weights(1), weights(0)));
+  }
+};
+
+struct Int4WithF16Scales : Int4Groups {
+  static constexpr int kTerms = 2;
+
   static Int4Group<Vectors> common(Slab w, int panel, int block) {
-    w.scale_type = kTerms == 1 ? DType::bf16 : DType::f16;
+    w.scale_type = DType::f16;  // Known at compile time.
     return {w, panel, scale_index(w, block)};
   }
 
@@ -232,7 +275,6 @@ NYBL_INLINE static void decode_block(const Slab& w, int panel, int block,
 
 static void split(const float* values, int blocks, Format weights, int terms, Bf16Block* out,
                   std::int64_t term_stride) {
-  constexpr Words kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   const bool codes =
       weights == Format::mxfp4 || weights == Format::nvfp4 || weights == Format::int4;
   const Words firsts = codes ? kLane + (kLane & ~3U) : kLane * 2;

@@ -8,6 +8,20 @@
 
 namespace nybl::cpu::micro {
 
+/// In the low half of each word.
+template <class Isa>
+NYBL_INLINE static typename Isa::Words load_int4_scales(const Slab& w, int vector, int index) {
+  return load_words<Isa>(w.scales, vector, index / 2) >> index % 2 * 16;
+}
+
+template <class Isa>
+NYBL_INLINE static typename Isa::Words load_int4_zeros(const Slab& w, int vector, int index) {
+  using Words = typename Isa::Words;
+  if (w.zeros.data == nullptr) return splat<Words>(std::uint32_t{core::int4::kSymmetricZero});
+  return load_words<Isa>(w.zeros, vector, index / 4) >> index % 4 * 8 &
+         std::uint32_t{core::int4::kZeroMask};
+}
+
 /// What a vector of features shares along one group of K.
 template <class Isa>
 class Int4Group {
@@ -20,7 +34,7 @@ class Int4Group {
   /// Scales that are subnormal in BF16, or that could overflow FP16, give NaN.
   NYBL_INLINE Int4Group(const Slab& w, int vector, int index) {
     const bool is_bf16 = w.scale_type == DType::bf16;
-    const Words stored = load_words<Isa>(w.scales, vector, index / 2) >> index % 2 * 16;
+    const Words stored = load_int4_scales<Isa>(w, vector, index);
     const auto bits = is_bf16 ? stored << 16 : as<Words>(f16_value<Floats>(stored));
     const Words magnitude = bits & ~kSignBit;
     constexpr std::uint32_t kLeast = 1U << kMantissaBits;
@@ -30,11 +44,7 @@ class Int4Group {
     minus_lifted_ = scale * (is_bf16 ? -0x1p16F : -0x1p13F);
     lifted_and_plain_ = scale - minus_lifted_;
 
-    auto zero = splat<Words>(std::uint32_t{core::int4::kSymmetricZero});
-    if (w.zeros.data != nullptr) {
-      zero = load_words<Isa>(w.zeros, vector, index / 4) >> index % 4 * 8 &
-             std::uint32_t{core::int4::kZeroMask};
-    }
+    const Words zero = load_int4_zeros<Isa>(w, vector, index);
     NYBL_UNROLL
     for (int place = 0; place < 4; ++place) {
       zeros_[place] = as<Floats>(zero << 4 * place | exponent(place));

@@ -81,6 +81,12 @@ NYBL_INLINE static bool starts_scale(const Slab& w, int block) {
   return block == 0 || (w.blocks_passed + block) % w.scale_blocks == 0;
 }
 
+/// The first block after `block` that has another scale, or the slab's end.
+NYBL_INLINE static int end_of_scale(const Slab& w, int block) {
+  const int end = block + w.scale_blocks - (w.blocks_passed + block) % w.scale_blocks;
+  return end < w.blocks ? end : w.blocks;
+}
+
 template <class Isa>
 NYBL_INLINE static typename Isa::Floats load_fp8_scales(const Slab& w, int vector, int block) {
   return as<typename Isa::Floats>(load_words<Isa>(w.scales, vector, scale_index(w, block)));
