@@ -9,8 +9,8 @@
 #include "cpu/kernels.h"
 
 // Accumulators stay in registers only if the loops that index them disappear.
-#ifdef NYBL_CPU_SIMDE
-#define NYBL_UNROLL  // Unrolled, the emulation takes minutes to compile.
+#if defined(NYBL_CPU_SIMDE) || defined(__SANITIZE_ADDRESS__)
+#define NYBL_UNROLL _Pragma("GCC unroll 1")  // Unrolled, these take minutes to compile.
 #else
 #define NYBL_UNROLL _Pragma("GCC unroll 32")
 #endif
