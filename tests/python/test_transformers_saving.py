@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from checks import assert_identical, assert_rows_close
+from families import small_model
 from safetensors.torch import load_file, save_file
 from test_examples import ROOT
 from tiny_models import (
@@ -21,6 +22,7 @@ from tiny_models import (
     write_gpt_oss,
 )
 from transformers import conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 
 import nybl
 
@@ -123,7 +125,9 @@ def test_transformers_loads_the_save(kind, skip, format, tmp_path):
     ("kind", "skip", "format"),
     [("granitemoe", [], "mxfp4"), ("mixtral", ["*.0"], "mxfp4"), ("mixtral", [], "nvfp4")],
 )
-def test_transformers_refuses_experts_that_it_would_misread(kind, skip, format, tmp_path):
+def test_transformers_refuses_experts_that_it_would_misread(
+    kind, skip, format, tmp_path, monkeypatch
+):
     pytest.importorskip("compressed_tensors")
     model = tiny_model(kind)
     accelerate(model, format, skip=skip)
@@ -134,6 +138,7 @@ def test_transformers_refuses_experts_that_it_would_misread(kind, skip, format, 
     assert_identical(logits(load(tmp_path, skip=skip)), logits(model))
     assert "model.norm.weight" in nybl.Checkpoint(tmp_path).names()
 
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # Should the check fail.
     with pytest.raises(nybl.Error, match="push_to_hub"):
         model.save_pretrained(tmp_path, push_to_hub=True)
 
@@ -149,6 +154,25 @@ def test_transformers_refuses_experts_that_it_would_misread(kind, skip, format, 
 
     model.save_pretrained(tmp_path, dequantize=True)
     assert_rows_close(logits(load_plainly(tmp_path)), logits(model), 1e-4)
+
+
+@pytest.mark.parametrize(("other", "reason"), [(None, "quantised$"), ("fp8", "quantised alike$")])
+def test_transformers_refuses_llama_4_with_experts_that_differ(other, reason, tmp_path):
+    model = small_model("llama4")
+    accelerate(model, "mxfp4", skip="*.0")
+    accelerate(model, other)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"takes all experts to be {reason}"):
+        type(model).from_pretrained(tmp_path)
+
+
+def test_rules_that_would_lose_a_matrix_are_an_error(tmp_path):
+    model = tiny_model("llama", mlp_bias=False)
+    accelerate(model, "mxfp4")
+    model._weight_conversions = [WeightRenaming("both", name) for name in ("gate_proj", "up_proj")]
+    with pytest.raises(nybl.Error, match="one name"):
+        model.save_pretrained(tmp_path)
+    assert not files(tmp_path)
 
 
 @pytest.mark.parametrize("format", FORMATS)

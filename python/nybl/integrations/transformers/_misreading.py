@@ -30,13 +30,15 @@ def _has_float_experts(model: Any) -> bool:
     )
 
 
-def _of_decoding_experts(model: Any, schemes: set[Scheme]) -> str | None:
-    """transformers decodes compressed-tensors' experts itself, and not as that library does."""
+def _of_experts(model: Any, schemes: set[Scheme], has_linears: bool) -> str | None:
+    """In compressed-tensors' layout."""
     if _has_float_experts(model):
         return "it takes all experts to be quantised"
     if len(schemes) > 1:
         return "it takes all experts to be quantised alike"
-    for scheme in schemes:
+    if has_linears:
+        return None
+    for scheme in schemes:  # It decodes these itself, and not as that library does.
         if scheme.format == "nvfp4":
             return "it leaves out the global scales of NVFP4 experts"
         if scheme.has_zeros:
@@ -55,8 +57,7 @@ def misreading(
     # Llama 4's are the only experts that it makes Linears of, for compressed-tensors to decode.
     has_linears = any(isinstance(module, StackedExperts) for module in model.modules())
     experts = {rows.scheme for rows in matrices.values() if len(rows.shape) == 3}
-    is_its_own = style == "compressed-tensors" and not has_linears
-    if is_its_own and (reason := _of_decoding_experts(model, experts)):
+    if style == "compressed-tensors" and (reason := _of_experts(model, experts, has_linears)):
         return reason
     if experts and not is_original:
         return "it does not decode experts that are stored fused"
