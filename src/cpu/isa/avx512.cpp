@@ -15,7 +15,7 @@ struct Avx512 : micro::Avx512Vectors {
 
   static Floats code_values(Words words, int index) {
     const Floats values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.F, -0.5, -1, -1.5, -2, -3, -4, -6};
-    return _mm512_maskz_permutexvar_ps(0xFFFF, as<__m512i>(words >> 4 * index), values);
+    return permute(values, words >> 4 * index);
   }
 
   static Floats e4m3_values(Words words, int index) {

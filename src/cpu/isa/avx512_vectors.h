@@ -17,6 +17,10 @@ struct Avx512Vectors {
 
   static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
+  static Floats permute(Floats values, Words indices) {
+    return _mm512_maskz_permutexvar_ps(0xFFFF, as<__m512i>(indices), values);
+  }
+
   static Words shuffle(Words table, Words indices) {
     return as<Words>(_mm512_shuffle_epi8(as<__m512i>(table), as<__m512i>(indices)));
   }

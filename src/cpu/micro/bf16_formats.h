@@ -210,25 +210,21 @@ struct Int4WithBf16Scales : Int4Groups {
     Floats offsets[2];
   };
 
-  static Floats permute(Floats values, Words indices) {
-    return _mm512_maskz_permutexvar_ps(0xFFFF, as<__m512i>(indices), values);
-  }
-
   static Common common(const Slab& w, int panel, int block) {
     const int index = scale_index(w, block);
     const Words bits = load_int4_scales<Vectors>(w, panel, index) << 16;
     const auto scale = as<Floats>(bits + bits - 1 < 0xFFFFFFU ? ~Words{} : bits);
     const auto zero = as<Vectors::Ints>(load_int4_zeros<Vectors>(w, panel, index));
     const Floats offset = __builtin_convertvector(-zero, Floats) * scale;
-    return {{permute(scale, kLane / 2), permute(scale, kLane / 2 + 8)},
-            {permute(offset, kLane / 2), permute(offset, kLane / 2 + 8)}};
+    return {{Vectors::permute(scale, kLane / 2), Vectors::permute(scale, kLane / 2 + 8)},
+            {Vectors::permute(offset, kLane / 2), Vectors::permute(offset, kLane / 2 + 8)}};
   }
 
   static Words pair(Words line, const Common& group, int pair, int /*term*/) {
     constexpr Floats kCodes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const auto weights = [&](int half) {
       const auto codes = as<Words>(look_up(as<Halves>(line), kLane + 16 * half));
-      return Vectors::fma(permute(kCodes, codes >> pair % 4 * 4), group.scales[half],
+      return Vectors::fma(Vectors::permute(kCodes, codes >> pair % 4 * 4), group.scales[half],
                           group.offsets[half]);
     };
     return as<Words>(vcvtne2ps2bf16(weights(1), weights(0)));
