@@ -7,8 +7,10 @@ from typing import Any
 from nybl import Error
 
 INDEX = ".safetensors.index.json"
+WEIGHTS_ENTRY = "transformers_weights"
+"""In config.json. transformers takes it for a file's name, and quotes a bad one in its error."""
 REFUSAL = "Load this with nybl.from_pretrained. transformers would misread it, as "
-"""Stands in `transformers_weights` of such a save, in place of a file's name."""
+"""Starts that entry in such a save. The engines pass over it."""
 _SUFFIXES = (".safetensors", ".gguf")
 
 
@@ -27,10 +29,14 @@ def find_files(path: Path) -> list[Path]:
     return files
 
 
+def is_refusal(entry: object) -> bool:
+    return str(entry).startswith(REFUSAL)
+
+
 def _chosen_by_transformers(folder: Path) -> Path | None:
     """Saving over an older save can leave both, so the order decides which weights are read."""
-    named = read_config(folder).get("transformers_weights")
-    if named and not str(named).startswith(REFUSAL):
+    named = read_config(folder).get(WEIGHTS_ENTRY)
+    if named and not is_refusal(named):
         if not str(named).endswith((".safetensors", INDEX)):
             raise Error(f"{folder / 'config.json'}: expected safetensors weights, got {named}")
         return folder / str(named)

@@ -14,7 +14,7 @@ from nybl._operands import Device
 from nybl.checkpoints import check_config
 from nybl.integrations.transformers._accelerate import Report, Swapper
 from nybl.integrations.transformers._calibration import Batch
-from nybl.integrations.transformers._misreading import lift_bar
+from nybl.integrations.transformers._misreading import drop_refusal
 from nybl.integrations.transformers._saved_config import Origin
 from nybl.integrations.transformers._schemes import Format
 from nybl.integrations.transformers._tensors import Style
@@ -78,7 +78,7 @@ def _load(name: str, config: Any, swapper: Swapper, options: dict[str, Any]) -> 
     """A model whose layers are yet to be swapped. `swapper` gets their quantised matrices."""
     from nybl.integrations.transformers._quantizer import NyblConfig
 
-    lift_bar(config)
+    drop_refusal(config)
     stored = _take_quantization(name, config)
     if stored and swapper.calibration is not None:
         raise Error(f"{name}: calibration needs a checkpoint of floats, and this is quantised")

@@ -6,20 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from nybl._layers import Layer, StackedExperts, SwiGLU
-from nybl.checkpoints._folder import REFUSAL
-from nybl.integrations.transformers._conversions import (
-    converter_for,
-    rules_for_saving_quantized,
-    stacks_experts,
-)
+from nybl.checkpoints._folder import REFUSAL, WEIGHTS_ENTRY, is_refusal
+from nybl.integrations.transformers._conversions import converter_for, stacks_experts
 from nybl.integrations.transformers._recognize import find_layers, is_experts
 from nybl.integrations.transformers._rows import Rows
 from nybl.integrations.transformers._schemes import WHOLE_ROW, Scheme
 from nybl.integrations.transformers._tensors import Style
 from nybl.integrations.transformers._writing import quantized_layers
-
-# transformers takes this entry for a file's name, and quotes it in its error. Engines ignore it.
-_ENTRY = "transformers_weights"
 
 
 def _has_float_experts(model: Any) -> bool:
@@ -49,9 +42,12 @@ def _of_experts(model: Any, schemes: set[Scheme], has_linears: bool) -> str | No
 
 
 def misreading(
-    model: Any, matrices: Mapping[str, Rows], style: Style, is_original: bool
+    model: Any, matrices: Mapping[str, Rows], rules: list[Any] | None, style: Style
 ) -> str | None:
-    """Why transformers would load wrong or random weights, and at most write of it in its log."""
+    """Why transformers would load wrong or random weights, and at most write of it in its log.
+
+    `rules` are as `stored_tensors` takes them.
+    """
     if style == "gpt-oss":
         return None
     # Llama 4's are the only experts that it makes Linears of, for compressed-tensors to decode.
@@ -59,12 +55,11 @@ def misreading(
     experts = {rows.scheme for rows in matrices.values() if len(rows.shape) == 3}
     if style == "compressed-tensors" and (reason := _of_experts(model, experts, has_linears)):
         return reason
-    if experts and not is_original:
+    if experts and rules is None:
         return "it does not decode experts that are stored fused"
-    rules = rules_for_saving_quantized(model) if is_original else []
     is_unstacked = False
     for name, rows in matrices.items():
-        rule = converter_for(name, rules)
+        rule = converter_for(name, rules or [])
         if len(rows.shape) == 2 and rule:
             return f"it does not decode the matrices from which it makes {name}"
         sizes = zip(rows.shape[-2:], rows.scheme.block, strict=True)
@@ -78,12 +73,13 @@ def misreading(
     return None
 
 
-def bar_transformers(config_file: Path, reason: str) -> None:
+def add_refusal(config_file: Path, reason: str) -> None:
     """After the save, since transformers never writes this entry."""
-    config = json.loads(config_file.read_text(encoding="utf-8")) | {_ENTRY: REFUSAL + reason}
+    config = json.loads(config_file.read_text(encoding="utf-8"))
+    config[WEIGHTS_ENTRY] = REFUSAL + reason
     config_file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def lift_bar(config: Any) -> None:
-    if str(getattr(config, _ENTRY, "")).startswith(REFUSAL):
-        delattr(config, _ENTRY)
+def drop_refusal(config: Any) -> None:
+    if is_refusal(getattr(config, WEIGHTS_ENTRY, None)):
+        delattr(config, WEIGHTS_ENTRY)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from nybl._C import Error
 from nybl._layers import Layer
-from nybl.integrations.transformers._conversions import rules_for_saving
-from nybl.integrations.transformers._misreading import bar_transformers, misreading
+from nybl.integrations.transformers._conversions import rules_for_saving, rules_for_saving_quantized
+from nybl.integrations.transformers._misreading import add_refusal, misreading
 from nybl.integrations.transformers._saved_config import (
     choose_style,
     in_floats,
@@ -86,11 +86,12 @@ def _encode(
     matrices = take_matrices(model, state_dict)
     if not matrices:
         return None, None
+    own_rules = rules_for_saving_quantized(model) if is_original else None
     style = choose_style(model, matrices)
     floats = in_floats(model, state_dict, rules if is_original else [])
     config = quantization_config(model, matrices, floats, style)
-    if reason := misreading(model, matrices, style, is_original):
-        if options.get("push_to_hub"):  # It would upload config.json before that has the bar.
+    if reason := misreading(model, matrices, own_rules, style):
+        if options.get("push_to_hub"):  # It would upload config.json without the refusal.
             raise Error("save_pretrained: to upload this model, call model.push_to_hub instead")
         warnings.warn(
             f"save_pretrained: transformers would misread these files, as {reason}, so config.json "
@@ -98,7 +99,7 @@ def _encode(
             "floats for transformers.",
             stacklevel=3,
         )
-    tensors = stored_tensors(model, matrices, style, is_original)
+    tensors = stored_tensors(model, matrices, own_rules, style)
     if is_original:
         rules.insert(0, _restoring(list(tensors)))
         tensors = {f"nybl#{index}": tensor for index, tensor in enumerate(tensors.values())}
@@ -136,7 +137,7 @@ def saving_layers(save: Callable[..., None]) -> Callable[..., None]:
             staged = Path(temporary) / folder.name  # `push_to_hub` takes the name.
             save(model, staged, **options)
             if reason and (staged / "config.json").exists():  # Only one rank writes it.
-                bar_transformers(staged / "config.json", reason)
+                add_refusal(staged / "config.json", reason)
             return _move_in(staged, folder)
 
     return save_pretrained

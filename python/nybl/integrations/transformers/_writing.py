@@ -11,11 +11,7 @@ from torch import Tensor
 
 from nybl._C import Error
 from nybl._layers import Layer
-from nybl.integrations.transformers._conversions import (
-    converter_for,
-    rules_for_saving_quantized,
-    steps_of,
-)
+from nybl.integrations.transformers._conversions import converter_for, steps_of
 from nybl.integrations.transformers._rows import Rows, move_rows
 from nybl.integrations.transformers._schemes import Scheme
 from nybl.integrations.transformers._tensors import Style, as_tensors
@@ -104,15 +100,14 @@ def _take_by_rules(
 
 
 def stored_tensors(
-    model: Any, matrices: dict[str, Rows], style: Style, is_original: bool
+    model: Any, matrices: dict[str, Rows], rules: list[Any] | None, style: Style
 ) -> dict[str, Tensor]:
-    """Empties `matrices`."""
-    rules = rules_for_saving_quantized(model) if is_original else []
-    singles = _take_single_experts(model, matrices, rules) if is_original else ()
+    """Empties `matrices`. With None for `rules`, they keep the model's own names."""
+    singles = () if rules is None else _take_single_experts(model, matrices, rules)
     expected = sum(rows.shape.numel() for rows in matrices.values())
     tensors: dict[str, Tensor] = {}
     sizes = {}
-    for name, rows in chain(singles, _take_by_rules(model, matrices, rules)):
+    for name, rows in chain(singles, _take_by_rules(model, matrices, rules or [])):
         parts, sizes[name] = as_tensors(name, rows.matrix(), style), rows.shape.numel()
         tensors |= {key: part.clone() for key, part in parts.items()}  # A file has no views.
     if sum(sizes.values()) != expected:
