@@ -1,4 +1,4 @@
-// Calls of any shape, whose operands are cut from a few large buffers of random data.
+// Calls of any shape, whose operands are cut from a few large buffers of repeated random data.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <istream>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -17,7 +18,7 @@ namespace nybl::cost_model {
 /// One line of the input. For `swiglu` and `moe`, `n` is H and `k` is D.
 struct Shape {
   std::string operation;
-  std::string weights;  ///< "bf16" or "mxfp4".
+  std::string weights;  ///< A format's name, perhaps with "-fast" for the precision.
   std::int64_t tokens = 0, n = 0, k = 0, experts = 0, top_k = 0;
 
   bool is_layer() const { return operation == "swiglu" || operation == "moe"; }
@@ -31,7 +32,7 @@ class Operands {
  public:
   explicit Operands(cudaStream_t stream);
 
-  /// Draws the shape's routing. Throws if the buffers are too small for it.
+  /// Packs the shape's weights and draws its routing. Throws if the buffers are too small for it.
   void prepare(const Shape& shape);
 
   /// Each call reads other weights than the one before, so that L2 is cold.
@@ -41,14 +42,27 @@ class Operands {
   std::vector<float> sample_of_result();
 
  private:
-  Packed next_weights(std::int64_t rows, std::int64_t cols);
+  /// Copies of one packed matrix.
+  struct Weights {
+    std::byte* buffer;
+    Packed first{};
+    std::size_t bytes = 0;  ///< Of all experts.
+    std::size_t copies = 0;
+    std::size_t next = 0;
+
+    Packed take();
+  };
+
+  Operand plain_weights(std::int64_t rows, std::int64_t cols);
+  void fill(Weights& weights, std::int64_t rows, std::int64_t cols, int each_call);
 
   cudaStream_t stream_;
   support::Random random_{0};
   Shape shape_;
-  std::size_t next_weight_ = 0;
-  std::byte* bf16_;  ///< Activations come from here too.
-  std::byte* mxfp4_;
+  std::map<DType, std::vector<std::byte*>> plain_;  ///< The parts of each format.
+  Weights first_;
+  Weights down_;
+  std::byte* x_;
   std::byte* out_;
   std::byte* workspace_;
   std::byte* routing_;

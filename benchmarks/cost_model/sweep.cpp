@@ -29,11 +29,11 @@ struct Trial {
 };
 
 const Trial* forced = nullptr;
-std::map<Family, Workload> planned;
+std::map<Family, Workload> planned;  ///< Where there are tiers, that of the first, which runs.
 
 /// Those that the present model does not rule out.
 std::vector<Trial> likely_trials(const Workload& work) {
-  constexpr double kAutomaticSlack = 1.25, kConfigSlack = 1.1;
+  constexpr double kAutomaticSlack = 1.35, kConfigSlack = 1.1;
   std::vector<Trial> trials;
   const double best = std::ranges::min(candidates(work), {}, &Plan::cycles).cycles;
   const auto identity = [](const Plan& p) {
@@ -103,7 +103,7 @@ std::vector<double> median_microseconds(const std::vector<Graph>& graphs, cudaSt
 }
 
 constexpr const char* kHeader =
-    "shape,kind,family,tokens,features,k_blocks,groups,sm_count,is_ragged,previous_bytes,tile,"
+    "shape,kind,family,tokens,features,k_blocks,groups,sm_count,is_ragged,is_gathered,previous_bytes,tile,"
     "cluster_m,cluster_n,blocks_per_sm,leaves_room,splits,step,in_cluster,stream_k_splits,"
     "stream_k_tiles,stream_k_cost,"
     "is_automatic,calls,us";
@@ -112,9 +112,9 @@ void print_row(int shape, const Trial& trial, int calls, double microseconds) {
   const Workload& w = trial.work;
   const Plan& p = trial.plan;
   const hopper::SplitPolicy& s = p.split;
-  fmt::print("{},{},{},{},{},{},{},{},{:d},{},", shape, static_cast<int>(w.kind),
+  fmt::print("{},{},{},{},{},{},{},{},{:d},{:d},{},", shape, static_cast<int>(w.kind),
              static_cast<int>(w.family), w.tokens, w.features, w.k_blocks, w.groups, w.sm_count,
-             w.is_ragged, w.previous_bytes);
+             w.is_ragged, w.is_gathered, w.previous_bytes);
   fmt::print("{},{},{},{},{:d},{},{},{:d},{},{},{},{:d},{},{:.3f}\n", p.tile_index, p.cluster.m,
              p.cluster.n, p.blocks_per_sm, p.leaves_room, s.splits, s.step, s.in_cluster,
              s.stream_k_splits, s.stream_k_tiles, s.stream_k_cost, trial.is_automatic, calls,
@@ -132,6 +132,7 @@ void sweep(int index, Operands& operands, cudaStream_t stream) {
     std::ranges::copy(likely_trials(work), std::back_inserter(trials));
     cycles += plan(work).cycles;
   }
+  if (trials.empty()) return;  // A fused layer has no plans.
   const int calls = std::clamp(static_cast<int>(kGraphCycles / cycles), 2, 16);
   std::vector<Graph> graphs;
   for (const Trial& trial : trials) {
@@ -152,9 +153,9 @@ void sweep(int index, Operands& operands, cudaStream_t stream) {
 nybl::hopper::Plan nybl::hopper::plan(const Workload& workload) {
   using namespace nybl::cost_model;
   planned.try_emplace(workload.family, workload);
-  if (forced != nullptr && forced->work.family == workload.family) return forced->plan;
-  static std::map<Family, std::pair<Workload, Plan>> last;
-  auto& [known, answer] = last[workload.family];
+  if (forced != nullptr && forced->work.family == workload.family && forced->work.kind == workload.kind) return forced->plan;
+  static std::map<std::pair<Family, OperandKind>, std::pair<Workload, Plan>> last;
+  auto& [known, answer] = last[{workload.family, workload.kind}];
   if (known != workload) {
     known = workload;
     answer = std::ranges::min(candidates(workload), {}, &Plan::cycles);

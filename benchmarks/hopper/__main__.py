@@ -17,6 +17,7 @@ import measure
 import report
 import rivals
 import torch
+import unusual_inputs
 from workloads import Bench
 
 import nybl
@@ -24,7 +25,7 @@ import nybl
 FIGURES = {
     "host": measure.host_time,
     "pack": measure.packing_memory,
-    "invariant": measure.invariance_cost,
+    "inputs": unusual_inputs.figures,
 }
 
 
@@ -34,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--groups",
         nargs="+",
-        help="layers, swiglu, gemm, grouped, sweep, host, pack, invariant, random (default: all)",
+        help="layers, swiglu, gemm, grouped, sweep, host, pack, inputs, random (default: all)",
     )
     add("--match", default="", metavar="REGEX", help="only the cases whose names match")
     add(
@@ -45,6 +46,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar=("TYPES", "M", "N", "K"),
         help=f"a shape of your own; TYPES is one of {', '.join(cases.GEMM_TYPES)}",
     )
+    add("--real", type=Path, metavar="FILE", help="also time what real_layer.py saved")
     add("--seed", type=int, default=0, help="of the random group's shapes")
     add("--rivals", nargs="+", choices=rivals.NAMES, default=list(rivals.NAMES))
     add("--no-rivals", dest="rivals", action="store_const", const=[])
@@ -98,6 +100,7 @@ def chosen_jobs(options: argparse.Namespace) -> dict[tuple[str, str], Callable[[
     chosen = [c for c in cases.all_cases(options.seed) if c.group in options.groups]
     chosen = [c for c in chosen if re.search(options.match, c.name)]
     chosen += [cases.gemm_case("own", types, *map(int, sizes)) for types, *sizes in options.gemm]
+    chosen += [cases.real_case(options.real)] if options.real else []
     # Small cases go first: straight after large ones they run up to 25% slower.
     chosen.sort(key=lambda case: case.tokens > 256)
     jobs = {(case.group, case.name): partial(run_case, case, bench, options) for case in chosen}

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import workloads
@@ -43,14 +44,13 @@ LAYERS = {
 
 def _layers() -> Iterator[Case]:
     for model, layer in LAYERS.items():
-        is_mxfp4 = layer.dtype == "mxfp4"
         rivals = {"mxfp4": ("humming",), torch.bfloat16: ("vllm", "compile")}.get(layer.dtype, ())
         for tokens in (1, 16, 128, 1024, 8192):
             name = f"{model}, T={tokens}"
             yield Case("layers", name, tokens, workloads.expert_layer, (layer,), rivals)
-        if is_mxfp4:
-            name = f"{model}, fast, T=8192"
-            yield Case("layers", name, 8192, workloads.expert_layer, (layer, "fast"), ())
+        for tokens in (1024, 8192) if layer.dtype in ("mxfp4", "fp8") else ():
+            name = f"{model}, fast, T={tokens}"
+            yield Case("layers", name, tokens, workloads.expert_layer, (layer, "fast"), ())
 
 
 def _swiglu() -> Iterator[Case]:
@@ -75,6 +75,11 @@ def _gemm() -> Iterator[Case]:
         name = f"MXFP4 × MXFP4 8192³, scales {lowest}..127, {precision}"
         arguments = (8192, 8192, lowest, precision)
         yield Case("gemm", name, 8192, workloads.mxfp4_gemm, arguments, rivals)
+
+
+def real_case(path: Path) -> Case:
+    name = "MXFP4 × MXFP4 8192³, a real layer's operands, full"
+    return Case("gemm", name, 8192, workloads.real_gemm, (8192, 8192, path), ("cublas",))
 
 
 def _grouped() -> Iterator[Case]:

@@ -10,7 +10,6 @@ from functools import partial
 import random_data
 import rivals
 import torch
-import workloads
 from cases import Case
 from timing import Graph, microseconds_per_call
 from workloads import Bench, Work
@@ -141,7 +140,7 @@ def host_time(bench: Bench) -> list[dict]:
         "moe": lambda: nybl.moe(x, ffn, ids, weights),
     }
     return [
-        _figure(f"Host time, eager: {name}", _host_microseconds(call, bench), "µs")
+        figure(f"Host time, eager: {name}", _host_microseconds(call, bench), "µs")
         for name, call in calls.items()
     ]
 
@@ -150,21 +149,8 @@ def packing_memory(bench: Bench) -> list[dict]:
     shape = (128, bench.features(5760), bench.features(2880))
     w = random_data.mxfp4(*shape, device=bench.device)
     name = "Extra memory to pack {} × {} × {} MXFP4".format(*shape)
-    return [_figure(name, extra_gpu_bytes(lambda: nybl.pack(w)) / MIB, "MiB")]
+    return [figure(name, extra_gpu_bytes(lambda: nybl.pack(w)) / MIB, "MiB")]
 
 
-def invariance_cost(bench: Bench) -> list[dict]:
-    figures = []
-    for m, n, k in ((1, 8192, 8192), (1, 1024, 8192), (256, 8192, 8192), (4096, 8192, 8192)):
-        work = workloads.gemm(bench, m, n, k)
-        calls = [partial(work.call, batch_invariant=invariant) for invariant in (False, True)]
-        free, pinned = microseconds_per_call(
-            [Graph(c, work.copies, _least_calls(work)) for c in calls]
-        )
-        name = f"Time with batch_invariant over the default: BF16 × MXFP4, M={m}, N={n}, K={k}"
-        figures.append(_figure(name, pinned / free, "×"))
-    return figures
-
-
-def _figure(name: str, value: float, unit: str) -> dict:
+def figure(name: str, value: float, unit: str) -> dict:
     return {"name": name, "value": value, "unit": unit}

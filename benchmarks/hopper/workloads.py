@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import float64
 import random_data
@@ -109,6 +110,32 @@ def mxfp4_gemm(
         bytes=_bytes_of((m + n) * k, "mxfp4") + 2 * m * n,
         peak_flops=FLOPS_8_BIT if exact or precision == "fast" else FLOPS_16_BIT,
         rivals={"cublas": lambda: rivals.cublas(x, ws), "triton": lambda: rivals.triton(x, ws)},
+    )
+
+
+def real_gemm(bench: Bench, m: int, n: int, k: int, path: Path) -> Work:
+    """MXFP4 × packed MXFP4, from what real_layer.py saved, repeated to size."""
+    m, n, k = bench.tokens(m), bench.features(n), bench.features(k)
+    saved = torch.load(path, map_location=bench.device, weights_only=True)
+
+    def tiled(part: Tensor, rows: int) -> nybl.MXFP4:
+        repeats = (math.ceil(rows / len(part)), math.ceil(k / part.shape[1]))
+        return nybl.quantize(part.repeat(repeats)[:rows, :k])
+
+    x, w = tiled(saved["x"], m), tiled(saved["w"], n)
+    packed = [nybl.pack(w) for _ in range(bench.copies(_bytes_of(n * k, "mxfp4")))]
+    rows = bench.sample(m)
+    return Work(
+        call=lambda copy, config=None: nybl.gemm(x, packed[copy], config=config),
+        configs=lambda: nybl.configs("gemm", x, packed[0]),
+        copies=len(packed),
+        rows=rows,
+        expected=float64.gemm(float64.select(x, rows), w),
+        tolerance=BF16_GEMM_ERROR,
+        flops=2 * m * n * k,
+        bytes=_bytes_of((m + n) * k, "mxfp4") + 2 * m * n,
+        peak_flops=FLOPS_8_BIT,
+        rivals={"cublas": lambda: rivals.cublas(x, [w] * len(packed))},
     )
 
 

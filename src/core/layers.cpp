@@ -44,6 +44,7 @@ MoeSteps::MoeSteps(const Backend& backend, const MoeProblem& problem, Buffer wor
   dispatch.ends = arena.take<std::int32_t>(problem.choices.experts);
   dispatch.sorted_row = arena.take<std::int32_t>(up.m());
   dispatch.sorted_weights = arena.take<float>(up.m());
+  dispatch.sorted_tokens = arena.take<std::int32_t>(up.m());
   dispatch.sorted_x = take_rows(arena, up.x);
   up.ends = down.ends = {dispatch.ends, DType::i32, 0, 0, 1};
   (problem.weigh_input ? up.x_weights : down.out_weights) = dispatch.sorted_weights;

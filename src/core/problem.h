@@ -151,7 +151,8 @@ struct DispatchProblem {
   MutableArray sorted_x{};       ///< [tokens·top_k, features]; rows are dense and 16-byte aligned.
   std::int32_t* ends = nullptr;  ///< [experts]
   std::int32_t* sorted_row = nullptr;  ///< [tokens·top_k]: each pair's row, or −1 if skipped.
-  float* sorted_weights = nullptr;     ///< [tokens·top_k]: each row's routing weight.
+  float* sorted_weights = nullptr;     ///< [tokens·top_k]: each row's routing weight,
+  std::int32_t* sorted_tokens = nullptr;  ///< and its token, for a back end that needs it.
 };
 
 /// out[t] = Σ sorted_y[sorted_row[t, j]], in FP32 and in the order of j.

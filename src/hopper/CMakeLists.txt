@@ -2,19 +2,21 @@ option(NYBL_TRAP_ON_HANG "Make Hopper kernels trap at a barrier that waits too l
 
 add_library(nybl_hopper OBJECT
   backend.cpp
-  convert/find_tier.cu convert/fold.cu convert/pack.cu convert/pack_scaled.cu
-  convert/quantize.cu convert/quantize_scaled.cu convert/round.cu
-  launch/driver.cpp launch/gemm.cpp launch/kernels.cpp launch/launcher.cpp launch/list.cu
-  launch/moe.cpp launch/scratch.cpp launch/tensor_maps.cpp
-  moe/combine.cu moe/dispatch.cu moe/route.cu
+  convert/fold.cu convert/pack.cu convert/pack_scaled.cu convert/quantize.cu
+  convert/quantize_scaled.cu convert/round.cu convert/spans.cu convert/wide_columns.cu
+  fused/add_partials.cu fused/kernel.cu
+  launch/driver.cpp launch/fused.cpp launch/gemm.cpp launch/gemm_call.cpp launch/kernels.cpp
+  launch/launcher.cpp launch/list.cu launch/moe.cpp launch/scratch.cpp launch/tensor_maps.cpp
+  moe/combine.cu moe/gather.cu moe/route.cu moe/sort.cu
   plan/candidates.cpp plan/correction.cpp plan/estimate.cpp plan/pipeline_size.cpp plan/plan.cpp
-  plan/tiers.cpp)
+  plan/fusion.cpp plan/tiers.cpp)
 
 # Each operand kind and family is a translation unit of its own, so that they compile side by side.
 foreach(kernels IN ITEMS mxfp4_linear mxfp4_gated bf16_linear bf16_gated bf16_list
                          f16_linear f16_gated f16_list int8_linear fp8_linear
                          w4a8_linear w4a8_gated nvfp4_linear nvfp4_gated int4_linear int4_gated
-                         int4_f16_linear int4_f16_gated w8a16_linear w8a16_gated)
+                         int4_f16_linear int4_f16_gated w8a16_linear w8a16_gated
+                         w8a8_linear w8a8_gated mxfp4_f16_linear mxfp4_f16_gated)
   string(REGEX REPLACE "_([a-z]+)$" ", Family::\\1" arguments "OperandKind::${kernels}")
   file(CONFIGURE OUTPUT ${kernels}.cu CONTENT [[
 #include "hopper/mainloop/instantiate.cuh"

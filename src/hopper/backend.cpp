@@ -38,13 +38,15 @@ class HopperBackend final : public core::Backend {
   }
 
   void dequantize(const Matrix& q, const core::MutableArray& out, const Call& call) const override {
-    hopper::dequantize(q, out, {}, Launcher(call));
+    hopper::dequantize(q, out, {}, {}, Launcher(call));
   }
 
   std::size_t packed_size(const Matrix& w) const override { return hopper::packed_size(w); }
 
   void pack(const Matrix& w, void* storage, const Call& call) const override {
-    hopper::pack(w, storage, {}, {}, Launcher(call));
+    const Launcher launcher(call);
+    hopper::pack(w, storage, {}, {}, launcher);
+    measure_packed(w, storage, {}, launcher);
   }
 
   void unpack(const Matrix& packed, const core::Destination& out, const Call& call) const override {

@@ -1,6 +1,7 @@
 add_executable(nybl_api_tests
   activation_test.cpp devices_test.cpp errors_test.cpp explain_test.cpp feed_forward_test.cpp
-  formats_test.cpp gemm_edges_test.cpp gemm_list_test.cpp gemm_test.cpp grouped_gemm_test.cpp
+  formats_test.cpp fp8_tier_test.cpp fused_layer_test.cpp
+  gemm_edges_test.cpp gemm_list_test.cpp gemm_test.cpp grouped_gemm_test.cpp
   models_test.cpp overlap_test.cpp promises_test.cpp reference_test.cpp route_test.cpp
   sanitize_test.cpp scaled_errors_test.cpp scaled_feed_forward_test.cpp scaled_formats_test.cpp
   scaled_gemm_test.cpp scaled_rules_test.cpp scales_test.cpp tuning_test.cpp)

@@ -118,9 +118,9 @@ TEST(Explain, ALayersOptionsAddNoLaunch) {
     for (const std::int64_t tokens : {1, 64, 8192}) {
       MoeArgs args = layer(device, tokens);
       const Steps usual = explain(args);
-      ASSERT_EQ(products(usual).size(), 2) << list_of(usual);
-      const bool sorts = device != kCuda || tokens > 1;
-      EXPECT_EQ(usual.front().kernel.starts_with("sort"), sorts) << list_of(usual);
+      const bool fuses = device == kCuda && tokens == 1;
+      ASSERT_EQ(products(usual).size(), fuses ? 0 : 2) << list_of(usual);
+      EXPECT_EQ(usual.front().kernel, fuses ? "fused_layer" : "sort") << list_of(usual);
       EXPECT_EQ(usual.back().kernel, "combine");
       args.expert_map = Tensor(nullptr, i32, device, {128});
       args.weigh_input = true;
@@ -129,7 +129,7 @@ TEST(Explain, ALayersOptionsAddNoLaunch) {
         EXPECT_EQ(kernels(explain(args)), kernels(usual));
       }
       args.ffn.gate.reset();
-      EXPECT_EQ(kernels(explain(args)), kernels(usual));
+      EXPECT_EQ(products(explain(args)).size(), 2);
     }
   }
 }
@@ -177,12 +177,12 @@ TEST(Explain, ScaledWeightsTakeEveryConfigThatTheyList) {
   });
 }
 
-TEST(Explain, PackedScaledLayersSortFewTokensOnTheCpuAlone) {
+TEST(Explain, HopperFusesScaledLayersOfFewTokensWhoseXItTakesAsItIs) {
   for_each_scaled_pairing([](Device device, const Pairing& types) {
     if (types.x.is_quantized()) return;
     const Operand w =
         shaped(device, types.w, {5, 384, 384}).packed(support::Memory::none).operand();
-    for (const std::int64_t tokens : {1, 8, 9}) {
+    for (const std::int64_t tokens : {1, 16, 512}) {
       const MutableTensor x(nullptr, types.x.dtype, device, {tokens, 384});
       const MoeArgs args{x,
                          {w, w, w},
@@ -190,7 +190,8 @@ TEST(Explain, PackedScaledLayersSortFewTokensOnTheCpuAlone) {
                          {nullptr, f32, device, {tokens, 4}},
                          x};
       const Steps steps = explain(args);
-      EXPECT_EQ(steps.front().kernel.starts_with("sort"), device != kCuda || tokens > 8)
+      const bool is_split = types.x.dtype == f16 && types.w.scaling.dtype != f16;
+      EXPECT_EQ(steps.front().kernel == "fused_layer", device == kCuda && tokens < 512 && !is_split)
           << list_of(steps);
     }
   });
@@ -247,7 +248,8 @@ TEST_F(ExplainHopper, FewTokensPrepareOnlyWhatTheyMust) {
 
 TEST_F(ExplainHopper, LargeProductsLaunchEveryTierThatThePrecisionAllows) {
   const Options invariant{.precision = Precision::fast, .batch_invariant = true};
-  for (const auto& [x, options, want] : {std::tuple{mxfp4, Options{}, Names{"int8", "bf16"}},
+  for (const auto& [x, options, want] : {std::tuple{mxfp4, Options{}, Names{"int8", "int8", "bf16", "bf16"}},
+ {f16, Options{}, Names{"f16", "bf16", "bf16"}},
                                          {mxfp4, kFast, Names{"int8", "fp8", "bf16"}},
                                          {mxfp4, invariant, Names{"bf16"}},
                                          {bf16, Options{}, Names{"bf16"}},

@@ -1,4 +1,5 @@
 // Inputs that are known to break other libraries. All start from ones, so that each output is K.
+#include <algorithm>
 #include <cmath>
 
 #include "tests/support/device_test.h"
@@ -160,6 +161,22 @@ TEST_P(GemmEdges, IntegerSumsDoNotOverflow) {
   const double sum = 36.0 * (kLength - 32) + 36.0 * 32 / 64;
   EXPECT_TRUE(matches(test.out.host(),
                       {Table(size, size, sum), Table(size, size, sum * summation_error(kLength))}));
+}
+
+TEST_P(GemmEdges, UnalignedWeightsOfManyTokensArePackedInParts) {
+  for (const Layout& layout : {Layout{.offset = 1}, {.transposed = true, .padding = 1}}) {
+    GemmCase test(device(), {.m = 70,
+                             .n = sized(40, 2600),
+                             .k = sized(100, 4100),
+                             .w = {bf16, plain, layout},
+                             .out = bf16,
+                             .bias = f32,
+                             .row_step = 23});
+    EXPECT_TRUE(test.passes());
+    if (on_gpu()) {
+      EXPECT_EQ(std::ranges::count(test.explain({}), "pack", &Step::kernel), 2);
+    }
+  }
 }
 
 }  // namespace

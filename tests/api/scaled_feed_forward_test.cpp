@@ -48,14 +48,13 @@ TEST_P(ScaledLayers, EveryScalingAndSplit) {
   }
 }
 
-TEST_P(ScaledLayers, FewTokensWhichAGpuDoesNotSort) {
+TEST_P(ScaledLayers, FewTokens) {
   for (const Pairing& types : is_large() ? main_pairings(format()) : usual_pairings(format())) {
     FeedForwardSpec spec = layer(types, packed, 8, sized(65, 545), sized(129, 289), 5);
     spec.top_k = 4;
     FeedForwardCase test(device(), spec);
     EXPECT_TRUE(is_large() ? test.passes_with_every_tile() : test.passes());
     EXPECT_TRUE(test.passes_with_every_split());
-    EXPECT_NE(test.explain({}).front().kernel.starts_with("sort"), on_gpu()) << test.describe();
     for (int tokens = 1; tokens < 8 && !failed_enough(); ++tokens)
       EXPECT_TRUE(test.passes_on_first(tokens));
     if (failed_enough()) return;

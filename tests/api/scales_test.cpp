@@ -1,5 +1,5 @@
 // A GPU multiplies MXFP4 as INT8 while a row's scales span at most 3, as FP8 while they span at
-// most 14, and as BF16 otherwise. These tests stand on both sides of each limit.
+// most 14, as FP16 while they span at most 30, and as BF16 otherwise. These tests stand on both sides of each limit.
 #include <cstdlib>
 
 #include "tests/support/device_test.h"
@@ -200,6 +200,48 @@ TEST_P(Scales, RoundedActivationsKeepNanInItsRowAndColumn) {
   check_rounding(Rounds::always, [](GemmCase& test) {
     test.x.values().set({kRowStep, 100}, kNan);
   });
+}
+
+TEST_P(Scales, Fp16ActivationsMeetSpansUpTo30) {
+  for (const int span : {0, 17, 30, 31, 60}) {
+    SCOPED_TRACE(testing::Message() << "span " << span);
+    GemmCase test(device(), {.m = sized(30, 1700),
+                             .n = sized(72, 1160),
+                             .k = sized(kLength, 2080),
+                             .x = {f16},
+                             .w = {mxfp4, span % 2 == 0 ? Storage::packed : Storage::plain},
+                             .row_step = sized(1, kRowStep)});
+    spread(test.w, test.x, span);
+    test.w.zero_columns(64, 96);
+    shift_scales(test.w, [&](const Dims& at) {
+      const int row = static_cast<int>(at[0] * 7 % 81) - 40;
+      return at[1] != 2 ? row : at[0] % 2 == 0 ? 127 : span - 127;
+    });
+    if (on_gpu()) {
+      EXPECT_TRUE(test.launches({.tier = "f16"}));
+    }
+    EXPECT_TRUE(test.passes());
+  }
+}
+
+TEST_P(Scales, EachRowOfActivationsHasItsOwnTier) {
+  for (const int one_in : {1, 2, 5, 400}) {
+    for (const DType out : {bf16, f32}) {
+      GemmCase test(device(), {.m = sized(40, 1100),
+                               .n = sized(72, 520),
+                               .k = kLength,
+                               .x = {mxfp4},
+                               .w = {mxfp4, out == f32 ? Storage::packed : Storage::plain},
+                               .out = out,
+                               .bias = f32,
+                               .random = false});
+      shift_scales(test.x,
+                   [&](const Dims& at) { return at[0] % one_in == 0 && at[1] == 3 ? 6 : 0; });
+      shift_scales(test.w, [&](const Dims& at) { return at[0] % 171 == 6 && at[1] == 8 ? 5 : 0; });
+      EXPECT_TRUE(test.launches(on_gpu() ? Step{.kernel = "divide_rows"} : integer_tier()));
+      EXPECT_TRUE(is_large() ? test.passes_with_every_tile() : test.passes());
+    }
+  }
 }
 
 TEST_P(Scales, ValuesFrom2To128AreInfinite) {

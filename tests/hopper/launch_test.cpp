@@ -248,7 +248,7 @@ TEST(Launch, IsWhatExplainSays) {
       }
     }
   }
-  EXPECT_THAT(seen, testing::IsSupersetOf({"sort", "sort_and_gather", "combine", "fold", "round",
+  EXPECT_THAT(seen, testing::IsSupersetOf({"sort", "gather", "fused_layer", "combine", "fold", "round",
                                            "pack", "split_f16", "int8", "fp8", "f16", "cluster",
                                            "tagged", "flagged"}));
 }

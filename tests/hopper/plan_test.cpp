@@ -17,7 +17,7 @@ namespace {
 constexpr OperandKind kKinds[] = {OperandKind::bf16,  OperandKind::f16,  OperandKind::mxfp4,
                                   OperandKind::int8,  OperandKind::fp8,  OperandKind::w4a8,
                                   OperandKind::nvfp4, OperandKind::int4, OperandKind::int4_f16,
-                                  OperandKind::w8a16};
+                                  OperandKind::w8a16, OperandKind::w8a8, OperandKind::mxfp4_f16};
 static_assert(std::size(kKinds) == kOperandKindCount);
 
 Workload random_workload(std::mt19937& random, OperandKind kind, Family family) {
@@ -68,7 +68,7 @@ TEST(Plan, NeverCutsKOnItsOwnWhenBatchInvariant) {
 
 TEST(Plan, HasTheStableConfigs) {
   for (const OperandKind kind : kKinds) {
-    if (is_8_bit(kind)) continue;
+    if (!serves(kind, kFused)) continue;  // The others are tiers.
     for (const Family family : {Family::linear, Family::gated}) {
       EXPECT_TRUE(offers(kind, family, {.tile_m = 16, .tile_n = 64, .tile_k = 64}));
       EXPECT_TRUE(offers(kind, family, {.tile_m = 64, .tile_n = 64, .tile_k = 64}));
@@ -76,12 +76,12 @@ TEST(Plan, HasTheStableConfigs) {
   }
 }
 
-TEST(Plan, AnEightBitConfigHasAFallback) {
-  for (const OperandKind kind : {OperandKind::int8, OperandKind::fp8, OperandKind::w4a8}) {
+TEST(Plan, ATiersConfigHasAFallback) {
+  for (const OperandKind kind : {OperandKind::int8, OperandKind::fp8, OperandKind::w4a8, OperandKind::w8a8, OperandKind::mxfp4_f16}) {
     for (const Family family : {Family::linear, Family::gated}) {
       for (Config config : configs(kind, family)) {
         config.tile_k.reset();
-        EXPECT_TRUE(offers(OperandKind::mxfp4, family, config));
+        EXPECT_TRUE(offers(kind == OperandKind::w8a8 ? OperandKind::w8a16 : OperandKind::mxfp4, family, config));
       }
     }
   }

@@ -15,7 +15,7 @@ BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "hopper"
 
 
 def test_dry_run(tmp_path):
-    groups = ["layers", "swiglu", "gemm", "grouped", "sweep", "host", "pack", "invariant"]
+    groups = ["layers", "swiglu", "gemm", "grouped", "sweep", "host", "pack", "inputs"]
     options = ["--match", "³|=16$|=32$|T=4096", "--rivals", "cublas", "grouped_mm", "gemm_list"]
     command = [
         sys.executable,

@@ -18,10 +18,21 @@ struct GroupsInUse {
   }
 };
 
+/// Some rows of a matrix, which only the device knows.
+struct RowList {
+  std::int32_t* rows = nullptr;  ///< Null for all of them.
+  std::int32_t* count = nullptr;
+
+  /// The row at `index` of the list, or −1.
+  NYBL_HOST_DEVICE std::int64_t at(std::int64_t index) const {
+    return rows == nullptr ? index : index < *count ? rows[index] : -1;
+  }
+};
+
 void quantize(const core::Matrix& x, const core::Destination& out, Rounding rounding,
               const Launcher& launcher);
-void dequantize(const core::Matrix& q, const core::MutableArray& out, TierGate gate,
-                const Launcher& launcher);
+void dequantize(const core::Matrix& q, const core::MutableArray& out, RowList rows,
+ TierGate gate, const Launcher& launcher);
 
 /// Packed 16-bit weights are row-major, with rows that start on whole cache lines. The others are
 /// as in operands/packed_layout.h and operands/scaled_layout.h.
@@ -29,6 +40,7 @@ std::size_t packed_size(const core::Matrix& w);
 /// Where such weights lie at `storage`. Quantised ones have a row for each row of packed tiles.
 core::Array packed_array(const core::Matrix& w, const void* storage);
 
+/// Without `measure_packed`, MXFP4 weights serve only the BF16 tier.
 void pack(const core::Matrix& w, void* storage, GroupsInUse groups, TierGate gate,
           const Launcher& launcher);
 void unpack(const core::Matrix& packed, const core::Destination& out, const Launcher& launcher);
@@ -56,16 +68,55 @@ struct Folded {
   float* factors;
 };
 
-/// Raises `*found`, which starts at 0, to the tier that `q` needs, and notes its rows' factors.
-void find_tier(const core::Matrix& q, const Folded& out, GroupsInUse groups, TierRange range,
-               Tier* found, const Launcher& launcher);
+/// What is known of an MXFP4 matrix's rows; see tier.h.
+struct Spans {
+  float* factors = nullptr;
+  std::int64_t factor_stride = 0;  ///< From one group to the next, like the other strides.
+  int* widest = nullptr;           ///< Or null.
+  std::int64_t widest_stride = 0;
+  std::uint16_t* of_rows = nullptr;  ///< Or null.
+  std::int64_t of_rows_stride = 0;
+};
 
-/// Folds the scales into the values without loss, in the tier that was found.
-void fold(const core::Matrix& q, const Folded& out, GroupsInUse groups, const Tier* found,
-          const Launcher& launcher);
+/// Those that packed MXFP4 weights keep at `storage`.
+Spans packed_spans(const core::Matrix& w, const void* storage);
 
-/// Rounds 16-bit activations, for weights that `fold_word` folds.
-void round_to_fp8(const core::Matrix& x, const Folded& out, TierGate gate,
-                  const Launcher& launcher);
+/// Raises `out.widest`, which starts at 0. Spans up to `enough` may be overstated.
+void measure_spans(const core::Matrix& q, const Spans& out, GroupsInUse groups, int enough,
+                   const Launcher& launcher);
+
+/// After `pack`.
+inline void measure_packed(const core::Matrix& w, void* storage, GroupsInUse groups,
+                           const Launcher& launcher) {
+  if (w.format != core::Format::mxfp4) return;
+  measure_spans(w, packed_spans(w, storage), groups, kInt8Span, launcher);
+}
+
+/// Writes the widest span that the groups in use have in either matrix.
+void find_widest(const Spans& first, const Spans& second, int groups, GroupsInUse in_use,
+                 int* widest, const Launcher& launcher);
+
+/// Which rows of a GEMM of MXFP4 on both sides run as INT8.
+struct RowTiers {
+  RowList narrow_x;  ///< Empty unless that pays.
+  RowList wide_x;    ///< All the others.
+  RowList wide_w;    ///< If any x is narrow, these are few.
+};
+
+void divide_rows(const Spans& x, int m, const Spans& w, int n, const RowTiers& out,
+                 const Launcher& launcher);
+
+/// Overwrites the outputs where `narrow_x`, folded to INT8, meets `wide_w`.
+void redo_wide_columns(const core::GemmProblem& problem, const Folded& x, const RowTiers& rows,
+                       const Launcher& launcher);
+
+/// Folds the scales into the values without loss: as INT8 if `int8` is open, or else as E4M3.
+void fold(const core::Matrix& q, const Spans& spans, const Folded& out, GroupsInUse groups,
+          RowList rows, TierGate gate, TierGate int8, const Launcher& launcher);
+
+/// Rounds 16-bit activations, in the order of `folded_k`. Given `pairs`, they are its tokens, and
+/// each one's factor goes to its sorted rows.
+void round_to_fp8(const core::Matrix& x, const core::DispatchProblem* pairs, const Folded& out,
+                  TierGate gate, const Launcher& launcher);
 
 }  // namespace nybl::hopper

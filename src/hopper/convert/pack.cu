@@ -14,6 +14,15 @@ struct PackParams {
   TierGate gate;
 };
 
+/// A cell in the first column clears its share of what follows its group's tiles.
+__device__ void clear_spans(const PackParams& params, BlockIndex cell) {
+  const PackedGrid grid(params.w.rows, params.w.cols);
+  std::byte* group = params.packed_tiles + grid.offset(cell.group, 0, 0);
+  reinterpret_cast<float2*>(group + grid.factors())[cell.row] = {};
+  reinterpret_cast<int*>(group + grid.spans())[cell.row] = 0;
+  if (cell.row < 32) reinterpret_cast<int*>(group + grid.widest_span())[cell.row] = 0;
+}
+
 __global__ void __launch_bounds__(kSweepThreads) pack_kernel(const PackParams params) {
   ptx::begin_small_kernel(params);
   if (!params.gate.is_open()) return;
@@ -34,6 +43,7 @@ __global__ void __launch_bounds__(kSweepThreads) pack_kernel(const PackParams pa
       }
     }
     const PackedPlace place(params.w, first);
+    if (cell.block == 0) clear_spans(params, cell);
     *reinterpret_cast<std::uint32_t*>(params.packed_tiles + place.scale()) = scales;
 #pragma unroll
     for (int thread = 0; thread < 4; ++thread) {
@@ -72,16 +82,17 @@ __global__ void __launch_bounds__(kSweepThreads) copy_kernel(const CopyParams pa
   params.sweep.for_each([&](BlockIndex at) {
     const std::int64_t col = at.block * 8;
     const std::int64_t count = params.from.cols - col;
-    const auto* source =
-        static_cast<const std::uint16_t*>(from.data) + from.offset(at.group, at.row, col);
+    const uint4 bits = load_eight_bits(from, from.offset(at.group, at.row, col), count);
     auto* target =
         static_cast<std::uint16_t*>(params.to.data) + params.to.offset(at.group, at.row, col);
-    if (count >= 8 && has_vector_rows(from, 2) && has_vector_rows(params.to, 2)) {
-      *reinterpret_cast<uint4*>(target) = *reinterpret_cast<const uint4*>(source);
+    if (count >= 8 && has_vector_rows(params.to, 2)) {
+      *reinterpret_cast<uint4*>(target) = bits;
       return;
     }
-    for (int i = 0; i < 8 && i < count; ++i) {
-      target[i * params.to.col_stride] = source[i * from.col_stride];
+    const std::uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (i < count) target[i * params.to.col_stride] = pairs[i / 2] >> i % 2 * 16;
     }
   });
 }
@@ -128,6 +139,14 @@ core::Array packed_array(const core::Matrix& w, const void* storage) {
       break;
   }
   core::unknown_case();
+}
+
+Spans packed_spans(const core::Matrix& w, const void* storage) {
+  const PackedGrid grid(w.rows, w.cols);
+  auto* const bytes = static_cast<std::byte*>(const_cast<void*>(storage));
+  return {reinterpret_cast<float*>(bytes + grid.factors()), grid.bytes() / 4,
+          reinterpret_cast<int*>(bytes + grid.widest_span()), grid.bytes() / 4,
+          reinterpret_cast<std::uint16_t*>(bytes + grid.spans()), grid.bytes() / 2};
 }
 
 std::size_t packed_size(const core::Matrix& w) {

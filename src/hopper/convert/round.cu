@@ -7,7 +7,7 @@
 namespace nybl::hopper {
 namespace {
 
-constexpr int kRowThreads = 128;
+constexpr int kThreads = 128;
 /// A thread keeps this many sixteens in registers. The rest of a longer row is read twice.
 constexpr int kKept = 2;
 
@@ -15,6 +15,9 @@ struct RoundParams {
   core::Matrix x;
   Folded out;
   TierGate gate;
+  const std::int32_t* sorted_row;  ///< Or null.
+  int top_k;
+  int row_threads;  ///< A warp or a block.
 };
 
 /// Half a block of a row. Elements past the row's end are 0.
@@ -24,20 +27,11 @@ struct Sixteen {
   Sixteen() = default;
 
   __device__ __forceinline__ Sixteen(const core::Matrix& x, std::int64_t row, int first) {
-    const auto* source =
-        static_cast<const std::uint16_t*>(x.values.data) + x.values.offset(0, row, first);
-    if (first + 16 <= x.cols && has_vector_rows(x.values, 2)) {
-      halves[0] = reinterpret_cast<const uint4*>(source)[0];
-      halves[1] = reinterpret_cast<const uint4*>(source)[1];
-    } else if (first < x.cols) {
-      const auto pair = [&](int i) {
-        const auto at = [&](int j) {
-          return first + j < x.cols ? source[j * x.values.col_stride] : 0U;
-        };
-        return at(i) | at(i + 1) << 16;
-      };
-      halves[0] = {pair(0), pair(2), pair(4), pair(6)};
-      halves[1] = {pair(8), pair(10), pair(12), pair(14)};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int col = first + 8 * half;
+      if (col >= x.cols) return;
+      halves[half] = load_eight_bits(x.values, x.values.offset(0, row, col), x.cols - col);
     }
   }
 
@@ -67,9 +61,10 @@ struct Sixteen {
   }
 };
 
-__device__ std::uint32_t largest_in_block(std::uint32_t value) {
-  __shared__ std::uint32_t of_warp[kRowThreads / 32];
+__device__ std::uint32_t largest_in_row(std::uint32_t value, int row_threads) {
+  __shared__ std::uint32_t of_warp[kThreads / 32];
   value = __reduce_max_sync(ptx::kAllLanes, value);
+  if (row_threads == 32) return value;
   __syncthreads();
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
@@ -77,32 +72,39 @@ __device__ std::uint32_t largest_in_block(std::uint32_t value) {
   return value;
 }
 
-__global__ void __launch_bounds__(kRowThreads, 8) round_kernel(const RoundParams params) {
+__global__ void __launch_bounds__(kThreads, 8) round_kernel(const RoundParams params) {
   ptx::begin_small_kernel(params);
   if (!params.gate.is_open()) return;
   const core::Matrix& x = params.x;
-  constexpr int kStride = 16 * kRowThreads;
-  const int first = 16 * static_cast<int>(threadIdx.x);
+  const int stride = 16 * params.row_threads;
+  const int thread = threadIdx.x % params.row_threads;
+  const int rows_at_once = kThreads / params.row_threads;
+  const int first = 16 * thread;
   const int cols = static_cast<int>(params.out.row_bytes);
-  for (std::int64_t row = blockIdx.x; row < x.rows; row += gridDim.x) {
+  for (std::int64_t row = blockIdx.x * rows_at_once + threadIdx.x / params.row_threads;
+       row < x.rows; row += gridDim.x * rows_at_once) {
+    std::int64_t factor_row = thread == 0 ? row : -1;
+    if (params.sorted_row != nullptr) {
+      factor_row = thread < params.top_k ? params.sorted_row[row * params.top_k + thread] : -1;
+    }
     Sixteen kept[kKept];
 #pragma unroll
-    for (int i = 0; i < kKept; ++i) kept[i] = {x, row, first + i * kStride};
+    for (int i = 0; i < kKept; ++i) kept[i] = {x, row, first + i * stride};
     std::uint32_t pair = 0;
 #pragma unroll 1
-    for (int col = first + kKept * kStride; col < cols; col += kStride) {
+    for (int col = first + kKept * stride; col < cols; col += stride) {
       pair = Sixteen(x, row, col).largest_pair(pair);
     }
     for (const Sixteen& sixteen : kept) pair = sixteen.largest_pair(pair);
     const std::uint32_t largest = __float_as_uint(
-        widen_pair(largest_in_block(max(pair >> 16, pair & 0xFFFF)), x.values.dtype).x);
+        widen_pair(largest_in_row(max(pair >> 16, pair & 0xFFFF), params.row_threads), x.values.dtype).x);
 
     // A power of two puts the largest in [224, 448) and adds no rounding of its own. Inf and NaN
     // have no place in that scale, so they spoil the row through its factor.
     const int exponent = max(static_cast<int>((largest + 0x200000U) >> 23) - 8, 1);
     const float inverse = __int_as_float((254 - exponent) << 23);
-    if (threadIdx.x == 0) {
-      params.out.factors[row] = __int_as_float(largest >= 0x7F800000U ? ~0 : exponent << 23);
+    if (factor_row >= 0) {
+      params.out.factors[factor_row] = __int_as_float(largest >= 0x7F800000U ? ~0 : exponent << 23);
     }
     const auto store = [&](const Sixteen& sixteen, int col) {
       *reinterpret_cast<uint4*>(params.out.values + row * cols + col) =
@@ -111,19 +113,22 @@ __global__ void __launch_bounds__(kRowThreads, 8) round_kernel(const RoundParams
     };
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
-      if (first + i * kStride < cols) store(kept[i], first + i * kStride);
+      if (first + i * stride < cols) store(kept[i], first + i * stride);
     }
 #pragma unroll 1
-    for (int col = first + kKept * kStride; col < cols; col += kStride) store({x, row, col}, col);
+    for (int col = first + kKept * stride; col < cols; col += stride) store({x, row, col}, col);
   }
 }
 
 }  // namespace
 
-void round_to_fp8(const core::Matrix& x, const Folded& out, TierGate gate,
-                  const Launcher& launcher) {
-  launcher.launch_tasks({"round", gate.is_conditional()}, round_kernel, x.rows, kRowThreads,
-                        {x, out, gate});
+void round_to_fp8(const core::Matrix& x, const core::DispatchProblem* pairs, const Folded& out,
+                  TierGate gate, const Launcher& launcher) {
+  const int row_threads = x.cols <= 16 * kKept * 32 ? 32 : kThreads;
+  launcher.launch_tasks({"round", gate.is_conditional()}, round_kernel,
+                        core::ceil_div(x.rows, kThreads / row_threads), kThreads,
+                        {x, out, gate, pairs != nullptr ? pairs->sorted_row : nullptr,
+                         pairs != nullptr ? pairs->choices.top_k : 0, row_threads});
 }
 
 }  // namespace nybl::hopper

@@ -11,14 +11,15 @@ namespace nybl::hopper {
 /// Afterwards the first half of `acc` is gate, and the second half up.
 template <class Tile>
 __device__ __forceinline__ void exchange_halves(typename Tile::Accumulators& acc,
-                                                std::byte* staging, ThreadCoord coord) {
+                                                std::byte* staging, int each_bytes,
+ ThreadCoord coord) {
   constexpr int kHalf = Tile::kTokens / 4;
   constexpr int kVectors = Tile::kStagingBytes / kWarpgroupThreads / sizeof(float4);
   constexpr int kThreads = Tile::kConsumerThreads;
   const unsigned thread = Tile::slab_of(coord.warpgroup, 0) * kWarpgroupThreads + coord.thread();
   // A consumer's inboxes lie in its own staging area, which its store may reuse first.
   const auto box_of = [&](unsigned reader) {
-    return reinterpret_cast<float4*>(staging + reader / kWarpgroupThreads * Tile::kStagingBytes) +
+    return reinterpret_cast<float4*>(staging + reader / kWarpgroupThreads * each_bytes) +
            reader % kWarpgroupThreads;
   };
   float4* inbox = box_of(thread);

@@ -34,11 +34,18 @@ class TileStore {
                 has_vector_rows(out.array, 2);
   }
 
+  /// Until TMA has read the tile before. A barrier must follow before the area is written.
+  static __device__ __forceinline__ void wait_for_staging() {
+    if constexpr (Tile::kMayStoreByTma) ptx::cp_async_bulk_wait_group_read<0>();
+  }
+
   __device__ __forceinline__ void store(const typename Tile::Accumulators& acc,
-                                        const Epilogue& epilogue, std::byte* staging) {
+                                        const Epilogue& epilogue, std::byte* staging,
+                                        int staging_bytes) {
     staging_ = staging;
+    buffers_ = Tile::kMayStoreByTma ? staging_bytes / kBufferBytes : 2;
     ptx::bar_sync_warpgroup(coord_.warpgroup);  // Whoever used the staging area has left it.
-    if (__builtin_expect(is_usual_ & epilogue.has_quick_form(), 1)) {
+    if (__builtin_expect(is_usual_ & epilogue.has_quick_form() & !scatters(), 1)) {
       epilogue.with_quick_form([&](auto form) { store_unrolled(acc, epilogue, form); });
     } else {
       store_rolled(acc, epilogue);
@@ -49,6 +56,15 @@ class TileStore {
   static constexpr int kStep = Tile::kTokenStep;
   static constexpr int kSteps = Tile::kTokens / kStep;
   static constexpr int kSlabs = Epilogue::kOutputSlabs;
+  static constexpr int kBufferBytes = kStep * 128;
+
+  __device__ bool scatters() const { return Tile::kMayScatter && out_.rows != nullptr; }
+
+  /// How many rows further than its own place a token of the tile goes.
+  __device__ std::int64_t row_shift(int token) const {
+    const int row = bounds_.token + token;
+    return scatters() && token < bounds_.tokens ? out_.rows[row] - row : 0;
+  }
 
   __device__ int first_feature(int slab) const {
     return Tile::first_feature(Tile::slab_of(coord_.warpgroup, slab));
@@ -65,7 +81,8 @@ class TileStore {
       for (int slab = 0; slab < kSlabs; ++slab) {
         float values[kStep / 2];
         form.values(epilogue.inputs(acc, slab, step), out_.alpha, values);
-        store_16_bit_rows(values, slab, step, target);
+        const std::byte* buffer = stage_16_bit_rows(values, step * kSlabs + slab);
+        if (!store_by_tma(buffer, slab, step)) store_16_bit_rows(buffer, slab, step, target, {});
       }
       target += kStep * out_.array.row_stride;
     }
@@ -85,8 +102,13 @@ class TileStore {
       epilogue.values(inputs, out_.alpha, values);
       const int slab = part % kSlabs;
       const int step = part / kSlabs;
-      if (Tile::kServesLayers && is_usual_) {
-        store_16_bit_rows(values, slab, step, target_ + step * kStep * out_.array.row_stride);
+      if ((Tile::kServesLayers || Tile::kMayScatter) && is_usual_) {
+        const int token = step * kStep + coord_.thread() / 8;
+        const std::int64_t shifts[] = {row_shift(token), row_shift(token + 16)};
+        const std::byte* buffer = stage_16_bit_rows(values, part);
+        ptx::bar_sync_warpgroup(coord_.warpgroup);
+        store_16_bit_rows(buffer, slab, step, target_ + step * kStep * out_.array.row_stride,
+                          shifts);
         continue;
       }
 #pragma unroll
@@ -99,11 +121,11 @@ class TileStore {
     }
   }
 
-  /// The usual case. A token's 64 features are one swizzled line, and two halves of the staging
-  /// area take turns, so that one barrier a step is enough.
-  __device__ __forceinline__ void store_16_bit_rows(const float (&values)[kStep / 2], int slab,
-                                                    int step, std::uint16_t* target) {
-    std::byte* half = staging_ + (step * kSlabs + slab) % 2 * kStep * 128;
+  /// The usual case. A token's 64 features are one swizzled line, and the buffers of the staging
+  /// area take turns, so that one barrier for each part is enough.
+  __device__ __forceinline__ const std::byte* stage_16_bit_rows(const float (&values)[kStep / 2],
+                                                                int part) {
+    std::byte* buffer = staging_ + (part & (buffers_ - 1)) * kBufferBytes;
 #pragma unroll
     for (int token = 0; token < kStep; token += 16) {
       std::uint32_t pairs[4];
@@ -112,14 +134,45 @@ class TileStore {
         const int i = token / 2 + 2 * j;
         pairs[j] = narrow_pair(values[i], values[i + 1], out_.array.dtype);
       }
-      ptx::stmatrix_trans(half + write_at_ + token * 128, pairs);
+      ptx::stmatrix_trans(buffer + write_at_ + token * 128, pairs);
     }
+    return buffer;
+  }
+
+  /// Has that barrier, and gives whether TMA took the part. It cannot stop at a group's last row.
+  __device__ __forceinline__ bool store_by_tma(const std::byte* buffer, int slab, int step) const {
+    if (!Tile::kMayStoreByTma || out_.map == nullptr) {
+      ptx::bar_sync_warpgroup(coord_.warpgroup);
+      return false;
+    }
+    ptx::fence_proxy_async();
+    // The next part's buffer must be free.
+    if (buffers_ == 2) ptx::cp_async_bulk_wait_group_read<0>();
+    if (buffers_ == 4) ptx::cp_async_bulk_wait_group_read<2>();
     ptx::bar_sync_warpgroup(coord_.warpgroup);
+    const bool is_whole = (step + 1) * kStep <= bounds_.tokens;
+    if (coord_.warp == 0 && ptx::elect_sync()) {
+      if (is_whole && first_feature(slab) < bounds_.features) {
+        ptx::cp_async_bulk_tensor_store(
+            out_.map, {bounds_.feature + first_feature(slab), bounds_.token + step * kStep, 0},
+            buffer);
+      }
+      ptx::cp_async_bulk_commit_group();
+    }
+    __syncwarp();
+    return is_whole;
+  }
+
+  __device__ __forceinline__ void store_16_bit_rows(const std::byte* buffer, int slab, int step,
+                                                    std::uint16_t* target,
+                                                    const std::int64_t (&row_shifts)[2]) const {
 #pragma unroll
     for (int token = 0; token < kStep; token += 16) {
-      const uint4 bits = *reinterpret_cast<const uint4*>(half + read_at_ + token * 128);
+      const uint4 bits = *reinterpret_cast<const uint4*>(buffer + read_at_ + token * 128);
       if (step * kStep + token < tokens_left_ && slab * kSlabRows < features_left_) {
-        *reinterpret_cast<uint4*>(target + token * out_.array.row_stride + slab * kSlabRows) = bits;
+        *reinterpret_cast<uint4*>(target +
+                                  (token + row_shifts[token / 16]) * out_.array.row_stride +
+                                  slab * kSlabRows) = bits;
       }
     }
   }
@@ -146,7 +199,7 @@ class TileStore {
       const int feature = Tile::feature_of(row);
       if (token >= tokens) continue;
       const float* values = &staged(step_token, row);
-      std::int64_t offset = corner + array.offset(0, token, feature);
+      std::int64_t offset = corner + array.offset(0, token + row_shift(first_token + token), feature);
       if (whole_vectors && feature + 4 <= features) {
         *reinterpret_cast<float4*>(static_cast<float*>(array.data) + offset) =
             *reinterpret_cast<const float4*>(values);
@@ -164,6 +217,7 @@ class TileStore {
   Output out_;
   TileBounds bounds_;
   std::byte* staging_;
+  int buffers_;  ///< 2, 4, or one for each part.
   ThreadCoord coord_;
   bool is_usual_;
   int write_at_;  ///< In the staging area.

@@ -1,17 +1,13 @@
 #include "hopper/launch/gemm.h"
 
 #include <algorithm>
-#include <cmath>
-#include <optional>
-#include <random>
+#include <type_traits>
 
 #include "formats/mxfp4.h"
-#include "hopper/convert/convert.h"
-#include "hopper/launch/kernels.h"
-#include "hopper/launch/scratch.h"
+#include "hopper/knob.h"
+#include "hopper/launch/gemm_call.h"
 #include "hopper/launch/tensor_maps.h"
-#include "hopper/plan/candidates.h"
-#include "hopper/plan/tiers.h"
+#include "hopper/moe/moe.h"
 
 namespace nybl::hopper {
 namespace {
@@ -20,122 +16,51 @@ using core::GemmProblem;
 using core::Matrix;
 using core::Storage;
 
-std::uint64_t random_flag() {
-  thread_local std::mt19937_64 engine(std::random_device{}());
-  return engine() | 1;
+/// The part of an array from this row and column on.
+template <class Void>
+core::BasicArray<Void> moved(core::BasicArray<Void> array, std::int64_t row, std::int64_t col) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  if (array.data == nullptr) return array;
+  array.data =
+      static_cast<Byte*>(array.data) + array.offset(0, row, col) * core::byte_size(array.dtype);
+  return array;
 }
 
-EpilogueForm epilogue_form(const GemmProblem& p) {
-  if (!p.activation) return p.out_weights == nullptr ? EpilogueForm::plain : EpilogueForm::full;
-  const Activation& a = *p.activation;
-  if (!p.gated || a.kind != ActivationKind::silu || p.x_weights != nullptr)
-    return EpilogueForm::general;
-  const bool is_plain = p.bias.data == nullptr && p.up_bias.data == nullptr &&
-                        std::isinf(a.limit) && a.up_offset == 0;
-  return is_plain ? EpilogueForm::plain : EpilogueForm::full;
-}
-
-/// What a GEMM knows of its layer.
-struct InLayer {
-  int previous_bytes = 0;  ///< What `run` gave for the first GEMM, if this is the second.
-  const core::DispatchProblem* unsorted = nullptr;
-};
-
+/// The passes that prepare a GEMM's operands, and the tiers that may multiply them.
 class Gemm {
  public:
-  Gemm(const GemmProblem& problem, Buffer workspace, const Launcher& launcher,
-       const InLayer& layer = {})
+  Gemm(const GemmProblem& problem, Buffer workspace, const Launcher& launcher, const InLayer& layer)
       : problem_(problem),
         launcher_(launcher),
-        layer_(layer),
-        tiers_(tiers_of(problem)),
-        scratch_(problem, tiers_.has_value(), workspace) {}
+        pairs_(layer.pairs),
+        scratch_(problem, workspace),
+        call_(problem, scratch_, launcher, layer) {}
 
   /// Gives the shared memory that its last kernel takes of an SM.
-  int run() const {
-    const TierGate widest{scratch_.found, Tier::bf16};
-    if (tiers_) find_tier_of_operands();
-    if (tiers_ && has_quantized_x(problem_)) {
-      run_folded();
-      pack_weights(widest);
-    } else {
-      pack_weights({});
-      if (tiers_) run_rounded();
+  int run() {
+    if (pairs_ != nullptr && !problem_.gated) {
+      gather(*pairs_, {}, launcher_);
+      pairs_ = nullptr;
     }
-    return run_16_bit(widest);
+    if (!scratch_.tiers) {
+      pack_weights({});
+      return run_16_bit({});
+    }
+    const Tiers& tiers = *scratch_.tiers;
+    if (has_quantized_x(problem_)) return tiers.divides_rows ? run_divided() : run_folded(tiers);
+    pack_weights({});
+    if (tiers.kind == OperandKind::w8a8) return run_rounded(tiers.kind, {});
+    const int* span = span_of_packed_weights();
+    if (tiers.kind == OperandKind::w4a8) {
+      run_rounded(tiers.kind, {span, 0, tiers.span});
+    } else {
+      call_.launch(with_x_as_it_is({span, 0, tiers.span}), tiers.kind);
+    }
+    return run_16_bit({span, tiers.span + 1});
   }
 
  private:
   GroupsInUse groups_in_use() const { return {problem_.grouped ? problem_.ends : core::Array{}}; }
-
-  void find_tier_of_operands() const {
-    launcher_.clear(scratch_.found, sizeof(Tier));
-    if (has_quantized_x(problem_)) {
-      find_tier(problem_.x, scratch_.folded[kX], {}, *tiers_, scratch_.found, launcher_);
-    }
-    for (int i = 0; i < matrix_count(problem_); ++i) {
-      find_tier(weights(problem_, i), scratch_.folded[kW + i], groups_in_use(), *tiers_,
-                scratch_.found, launcher_);
-    }
-  }
-
-  core::Array folded_input(int which) const {
-    const Folded& folded = scratch_.folded[which];
-    return {folded.values, DType::u8, problem_.n() * folded.row_bytes, folded.row_bytes, 1};
-  }
-
-  void run_folded() const {
-    fold(problem_.x, scratch_.folded[kX], {}, scratch_.found, launcher_);
-    fold(problem_.w, scratch_.folded[kW], groups_in_use(), scratch_.found, launcher_);
-    GemmParams params = common_params();
-    for (const int which : {kX, kW}) params.inputs[which] = folded_input(which);
-    for (const Tier tier : {Tier::int8, Tier::fp8}) {
-      if (tier < tiers_->first || tier > tiers_->last) continue;
-      params.gate = {scratch_.found, tier};
-      launch(params, tier == Tier::int8 ? OperandKind::int8 : OperandKind::fp8,
-             problem_.options.config);
-    }
-  }
-
-  void run_rounded() const {
-    GemmParams params = common_params();
-    params.gate = {scratch_.found, Tier::fp8};
-    round_to_fp8(problem_.x, scratch_.folded[kX], params.gate, launcher_);
-    params.inputs[kX] = folded_input(kX);
-    params.k = core::round_up(params.k, core::kBlockElements);  // A block's order is not that of k.
-    launch(params, OperandKind::w4a8, problem_.options.config);
-  }
-
-  int run_16_bit(TierGate gate) const {
-    GemmParams params = common_params();
-    params.gate = gate;
-    const OperandKind kind = kind_of(problem_);
-    if (core::row_of(problem_.w.format).is_scaled && problem_.k() > 0) describe_scaled(params);
-    Config config = problem_.options.config;
-    // It named an 8-bit tile.
-    if (tiers_ || !offers(kind, family_of(problem_), config)) config.tile_k.reset();
-
-    int shared_bytes = 0;
-    Matrix x = problem_.x;
-    const std::int64_t pass = rows_per_pass(problem_);
-    for (std::int64_t first = 0; first < problem_.m(); first += pass) {
-      x.rows = std::min(pass, problem_.m() - first);
-      if (first > 0) {
-        params.out.data = static_cast<std::byte*>(params.out.data) +
-                          pass * params.out.row_stride * core::byte_size(params.out.dtype);
-      }
-      params.m = static_cast<int>(x.rows);
-      params.inputs[kX] = x.values;
-      if (const int terms = bf16_terms(problem_); terms > 0) {
-        params.log_x_terms = terms - 1;
-        if (terms == 2) split_into_bf16(x, first, scratch_.wide_x, gate, launcher_);
-        if (terms == 1) dequantize(x, scratch_.wide_x, gate, launcher_);
-        params.inputs[kX] = core::read_only(scratch_.wide_x);
-      }
-      shared_bytes = launch(params, kind, config);
-    }
-    return shared_bytes;
-  }
 
   /// Those that came unpacked.
   void pack_weights(TierGate gate) const {
@@ -145,121 +70,216 @@ class Gemm {
     }
   }
 
-  core::Array weight_input(int index) const {
-    const Matrix& w = weights(problem_, index);
-    if (w.storage == Storage::packed) return packed_array(w, w.values.data);
-    return scratch_.packed_tiles[index] != nullptr ? packed_array(w, scratch_.packed_tiles[index])
-                                                   : w.values;
+  const int* span_of_packed_weights() const {
+    Spans spans[2];
+    for (int i = 0; i < matrix_count(problem_); ++i) {
+      if (std::byte* tiles = scratch_.packed_tiles[i]) {
+        measure_packed(weights(problem_, i), tiles, groups_in_use(), launcher_);
+      }
+      spans[i] = packed_spans(weights(problem_, i), call_.weight_input(i).data);
+    }
+    if (!problem_.grouped && !problem_.gated) return spans[0].widest;
+    find_widest(spans[0], spans[matrix_count(problem_) - 1], static_cast<int>(problem_.w.groups),
+                groups_in_use(), scratch_.span, launcher_);
+    return scratch_.span;
   }
 
-  GemmParams common_params() const {
-    GemmParams params{};
-    params.m = static_cast<int>(problem_.m());
-    params.n = static_cast<int>(problem_.n());
-    params.k = static_cast<int>(problem_.k());
-    params.x_factors = scratch_.folded[kX].factors;
-    for (int i = 0; i < matrix_count(problem_); ++i) {
-      params.inputs[kW + i] = weight_input(i);
-      params.w_factors[i] = scratch_.folded[kW + i].factors;
+  /// Leaves their widest in `scratch_.span`.
+  Spans measure_weights(int enough) const {
+    const Matrix& w = problem_.w;
+    if (w.storage == Storage::packed) {
+      const Spans spans = packed_spans(w, w.values.data);
+      find_widest(spans, spans, static_cast<int>(w.groups), groups_in_use(), scratch_.span,
+                  launcher_);
+      return spans;
     }
-    params.groups = static_cast<int>(problem_.w.groups);
-    if (problem_.grouped) params.ends = problem_.ends;
-    params.zero_tail = problem_.grouped && problem_.zero_tail;
-    params.scratch = scratch_.split;
-    params.scratch.raised = random_flag();
-    params.has_biases = problem_.bias.data != nullptr || problem_.up_bias.data != nullptr;
-    params.biases[0] = problem_.bias;
-    params.biases[1] = problem_.up_bias;
-    params.form = epilogue_form(problem_);
-    params.activation = problem_.activation.value_or(Activation{});
-    params.row_weights = problem_.activation ? problem_.x_weights : problem_.out_weights;
-    params.out = problem_.out;
-    if (layer_.unsorted != nullptr) describe_pairs(*layer_.unsorted, params);
+    launcher_.clear(scratch_.span, sizeof(int));
+    const Spans spans{scratch_.folded[kW].factors, w.rows, scratch_.span};
+    measure_spans(w, spans, groups_in_use(), enough, launcher_);
+    return spans;
+  }
+
+  core::Array folded_input(int which) const {
+    const Folded& folded = scratch_.folded[which];
+    return {folded.values, DType::u8, problem_.n() * folded.row_bytes, folded.row_bytes, 1};
+  }
+
+  GemmParams folded_params(TierGate gate) const {
+    GemmParams params = call_.params(gate);
+    for (const int which : {kX, kW}) params.inputs[which] = folded_input(which);
+    params.x_factors = scratch_.folded[kX].factors;
+    params.w_factors[0] = scratch_.folded[kW].factors;
     return params;
   }
 
-  void describe_scaled(GemmParams& params) const {
-    if (problem_.w.format == core::Format::int4) {
-      params.int4 = Int4Layout::of(problem_.w);
-      return;
-    }
-    const std::int64_t factors = ScaledLayout(problem_.w).factors();
-    for (int i = 0; i < matrix_count(problem_); ++i) {
-      params.w_factors[i] = reinterpret_cast<const float*>(
-          static_cast<const std::byte*>(params.inputs[kW + i].data) + factors);
-    }
+  /// MXFP4 on both sides, in the tier of the widest row.
+  int run_folded(const Tiers& tiers) const {
+    const Spans w = measure_weights(tiers.span);
+    const Spans x{scratch_.x_factors, 0, scratch_.span};
+    measure_spans(problem_.x, x, {}, tiers.span, launcher_);
+    const TierGate either{scratch_.span, 0, tiers.span};
+    const TierGate int8{scratch_.span, 0, tiers.int8_span};
+    const TierGate fp8{scratch_.span, tiers.int8_span + 1, tiers.span};
+    fold(problem_.x, x, scratch_.folded[kX], {}, {}, either, int8, launcher_);
+    fold(problem_.w, w, scratch_.folded[kW], groups_in_use(), {}, either, int8, launcher_);
+    if (int8.lowest <= int8.highest) call_.launch(folded_params(int8), OperandKind::int8);
+    if (fp8.lowest <= fp8.highest) call_.launch(folded_params(fp8), OperandKind::fp8);
+    const TierGate bf16{scratch_.span, tiers.span + 1};
+    pack_weights(bf16);
+    return run_16_bit(bf16);
   }
 
-  void describe_pairs(const core::DispatchProblem& pairs, GemmParams& params) const {
-    const core::Choices& choices = pairs.choices;
-    const bool is_first = layer_.previous_bytes == 0;
-    params.pair_arrays = {choices.ids, choices.weights, choices.expert_map,
-                          is_first ? pairs.sorted_row : nullptr};
-    params.unsorted = {pairs.sorted_weights, choices.id_count,
-                       static_cast<std::int16_t>(choices.top_k),
-                       static_cast<std::int16_t>(pairs.x.rows)};
-    if (is_first) params.x_token_mask = 0;
+  /// The same, but each row of x in its own tier: real operands always have some wide rows.
+  int run_divided() const {
+    const Spans x{.factors = scratch_.x_factors, .of_rows = scratch_.row_spans[kX]};
+    Spans w{.factors = scratch_.folded[kW].factors, .of_rows = scratch_.row_spans[kW]};
+    if (problem_.w.storage == Storage::packed) {
+      w = packed_spans(problem_.w, problem_.w.values.data);
+    } else {
+      measure_spans(problem_.w, w, {}, kInt8Span, launcher_);
+    }
+    measure_spans(problem_.x, x, {}, kInt8Span, launcher_);
+    divide_rows(x, static_cast<int>(problem_.m()), w, static_cast<int>(problem_.n()),
+                scratch_.row_tiers, launcher_);
+    const RowList narrow = scratch_.row_tiers.narrow_x;
+    const RowList wide = scratch_.row_tiers.wide_x;
+    fold(problem_.x, x, scratch_.folded[kX], {}, narrow, {narrow.count, 1}, {}, launcher_);
+    fold(problem_.w, w, scratch_.folded[kW], {}, {}, {narrow.count, 1}, {}, launcher_);
+    GemmParams params = folded_params({});
+    launch_on_rows(params, OperandKind::int8, narrow);
+    redo_wide_columns(problem_, scratch_.folded[kX], scratch_.row_tiers, launcher_);
+    pack_weights({wide.count, 1});
+    dequantize(problem_.x, scratch_.wide_x, wide, {wide.count, 1}, launcher_);
+    params = call_.params({});
+    params.inputs[kX] = core::read_only(scratch_.wide_x);
+    return launch_on_rows(params, OperandKind::mxfp4, wide);
   }
 
-  int launch(GemmParams& params, OperandKind kind, const Config& config) const {
-    const Family family = family_of(problem_);
-    params.k_blocks = static_cast<int>(core::ceil_div(problem_.k(), k_block_elements(kind)))
-                      << params.log_x_terms;
-    Workload work{kind,
-                  family,
-                  params.m,
-                  params.n,
-                  params.k_blocks,
-                  params.groups,
-                  problem_.options.batch_invariant,
-                  config,
-                  launcher_.sm_count()};
-    if (params.k_blocks > 0) find_load_paths(params, kind, family);
-    work.is_ragged = problem_.grouped;
-    if (params.unsorted.tokens > 0) work.tokens = params.unsorted.tokens * params.unsorted.top_k;
-    work.has_transposed_operand =
-        params.x_path == LoadPath::mn_major || params.w_path == LoadPath::mn_major;
-    work.previous_bytes = tiers_ ? 0 : layer_.previous_bytes;
-    const GemmLaunch gemm(work, launcher_);
-    const Plan& chosen = gemm.plan();
-    if (params.k_blocks > 0 && launcher_.dry_run() == nullptr) {
-      map_activations(params, chosen);
-      if (!is_packed(kind)) map_weights(params, chosen.tile);
+  /// Rows that go back to their places store slowly, so a list of all rows has a launch of its own.
+  int launch_on_rows(GemmParams& params, OperandKind kind, RowList list) const {
+    params.gate = {list.count, params.m};
+    call_.launch(params, kind);
+    params.gate = {list.count, 1, params.m - 1};
+    params.ends = {list.count, DType::i32};
+    params.out_rows = list.rows;
+    return call_.launch(params, kind);
+  }
+
+  /// A layer's tokens are rounded once, and not once for each choice.
+  int run_rounded(OperandKind kind, TierGate gate) const {
+    round_to_fp8(pairs_ != nullptr ? pairs_->x : problem_.x, pairs_, scratch_.folded[kX], gate,
+                 launcher_);
+    GemmParams params = call_.params(gate);
+    params.inputs[kX] = folded_input(kX);
+    params.x_factors = scratch_.folded[kX].factors;
+    if (pairs_ != nullptr) params.x_rows = pairs_->sorted_tokens;
+    params.k = core::round_up(params.k, core::kBlockElements);  // A block's order is not that of k.
+    return call_.launch(params, kind);
+  }
+
+  GemmParams with_x_as_it_is(TierGate gate) const {
+    GemmParams params = call_.params(gate);
+    if (pairs_ == nullptr) return params;
+    if (can_gather(pairs_->x) && (gate.is_conditional() || knob("GATHER", 1))) {
+      params.inputs[kX] = pairs_->x.values;
+      params.x_rows = pairs_->sorted_tokens;
+    } else {
+      gather(*pairs_, gate, launcher_);
     }
-    // An expert layer's second GEMM starts only once its first has waited for the sort.
-    params.schedules_early = !problem_.grouped || layer_.previous_bytes > 0;
-    params.prefetches_maps = params.k_blocks > 0 && params.x_path != LoadPath::non_tma &&
-                             params.w_path != LoadPath::non_tma;
-    const bool prefetches = params.prefetches_maps && params.schedules_early && !tiers_ &&
-                            scratch_.packed_tiles[0] == nullptr;
-    params.prefetch_k_blocks = prefetches ? chosen.prefetch_k_blocks : 0;
-    params.weights_are_settled = prefetches && layer_.previous_bytes > 0;
-    gemm.launch(params);
-    return chosen.blocks_per_sm * chosen.shared_bytes;
+    return params;
+  }
+
+  int run_16_bit(TierGate gate) const {
+    const int terms = bf16_terms(problem_);
+    if (terms == 0) return call_.launch(with_x_as_it_is(gate), kind_of(problem_));
+    if (pairs_ != nullptr) gather(*pairs_, gate, launcher_);
+    GemmParams params = call_.params(gate);
+    params.inputs[kX] = core::read_only(scratch_.wide_x);
+    params.log_x_terms = terms - 1;
+    int shared_bytes = 0;
+    Matrix x = problem_.x;
+    const std::int64_t pass = rows_per_pass(problem_);
+    for (std::int64_t first = 0; first < problem_.m(); first += pass) {
+      x.rows = std::min(pass, problem_.m() - first);
+      params.m = static_cast<int>(x.rows);
+      params.out = moved(problem_.out, first, 0);
+      if (terms == 2) split_into_bf16(x, first, scratch_.wide_x, gate, launcher_);
+      if (terms == 1) dequantize(x, scratch_.wide_x, {}, gate, launcher_);
+      shared_bytes = call_.launch(params, kind_of(problem_));
+    }
+    return shared_bytes;
   }
 
   const GemmProblem& problem_;
   const Launcher& launcher_;
-  InLayer layer_;
-  std::optional<TierRange> tiers_;
+  const core::DispatchProblem* pairs_;
   Scratch scratch_;
+  GemmCall call_;
 };
+
+/// How many rows of weights to pack at a time, or 0. Without TMA each tile of tokens would copy
+/// them anew, element by element.
+std::int64_t rows_to_realign(const GemmProblem& p) {
+  constexpr std::int64_t kFewestTokens = 64, kTileRows = 256;
+  const auto lacks_tma = [&](const Matrix& w) {
+    return w.storage == Storage::strided &&
+           load_path_for(w.values, 1, w.rows, w.cols, 2) == LoadPath::non_tma;
+  };
+  if (p.m() < kFewestTokens || p.k() == 0 || p.grouped || is_packed(kind_of(p)) ||
+      p.options.config != Config{} || !(lacks_tma(p.w) || (p.gated && lacks_tma(p.up)))) {
+    return 0;
+  }
+  const std::int64_t row_bytes = 2 * packed_array(p.w, nullptr).row_stride * matrix_count(p);
+  const std::int64_t most = std::int64_t{kPartialBytes} / row_bytes / kTileRows * kTileRows;
+  return most == 0 ? 0 : core::round_up(core::ceil_div(p.n(), core::ceil_div(p.n(), most)), kTileRows);
+}
+
+/// A workspace's size does not depend on strides, so these weights borrow the room of split-K.
+int run_realigned(const GemmProblem& whole, std::int64_t rows, Buffer workspace,
+                  const Launcher& launcher) {
+  int shared_bytes = 0;
+  for (std::int64_t first = 0; first < whole.n(); first += rows) {
+    GemmProblem part = whole;
+    part.options.config.split_k = 1;
+    part.out = moved(whole.out, 0, first);
+    part.bias = moved(whole.bias, 0, first);
+    part.up_bias = moved(whole.up_bias, 0, first);
+    auto* room = reinterpret_cast<std::byte*>(Scratch(whole, workspace).split.partials);
+    for (int i = 0; i < matrix_count(whole); ++i) {
+      Matrix& w = i == 0 ? part.w : part.up;
+      if (w.storage == Storage::packed) w.values = packed_array(w, w.values.data);
+      w.values = moved(w.values, first, 0);
+      w.rows = std::min(rows, whole.n() - first);
+      pack(w, room, {}, {}, launcher);
+      w.storage = Storage::packed;
+      w.values.data = room;
+      room += packed_size(w);
+    }
+    shared_bytes = Gemm(part, workspace, launcher, {}).run();
+  }
+  return shared_bytes;
+}
+
+int run(const GemmProblem& problem, Buffer workspace, const Launcher& launcher,
+        const InLayer& layer) {
+  const std::int64_t rows = rows_to_realign(problem);
+  return rows > 0 ? run_realigned(problem, rows, workspace, launcher)
+                  : Gemm(problem, workspace, launcher, layer).run();
+}
 
 }  // namespace
 
-std::size_t gemm_workspace(const GemmProblem& problem) {
-  return Scratch(problem, tiers_of(problem).has_value(), {}).bytes;
-}
+std::size_t gemm_workspace(const GemmProblem& problem) { return Scratch(problem, {}).bytes; }
 
 void run_gemm(const GemmProblem& problem, Buffer workspace, const Launcher& launcher) {
-  Gemm(problem, workspace, launcher).run();
+  run(problem, workspace, launcher, {});
 }
 
 void run_block(const core::BlockSteps& steps, const Launcher& launcher,
-               const core::DispatchProblem* unsorted) {
+               const core::DispatchProblem* pairs) {
   const int first_bytes =
-      steps.up.has_output() ? Gemm(steps.up, steps.scratch, launcher, {0, unsorted}).run() : 0;
-  Gemm(steps.down, steps.scratch, launcher, {first_bytes, unsorted}).run();
+      steps.up.has_output() ? run(steps.up, steps.scratch, launcher, {0, pairs}) : 0;
+  run(steps.down, steps.scratch, launcher, {first_bytes});
 }
 
 }  // namespace nybl::hopper

@@ -10,9 +10,9 @@ std::size_t gemm_workspace(const core::GemmProblem& problem);
 void run_gemm(const core::GemmProblem& problem, Buffer workspace, const Launcher& launcher);
 
 /// Both GEMMs of a feed-forward block, so that the second can start beside the first.
-/// Given `unsorted`, they stand in for that step: see scheduler/pairs.cuh.
+/// Given `pairs`, which are sorted, the first gathers its rows of x.
 void run_block(const core::BlockSteps& steps, const Launcher& launcher,
-               const core::DispatchProblem* unsorted = nullptr);
+               const core::DispatchProblem* pairs = nullptr);
 
 std::size_t list_workspace(const core::ListProblems& list);
 std::vector<Config> list_configs();

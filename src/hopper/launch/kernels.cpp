@@ -3,16 +3,17 @@
 #include <algorithm>
 #include <array>
 #include <utility>
+#include "hopper/knob.h"
 
 namespace nybl::hopper {
 namespace {
 
 template <OperandKind kKind>
 const void* kernel_of(Family family, int tile_index) {
-  if constexpr (traits_of(kKind).serves_lists) {
+  if constexpr (serves(kKind, kLists)) {
     if (family == Family::list) return gemm_kernel<kKind, Family::list>(tile_index);
   }
-  if constexpr (traits_of(kKind).serves_layers) {
+  if constexpr (serves(kKind, kLayers)) {
     if (family == Family::gated) return gemm_kernel<kKind, Family::gated>(tile_index);
   }
   if (family != Family::linear) core::unknown_case();
@@ -72,6 +73,8 @@ void GemmLaunch::launch(GemmParams& params) const {
   params.streams_weights = plan_.streams_weights;
   params.stages = plan_.stages;
   params.stage_tokens = plan_.stage_tokens;
+  params.staging_bytes = plan_.staging_bytes;
+  params.lag = knob("LAG", 0);
   if (plan_.split.in_cluster) {
     params.finished_tokens =
         core::round_up(core::ceil_div(plan_.share(params.m), plan_.split.splits), 8);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/arena.h"
-#include "hopper/plan/tiers.h"
 
 namespace nybl::hopper {
 namespace {
@@ -18,20 +17,25 @@ std::int64_t padded_row(std::int64_t bytes) {
   return core::round_up(bytes, bytes > 128 ? 128 : 32);
 }
 
-void take_factors(const GemmProblem& problem, Arena& arena, Scratch& scratch) {
-  scratch.found = arena.take<Tier>(1);
-  scratch.folded[kX].factors = arena.take<float>(problem.m());
-  for (int i = 0; i < matrix_count(problem); ++i) {
-    scratch.folded[kW + i].factors = arena.take<float>(problem.w.groups * problem.n());
-  }
+void take_spans(const GemmProblem& problem, Arena& arena, Scratch& scratch) {
+  scratch.span = arena.take<int>(1);
+  if (!has_quantized_x(problem)) return;
+  scratch.x_factors = arena.take<float>(problem.m());
+  if (!scratch.tiers->divides_rows) return;
+  scratch.row_spans[kX] = arena.take<std::uint16_t>(problem.m());
+  scratch.row_spans[kW] = arena.take<std::uint16_t>(problem.n());
+  const auto list = [&](std::int64_t rows) {
+    return RowList{arena.take<std::int32_t>(rows), arena.take<std::int32_t>(1)};
+  };
+  scratch.row_tiers = {list(problem.m()), list(problem.m()), list(problem.n())};
 }
 
 void take_folded(const GemmProblem& problem, Arena& arena, Scratch& scratch) {
   const std::int64_t row_bytes = padded_row(problem.k());
   for (int i = kX; i <= (has_quantized_x(problem) ? kW : kX); ++i) {
     const std::int64_t rows = i == kX ? problem.m() : problem.w.groups * problem.n();
-    scratch.folded[i].values = arena.take<std::uint8_t>(rows * row_bytes);
-    scratch.folded[i].row_bytes = row_bytes;
+    scratch.folded[i] = {arena.take<std::uint8_t>(rows * row_bytes), row_bytes,
+                         arena.take<float>(rows)};
   }
 }
 
@@ -79,15 +83,15 @@ std::int64_t rows_per_pass(const GemmProblem& problem) {
   return halves ? core::ceil_div(problem.m(), 2) : problem.m();
 }
 
-Scratch::Scratch(const GemmProblem& problem, bool has_tiers, Buffer workspace) {
+Scratch::Scratch(const GemmProblem& problem, Buffer workspace) : tiers(tiers_of(problem)) {
   Arena arena(workspace);
   split.partials = arena.take<float>(kPartialBytes / sizeof(float));
   split.flags = arena.take<std::uint64_t>(std::size_t{kMaxBlocks} * kFlagsPerBlock);
-  if (has_tiers) take_factors(problem, arena, *this);
+  if (tiers) take_spans(problem, arena, *this);
   const bool every_tier_packs = !has_quantized_x(problem);
   if (every_tier_packs) take_packed(problem, arena, *this);
   Arena shared = arena;
-  if (has_tiers) take_folded(problem, shared, *this);
+  if (tiers && is_8_bit(tiers->kind)) take_folded(problem, shared, *this);
   take_wide(problem, arena, *this);
   if (!every_tier_packs) take_packed(problem, arena, *this);
   bytes = std::max(arena.size(), shared.size());

@@ -30,12 +30,26 @@ CUtensorMap make_tensor_map(const core::Array& array, LoadPath path, std::int64_
   return map;
 }
 
+bool can_gather(const core::Matrix& x) {
+  return load_path_for(x.values, 1, x.rows, x.cols, 2) == LoadPath::k_major &&
+         x.values.row_stride < 1LL << 31 && x.cols < 1LL << 30;
+}
+
+void map_output(GemmParams& params) {
+  const core::Array out = core::read_only(params.out);
+  params.stores_by_tma = out.dtype != DType::f32 && params.out_rows == nullptr &&
+                         load_path_for(out, 1, params.m, params.n, 2) == LoadPath::k_major;
+  if (!params.stores_by_tma) return;
+  params.out_map = make_tensor_map(out, LoadPath::k_major, 1, params.m, params.n, kTokenStep);
+}
+
 void find_load_paths(GemmParams& params, OperandKind kind, Family family) {
   const auto path = [&](int which, int groups, int rows) {
     const core::Array& array = params.inputs[which];
     return load_path_for(array, groups, rows, params.k, core::byte_size(array.dtype));
   };
-  params.x_path = path(kX, 1 << params.log_x_terms, params.m);
+  params.x_path =
+      params.x_rows != nullptr ? LoadPath::gathered : path(kX, 1 << params.log_x_terms, params.m);
   if (is_packed(kind)) return;
   params.w_path = path(kW, params.groups, params.n);
   if (family == Family::gated && path(kUp, params.groups, params.n) != params.w_path) {
@@ -52,14 +66,14 @@ void map_activations(GemmParams& params, const Plan& plan) {
   if (params.x_path == LoadPath::mn_major && (!tile.loads_transposed_x() || is_ragged)) {
     params.x_path = LoadPath::non_tma;
   }
-  if (params.x_path == LoadPath::non_tma) return;
+  if (params.x_path == LoadPath::non_tma || params.x_path == LoadPath::gathered) return;
   const auto map = [&](int box_lines) {
     return make_tensor_map(x, params.x_path, terms, params.m, params.k, box_lines);
   };
   const bool k_major = params.x_path == LoadPath::k_major;
   params.x_box_rows = std::min(tile.token_step, params.m);
   params.maps[kX] = map(k_major ? params.x_box_rows : kSlabRows);
-  const bool has_last_box = k_major && !is_ragged && params.m > tile.token_step;
+  const bool has_last_box = k_major && !is_ragged && !params.stores_by_tma && params.m > tile.token_step;
   params.last_x_box_rows =
       has_last_box ? ((params.m - 1) % plan.share(params.m) + 1) % tile.token_step : 0;
   if (params.last_x_box_rows > 0) params.last_x_map = map(params.last_x_box_rows);

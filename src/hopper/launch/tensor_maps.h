@@ -18,4 +18,10 @@ void find_load_paths(GemmParams& params, OperandKind kind, Family family);
 void map_activations(GemmParams& params, const Plan& plan);
 void map_weights(GemmParams& params, const TileLayout& tile);
 
+/// Whether 16-bit `x` suits the gathered path.
+bool can_gather(const core::Matrix& x);
+
+/// If TMA can write it. This comes before `map_activations`, since the two share a map's room.
+void map_output(GemmParams& params);
+
 }  // namespace nybl::hopper

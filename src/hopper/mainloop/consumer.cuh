@@ -28,9 +28,13 @@ class Consumer {
     if (coord_.lane > 0 && coord_.lane < place.size()) {
       peer_empty_ = shared_.empty[0].mapa(place.rank ^ coord_.lane);
     }
+    if (Tile::kMayStoreByTma && params_.lag > 0 && coord_.warpgroup == 1) {
+      pipeline_.wait_until_full();
+      for (const unsigned start = clock(); unsigned(clock()) - start < params_.lag;) {}
+    }
     for (shared_.first_work.wait(0);; pipeline_.wait_until_full()) {
       const Work work = pipeline_.work().uniform();
-      if (work.k_blocks == kNoMoreWork) return;
+      if (work.k_blocks == kNoMoreWork) break;
       const int first_feature = Tile::first_feature(Tile::slab_of(coord_.warpgroup, 0));
       if (first_feature >= work.bounds.features || work.bounds.tokens == 0) {
         pipeline_.wait_until_full();
@@ -40,8 +44,9 @@ class Consumer {
       } else {
         compute(work);
       }
-      if (work.is_last) return;
+      if (work.is_last) break;
     }
+    Store::wait_for_staging();
   }
 
  private:
@@ -64,14 +69,16 @@ class Consumer {
 
     if (Reduction::reduce(params_, work, coord_.afresh(), acc, pipeline_.first_x())) {
       std::byte* staging =
-          Tile::kStoresThroughStage ? pipeline_.w(held_)[0][0] : shared_.staging[0];
+          Tile::kStoresThroughStage ? pipeline_.w(held_)[0][0] : pipeline_.staging(0);
+      const int staging_bytes = pipeline_.staging_bytes();
+      Store::wait_for_staging();
       if constexpr (Tile::kExchange != Exchange::none)
-        exchange_halves<Tile>(acc, staging, coord_.afresh());
-      if (Tile::kConsumers > 1) staging += coord_.warpgroup * Tile::kStagingBytes;
+        exchange_halves<Tile>(acc, staging, staging_bytes, coord_.afresh());
+      if (Tile::kConsumers > 1) staging += coord_.warpgroup * staging_bytes;
       if (!kPreparesStore) tile_store = prepare_store(work);
       epilogue.prepare(work, coord_.afresh());
       tile_store.store(reinterpret_cast<const typename Stored::Accumulators&>(acc), epilogue,
-                       staging);
+                       staging, staging_bytes);
     }
     __syncwarp();
     if (Tile::kStoresThroughStage && !work.is_last) {

@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
                           static_cast<int>(threadIdx.x % 32)};
   const auto cluster_size = [&] { return cluster_place<Tile>(params).size(); };
 
-  if (params.gate.found != nullptr) {
+  if (params.gate.is_conditional()) {
     ptx::griddepcontrol_wait();
     if (!params.gate.is_open()) return;
   }

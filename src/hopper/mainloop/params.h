@@ -13,8 +13,8 @@
 
 namespace nybl::hopper {
 
-/// How an operand reaches shared memory: by TMA, as it lies, or element by element.
-enum class LoadPath : std::uint8_t { k_major, mn_major, non_tma };
+/// How an operand reaches shared memory: by TMA, as it lies; element by element; or row by row.
+enum class LoadPath : std::uint8_t { k_major, mn_major, non_tma, gathered };
 
 /// The load path for a matrix of `rows` × `cols` elements of `element_bytes`. TMA needs one dense
 /// dimension, and the start and all other strides at multiples of 16 bytes.
@@ -53,27 +53,6 @@ struct ListParams {
   TensormapUpdate update = TensormapUpdate::smem;
 };
 
-/// An expert layer with so few (token, choice) pairs that it needs no sort: see
-/// scheduler/pairs.cuh.
-struct UnsortedPairs {
-  static constexpr int kMostPairs = 32;
-  static constexpr int kMostTokens = 8;
-
-  /// As in `core::Choices`.
-  struct Arrays {
-    core::Array ids;
-    core::Array weights;
-    core::Array expert_map;
-    /// The first GEMM writes this and `sorted_weights`, as a sort would. For the second it is null.
-    std::int32_t* sorted_row;
-  };
-
-  float* sorted_weights = nullptr;
-  int id_count = 0;
-  std::int16_t top_k = 0;
-  std::int16_t tokens = 0;  ///< 0 for any other GEMM.
-};
-
 /// Which code an epilogue runs. The first two are unrolled and short.
 enum class EpilogueForm : std::uint8_t {
   plain,    ///< A bias; or SwiGLU with no bias, limit or offset.
@@ -88,7 +67,7 @@ struct GemmParams {
   CUtensorMap maps[3];  ///< Indexed by kX, kW and kUp, like `inputs`.
   union {
     CUtensorMap last_x_map{};  ///< For a dense GEMM. It follows `maps`, as if at kLastX.
-    UnsortedPairs::Arrays pair_arrays;
+    CUtensorMap out_map;       ///< Where `stores_by_tma`.
     ListParams list;
   };
   core::Array inputs[3];
@@ -101,7 +80,7 @@ struct GemmParams {
   /// 1 where x is a sum of two terms: its k-blocks then alternate between two groups of its map.
   int log_x_terms = 0;
 
-  int x_token_mask = -1;  ///< 0 where every group reads x from its first row.
+  const std::int32_t* x_rows = nullptr;  ///< For the gathered path: where each row is in x.
 
   int m = 0;
   int n = 0;
@@ -114,9 +93,12 @@ struct GemmParams {
   bool weights_are_settled = false;  ///< Whether they may be read before it ends.
   bool streams_weights = false;      ///< Whether L2 may drop them first.
   bool prefetches_maps = false;
+  bool stores_by_tma = false;
+  short lag = 0;
   int prefetch_k_blocks = 0;  ///< Of weights, to ask L2 for while the previous kernel ends.
   int stages = 0;
   int stage_tokens = 0;  ///< What a stage of one k-block has room for.
+  int staging_bytes = 0;  ///< For each consumer, in a tile that may store by TMA.
 
   int log_cluster_m = 0;
   int log_cluster_n = 0;
@@ -127,7 +109,7 @@ struct GemmParams {
 
   const float* x_factors = nullptr;  ///< For 8-bit operands: [m], and [groups][n] twice.
   union {
-    const float* w_factors[2] = {};  ///< Or the first group's, within packed FP8 or NVFP4.
+    const float* w_factors[2] = {};  ///< Or the first group's, within packed weights.
     Int4Layout int4;
   };
   bool has_biases = false;
@@ -136,7 +118,7 @@ struct GemmParams {
   Activation activation{};
   const float* row_weights = nullptr;  ///< For x if there is an activation, or else for out.
   core::MutableArray out{};
-  UnsortedPairs unsorted{};
+  const std::int32_t* out_rows = nullptr;  ///< Where each row goes, if not to its own place.
 };
 
 static_assert(offsetof(GemmParams, last_x_map) == kLastX * sizeof(CUtensorMap));

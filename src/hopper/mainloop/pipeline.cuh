@@ -7,10 +7,10 @@
 
 namespace nybl::hopper {
 
-/// The start of a block's shared memory. All stages' activations follow, and then their weights.
+/// The start of a block's shared memory. The consumers' staging areas follow, then all stages'
+/// activations, and then their weights.
 template <class Tile, class Scheduler>
 struct alignas(1024) SharedStorage {
-  std::byte staging[Tile::kConsumers][Tile::kStoresThroughStage ? 16 : Tile::kStagingBytes];
   typename Scheduler::SharedStorage scheduler;
   Work works[kMaxStages];  ///< A work travels with its first stage.
   ptx::Mbarrier full[kMaxStages];
@@ -24,15 +24,21 @@ template <class Tile, class Scheduler>
 class Pipeline {
  public:
   using Memory = SharedStorage<Tile, Scheduler>;
-  static_assert(sizeof(Memory) == Tile::kLayout.fixed_bytes);
+  static constexpr int kLeastStaging = Tile::kStoresThroughStage ? 0 : Tile::kStagingBytes;
+  static_assert(sizeof(Memory) + Tile::kConsumers * kLeastStaging == Tile::kLayout.fixed_bytes);
 
   __device__ Pipeline(Memory& shared, const GemmParams& params)
       : shared_(shared),
+        staging_bytes_(Tile::kMayStoreByTma ? params.staging_bytes : kLeastStaging),
         stages_(params.stages),
         x_bytes_(Tile::kFitsStages ? params.stage_tokens * kKBlockBytes
                                    : sizeof(typename Tile::StageX)) {}
 
-  __device__ std::byte* first_x() const { return reinterpret_cast<std::byte*>(&shared_ + 1); }
+  __device__ int staging_bytes() const { return staging_bytes_; }
+  __device__ std::byte* staging(int consumer) const {
+    return reinterpret_cast<std::byte*>(&shared_ + 1) + consumer * staging_bytes_;
+  }
+  __device__ std::byte* first_x() const { return staging(Tile::kConsumers); }
   __device__ int stage() const { return stage_; }
   __device__ unsigned x_bytes() const { return x_bytes_; }
   __device__ Work& work() const { return shared_.works[stage_]; }
@@ -65,6 +71,7 @@ class Pipeline {
 
  private:
   Memory& shared_;
+  int staging_bytes_;
   int stages_;
   int x_bytes_;
   int stage_ = 0;

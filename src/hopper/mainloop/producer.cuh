@@ -5,6 +5,7 @@
 
 #include "hopper/mainloop/pipeline.cuh"
 #include "hopper/mainloop/policies.cuh"
+#include "hopper/operands/gathered_loader.cuh"
 
 namespace nybl::hopper {
 
@@ -20,10 +21,7 @@ class Producer {
       ptx::prefetch_tensormap(params_.maps + coord_.warp);
     }
     // Scheduling takes about a microsecond, so it comes before the wait where it reads no input.
-    if (!params_.schedules_early) {
-      ptx::warm_constants(params_.pair_arrays);
-      ptx::griddepcontrol_wait();
-    }
+    if (!params_.schedules_early) ptx::griddepcontrol_wait();
     Scheduler scheduler(params_, shared_.scheduler, coord_);
     bool is_first = true;
     for (Work work; scheduler.next(work); is_first = false) {
@@ -35,13 +33,6 @@ class Producer {
                         cluster_place<Tile>(params_),
                         coord_.warp % 2,
                         coord_.afresh().lane};
-      if (coord_.warp == 0) {
-        pipeline_.wait_until_empty();
-        if (ptx::elect_sync()) {
-          pipeline_.work() = work;
-          if (is_first) shared_.first_work.arrive();
-        }
-      }
       if (coord_.warp < 2) {
         load_activations(job, is_first, scheduler.k_blocks_to_come());
       } else {
@@ -69,18 +60,42 @@ class Producer {
 
   __device__ bool uses_map(int which) const {
     if (which == kLastX) return params_.last_x_box_rows > 0;
-    return which == kX || (Operands::kMapsWeights && which <= Tile::kMatrices);
+    if (which == kX) return params_.x_path != LoadPath::gathered;
+    return Operands::kMapsWeights && which <= Tile::kMatrices;
+  }
+
+  __device__ __forceinline__ void hand_over(const Work& work, bool is_first) {
+    if (coord_.warp == 0) {
+      pipeline_.wait_until_empty();
+      if (ptx::elect_sync()) {
+        pipeline_.work() = work;
+        if (is_first) shared_.first_work.arrive();
+      }
+    }
+    if (is_first) ptx::griddepcontrol_wait();
   }
 
   __device__ __forceinline__ void load_activations(const LoadJob& job, bool is_first,
                                                    int k_blocks_to_come) {
-    const Activations activations(job);
     const Work& work = job.work;
     const int left = work.k_blocks + k_blocks_to_come;
     const bool weights_come_late = is_first && !params_.weights_are_settled;
     const int next_starts_at =
         work.first_k_block + max(left - kLeadKBlocks, weights_come_late ? left * 3 / 8 : 0);
-    if (is_first) ptx::griddepcontrol_wait();
+    if constexpr (Tile::kMayGather) {
+      if (work.x_path == LoadPath::gathered) {
+        const GatheredActivations<Tile> gathered(job);
+        hand_over(work, is_first);
+        return for_each_stage(work, [&](int k_block) {
+          gathered.load(pipeline_.x(), k_block, pipeline_.full());
+          __syncwarp();
+          if (ptx::elect_sync()) pipeline_.full().arrive();
+          if (k_block >= next_starts_at) ptx::griddepcontrol_launch_dependents();
+        });
+      }
+    }
+    const Activations activations(job);
+    hand_over(work, is_first);
     if (Operands::kAnyXPath && job.work.x_path == LoadPath::non_tma) [[unlikely]] {
       return fill_without_tma(job.work,
                               [&](int k_block) { Activations::copy(pipeline_.x(), job, k_block); });

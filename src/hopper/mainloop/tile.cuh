@@ -9,8 +9,10 @@ namespace nybl::hopper {
 /// A tile as the epilogue sees it, after any exchange (see epilogue/exchange.cuh). Its rows hold
 /// only `kFeatures` features: further rows, or the second consumer, repeat them for the next
 /// tokens.
-template <class Shape, int kFeatures, Exchange kAfter>
+template <class Shape, int kFeatures, Exchange kAfter, bool kByTma>
 struct StoredTile : Shape {
+  static constexpr bool kMayStoreByTma = kByTma;
+
   static __device__ int feature_of(int row) {
     return kAfter == Exchange::between_warps ? row % kFeatures : row;
   }
@@ -27,7 +29,11 @@ template <OperandKind kTileKind, Family kFamily, int kIndex>
 struct Tile {
   static constexpr OperandKind kKind = kTileKind;
   static constexpr TileLayout kLayout = tile_layout(kKind, kFamily, kIndex);
-  static constexpr bool kServesLayers = traits_of(kKind).serves_layers && kFamily != Family::list;
+  static constexpr bool kServesLayers = serves(kKind, kLayers) && kFamily != Family::list;
+  static constexpr bool kMayGather = kFamily == Family::gated;
+  /// The two kinds among which MXFP4 activations divide their rows.
+  static constexpr bool kMayScatter =
+      kFamily == Family::linear && (kKind == OperandKind::int8 || kKind == OperandKind::mxfp4);
   static constexpr bool kTakesXTerms = takes_x_terms(kKind);
   static constexpr int kTokens = kLayout.tokens;
   static constexpr int kFeatures = kLayout.features;
@@ -45,6 +51,7 @@ struct Tile {
   static constexpr int kBlocksPerSm = kLayout.blocks_per_sm;
   static constexpr Exchange kExchange = kLayout.exchange;
   static constexpr bool kStoresThroughStage = kLayout.stores_through_stage;
+  static constexpr bool kMayStoreByTma = kLayout.may_store_by_tma;
   static constexpr bool kFitsStages = kLayout.fits_stages;
   static constexpr bool kHasClusters = kLayout.has_clusters;
   static constexpr bool kSplitsInClusters = kLayout.splits_in_clusters;
@@ -62,7 +69,7 @@ struct Tile {
   using Stored =
       StoredTile<Tile<kKind, kFamily,
                       kExchange == Exchange::none ? kIndex : tile_index(kTokens / 2, kSlabRows)>,
-                 kFeatures, kExchange>;
+                 kFeatures, kExchange, kMayStoreByTma>;
 
   /// Which of all slabs is a consumer's `own`.
   static __device__ int slab_of(int warpgroup, int own) {

@@ -45,6 +45,8 @@ struct Output {
   core::MutableArray array;
   float alpha;
   float beta;
+  const CUtensorMap* map = nullptr;    ///< To store through, if any.
+  const std::int32_t* rows = nullptr;  ///< As `GemmParams::out_rows`.
 };
 
 /// A thread's place in its warpgroup.

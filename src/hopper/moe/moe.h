@@ -1,14 +1,17 @@
 // The steps of an expert layer round its GEMMs.
 #pragma once
 
+#include "hopper/convert/tier.h"
 #include "hopper/launch/launcher.h"
 
 namespace nybl::hopper {
 
 void route(const core::RouteProblem& problem, const Launcher& launcher);
-/// `weights` are those of the GEMM that follows.
-void dispatch(const core::DispatchProblem& problem, const core::Matrix& weights,
-              const Launcher& launcher);
+/// Writes all but `sorted_x`. `weights` are the next GEMM's.
+void sort(const core::DispatchProblem& problem, const core::Matrix& weights,
+          const Launcher& launcher);
+/// After `sort`, writes `sorted_x`.
+void gather(const core::DispatchProblem& problem, TierGate gate, const Launcher& launcher);
 void combine(const core::CombineProblem& problem, const Launcher& launcher);
 
 }  // namespace nybl::hopper

@@ -4,7 +4,7 @@
 
 #include "hopper/moe/moe.h"
 #include "hopper/ptx/element.cuh"
-#include "hopper/ptx/sync.cuh"
+#include "hopper/ptx/scan.cuh"
 
 namespace nybl::hopper {
 namespace {
@@ -23,13 +23,6 @@ __device__ float value_of(std::uint32_t rank) {
   return __uint_as_float(rank >> 31 != 0 ? rank & 0x7FFFFFFFU : ~rank);
 }
 
-__device__ float warp_sum(float value) {
-  for (int distance = 16; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(ptx::kAllLanes, value, distance);
-  }
-  return value;
-}
-
 __device__ float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
 /// Softmax's lacks its sum.
@@ -44,6 +37,29 @@ __device__ float score_of(Scoring scoring, float logit, float largest_logit) {
   }
   return NAN;
 }
+
+/// A lane's best experts, in order. It seldom wins more often, and then looks again.
+struct Leaders {
+  static constexpr int kCount = 3;
+  std::uint32_t ranks[kCount] = {};
+  int experts[kCount] = {};
+
+  /// Among equals the earlier stays ahead.
+  __device__ __forceinline__ void insert(std::uint32_t rank, int expert) {
+#pragma unroll
+    for (int i = kCount - 1; i >= 0; --i) {
+      if (rank <= ranks[i]) continue;
+      const bool shifts = i > 0 && rank > ranks[i - 1];
+      ranks[i] = shifts ? ranks[i - 1] : rank;
+      experts[i] = shifts ? experts[i - 1] : expert;
+    }
+  }
+
+  __device__ __forceinline__ void drop_first() {
+#pragma unroll
+    for (int i = 1; i < kCount; ++i) ranks[i - 1] = ranks[i], experts[i - 1] = experts[i];
+  }
+};
 
 class TokenRouter {
  public:
@@ -74,14 +90,33 @@ class TokenRouter {
 
   /// Every scoring rises with the logit, and the logit does not saturate into false ties.
   __device__ void rank_by_logit() {
+    const core::Array& logits = problem_.logits;
     std::uint32_t best = kOutOfTheRace;
-#pragma unroll 4
-    for (int expert = lane_; expert < problem_.experts; expert += 32) {
-      const float value = logit(expert);
-      has_nan_ |= isnan(value);
-      ranks_[expert] = rank_of(value);
-      best = max(best, rank_of(value));
-    }
+    // The type is settled outside, so that the loads' latencies overlap.
+    const auto rank_all = [&]<class Stored>(Stored) {
+      constexpr int kAhead = 16;
+      const auto* row = static_cast<const Stored*>(logits.data) + logits.offset(0, token_, 0);
+#pragma unroll 1
+      for (int first = lane_; first - lane_ < problem_.experts; first += 32 * kAhead) {
+        Stored values[kAhead];
+        const auto for_each = [&](auto visit) {
+#pragma unroll
+          for (int i = 0; i < kAhead; ++i) {
+            if (i % 4 == 0 && first - lane_ + 32 * i >= problem_.experts) break;
+            const int expert = first + 32 * i;
+            if (expert < problem_.experts) visit(expert, values[i]);
+          }
+        };
+        for_each([&](int expert, Stored& value) { value = row[expert * logits.col_stride]; });
+        for_each([&](int expert, float value) {
+          has_nan_ |= isnan(value);
+          best = max(best, ranks_[expert] = rank_of(value));
+        });
+      }
+    };
+    logits.dtype == DType::f32    ? rank_all(float{})
+    : logits.dtype == DType::bf16 ? rank_all(__nv_bfloat16{})
+                                  : rank_all(__half{});
     largest_logit_ = value_of(__reduce_max_sync(ptx::kAllLanes, best));
     has_nan_ |= routing_.scoring == Scoring::softmax && isinf(largest_logit_);
   }
@@ -132,21 +167,33 @@ class TokenRouter {
     }
   }
 
-  /// Lane j gets choice j. Each lane reads and writes only the ranks of its own experts.
+  /// Each lane reads and writes only the ranks of its own experts.
+  __device__ __forceinline__ Leaders find_leaders() const {
+    Leaders leaders;
+#pragma unroll 4
+    for (int expert = lane_; expert < problem_.experts; expert += 32) {
+      leaders.insert(ranks_[expert], expert);
+    }
+    return leaders;
+  }
+
+  /// Lane j gets choice j.
   __device__ int choose() {
     int chosen = 0;
-    for (int choice = 0; choice < problem_.top_k; ++choice) {
-      std::uint32_t best = kOutOfTheRace;
-      int best_expert = 0;
-#pragma unroll 4
-      for (int expert = lane_; expert < problem_.experts; expert += 32) {
-        best_expert = ranks_[expert] > best ? expert : best_expert;
-        best = max(best, ranks_[expert]);
-      }
-      const bool leads = best == __reduce_max_sync(ptx::kAllLanes, best);
-      const int winner = __reduce_min_sync(ptx::kAllLanes, leads ? best_expert : problem_.experts);
-      if (winner % 32 == lane_) ranks_[winner] = kOutOfTheRace;
-      if (choice == lane_) chosen = winner;
+    for (int choice = 0; choice < problem_.top_k;) {
+      Leaders own = find_leaders();
+      int wins = 0;
+      do {
+        const bool leads = own.ranks[0] == __reduce_max_sync(ptx::kAllLanes, own.ranks[0]);
+        const int winner =
+            __reduce_min_sync(ptx::kAllLanes, leads ? own.experts[0] : problem_.experts);
+        if (winner % 32 == lane_) {
+          ranks_[winner] = kOutOfTheRace;
+          own.drop_first();
+          ++wins;
+        }
+        if (choice == lane_) chosen = winner;
+      } while (++choice < problem_.top_k && __all_sync(ptx::kAllLanes, wins < Leaders::kCount));
     }
     return chosen;
   }

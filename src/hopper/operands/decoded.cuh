@@ -18,12 +18,26 @@ class DecodedOperands {
   static constexpr bool kAnyXPath = true;
   static constexpr bool kAnyWPath = false;
 
+  __device__ __forceinline__ DecodedOperands(const Int4Layout& int4, ThreadCoord coord)
+      : coord_(coord), tile_bytes_(packed_tile_bytes<Tile>(int4)), decoder_(make_decoder(int4)) {}
+
+  /// The K loop hides these loads.
   __device__ __forceinline__ DecodedOperands(const GemmParams& params, const Work& work,
                                              ThreadCoord coord)
-      : coord_(coord),
-        tile_bytes_(packed_tile_bytes<Tile>(params)),
-        decoder_(make_decoder(params)),
-        sum_scales_(params, work, coord) {}
+      : DecodedOperands(params.int4, coord) {
+    if constexpr (Decoder::kHasRowFactors) {
+      if (work.k_blocks == 0) return;
+      ptx::griddepcontrol_wait();  // The kernel before may be packing them.
+      load_row_factors([&](int slab, int half) {
+        return __ldcg(&weight_factor<Tile>(params, work, coord, slab, half));
+      });
+    }
+  }
+
+  template <class FactorOf>
+  __device__ __forceinline__ void load_row_factors(FactorOf factor_of) {
+    sum_scales_.load_rows(factor_of);
+  }
 
   /// Starts the loads that a stage's first wgmma waits for. Every warp looks at all the scales,
   /// since a warpgroup must agree on its wgmmas.
@@ -37,24 +51,12 @@ class DecodedOperands {
                                            const Stage<Tile>& stage, Release release_previous,
                                            Next next) {
     if (!kLooksAhead) look_ahead(stage);
-    if (!has_rare_scale() && stage.k_blocks == Tile::kKBlocks) [[likely]] {
-      change_units<Loop>(acc, stage, 0, 0);  // Without a rare scale they hold for the stage.
-#pragma unroll
-      for (int i = 0; i < kPackedTiles; ++i) {
-        const auto load_next = [&] {
-          if (i + 1 < kPackedTiles) {
-            share_ = load_share(stage, (i + 1) / kSlabs, (i + 1) % kSlabs);
-          } else if (kLooksAhead) {
-            look_ahead(next());
-          }
-        };
-        multiply_packed<Loop, false>(acc[i % kSlabs], share_, stage.x_tile(i / kSlabs), {},
-                                     load_next, [&] {
-                                       if (i == 0) release_previous();
-                                     });
-      }
-      if (kDrains) ptx::wgmma_wait_group<0>();
-      return;
+    const bool is_whole = stage.k_blocks == Tile::kKBlocks;
+    if (!has_rare_scale() && is_whole) [[likely]] {
+      return multiply_whole<Loop, false>(acc, stage, release_previous, next);
+    }
+    if constexpr (kUnrollsRareScales) {
+      if (is_whole) return multiply_whole<Loop, true>(acc, stage, release_previous, next);
     }
     const int log_terms = decoder_.terms() - 1;
 #pragma unroll 1
@@ -65,7 +67,7 @@ class DecodedOperands {
         change_units<Loop>(acc, stage, k_block, half);
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
-          multiply_packed<Loop, true>(
+          multiply_packed<Loop, true, true>(
               acc[slab], load_share(stage, k_block, slab), stage.x_tile(k_block),
               {half, pass & log_terms}, [] {}, [] {});
         }
@@ -92,13 +94,16 @@ class DecodedOperands {
   /// Sums cannot change units while a wgmma is in flight. The other consumer fills the gap.
   static constexpr bool kDrains = Decoder::kHasSignificands;
   static constexpr int kRareHalves = kDrains ? 1 : 2;
+  /// Narrow tiles wait on the decoder, and have few loops to compile.
+  static constexpr bool kUnrollsRareScales =
+      Decoder::kLoadsScales && !kDrains && Tile::kTokens <= 32;
   static constexpr auto kType = Decoder::kGivesF16 ? ptx::MmaType::f16 : ptx::MmaType::bf16;
 
-  static __device__ Decoder make_decoder(const GemmParams& params) {
+  static __device__ Decoder make_decoder(const Int4Layout& int4) {
     if constexpr (std::is_empty_v<Decoder>) {
       return {};
     } else {
-      return Decoder(params.int4);
+      return Decoder(int4);
     }
   }
 
@@ -107,7 +112,8 @@ class DecodedOperands {
   }
 
   __device__ Share load_share(const Stage<Tile>& stage, int k_block, int slab) const {
-    return decoder_.load_share(tile(stage, k_block, slab), coord_.thread());
+    return Decoder::relative_to(decoder_.load_share(tile(stage, k_block, slab), coord_.thread()),
+ sum_scales_.rows(slab));
   }
 
   __device__ bool has_rare_scale() const {
@@ -122,6 +128,28 @@ class DecodedOperands {
         acc, [&](int slab) { return tile(stage, k_block, slab); }, half, coord_);
   }
 
+  template <class Loop, bool kAnyScale, class Release, class Next>
+  __device__ __forceinline__ void multiply_whole(typename Tile::AccumulatorBits& acc,
+                                                 const Stage<Tile>& stage, Release release_previous,
+                                                 Next next) {
+    change_units<Loop>(acc, stage, 0, 0);  // Without a rare scale they hold for the stage.
+#pragma unroll
+    for (int i = 0; i < kPackedTiles; ++i) {
+      const auto load_next = [&] {
+        if (i + 1 < kPackedTiles) {
+          share_ = load_share(stage, (i + 1) / kSlabs, (i + 1) % kSlabs);
+        } else if (kLooksAhead) {
+          look_ahead(next());
+        }
+      };
+      multiply_packed<Loop, kAnyScale, false>(acc[i % kSlabs], share_, stage.x_tile(i / kSlabs), {},
+                                              load_next, [&] {
+                                                if (i == 0) release_previous();
+                                              });
+    }
+    if (kDrains) ptx::wgmma_wait_group<0>();
+  }
+
   /// What the rare loop takes of a packed tile at a time.
   struct Part {
     int first_half = 0;
@@ -130,15 +158,15 @@ class DecodedOperands {
 
   /// Half a tile is decoded while the tensor cores read the half before. Narrow wgmmas are short
   /// beside the fence and the wait, and leave registers free, so they take both halves at once.
-  template <class Loop, bool kAnyScale, class LoadNext, class Release>
+  template <class Loop, bool kAnyScale, bool kIsRare, class LoadNext, class Release>
   __device__ __forceinline__ void multiply_packed(std::uint32_t (&acc)[Tile::kTokens / 2],
                                                   const Share& share, std::uint64_t x_tile,
                                                   Part part, LoadNext load_next,
                                                   Release earlier_tiles_done) {
-    constexpr int kBatch = kAnyScale ? 1 : kHalvesAtOnce;
+    constexpr int kBatch = kIsRare ? 1 : kHalvesAtOnce;
     Fragment fragments[4];
 #pragma unroll
-    for (int done = 0; done < (kAnyScale ? kRareHalves : 2); done += kBatch) {
+    for (int done = 0; done < (kIsRare ? kRareHalves : 2); done += kBatch) {
       const int first = part.first_half + done;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
@@ -156,7 +184,7 @@ class DecodedOperands {
       ptx::wgmma_wait_group<1>();
       if (first == 0) earlier_tiles_done();
     }
-    if (!kAnyScale && !kDrains) last_.remember(fragments + 4 - 2 * kHalvesAtOnce);
+    if (!kIsRare && !kDrains) last_.remember(fragments + 4 - 2 * kHalvesAtOnce);
     if (!kLoadsEarly) load_next();
   }
 

@@ -36,6 +36,7 @@ struct DecoderDefaults {
   static constexpr bool kLoadsScales = false;  ///< Whether `has_rare_scale` depends on the data.
   /// Whether fragments leave out a factor for each row; see scaled_layout.h.
   static constexpr bool kHasRowFactors = false;
+  static constexpr float kFactorUnit = 1;  ///< What that factor is to be multiplied by.
   /// Whether they leave out one from 1 to 2 that changes along K, which `load_significand` gives.
   static constexpr bool kHasSignificands = false;
 
@@ -45,6 +46,12 @@ struct DecoderDefaults {
   }
   static __device__ bool has_rare_scale(uint4) { return false; }
   static __device__ int terms() { return 1; }
+
+  /// Given the factors of the thread's two rows.
+  template <class Share>
+  static __device__ Share relative_to(Share share, const float (&)[2]) {
+    return share;
+  }
 };
 
 __device__ __forceinline__ std::uint32_t word_of(uint4 words, int index) {

@@ -34,6 +34,7 @@ class DirectOperands {
   static constexpr bool kAnyWPath = true;
 
   __device__ DirectOperands(const GemmParams&, const Work&, ThreadCoord) {}
+  __device__ DirectOperands(const Int4Layout&, ThreadCoord) {}
 
   template <class Loop, class Release, class Next>
   __device__ __forceinline__ void multiply(typename Tile::AccumulatorBits& acc,

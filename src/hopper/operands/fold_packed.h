@@ -3,12 +3,10 @@
 
 #include <cstdint>
 
-#include "core/arithmetic.h"
+#include "hopper/convert/tier.h"
 
 namespace nybl::hopper {
 
-/// A row's factor lies this many binades below its largest scale, so that 6 becomes 384.
-inline constexpr int kHeadroom = 6;
 /// The level of a row's largest scale. Down to level 0, every code is a normal E4M3.
 inline constexpr int kTopLevel = 11;
 

@@ -21,8 +21,9 @@ class FoldedOperands {
 
   __device__ __forceinline__ FoldedOperands(const GemmParams& params, const Work& work,
                                             ThreadCoord coord)
-      : params_(params), coord_(coord), k_left_(params.k - work.first_k_block * 2 * kPackedSide) {
+      : coord_(coord), k_left_(params.k - work.first_k_block * 2 * kPackedSide) {
     if (work.group < 0) return;
+    x_factors_.load(params, work, coord);  // Its gate has waited for the previous kernel.
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
       const float factor = weight_factor<Tile>(params, work, coord, i / 2, i % 2);
@@ -77,7 +78,7 @@ class FoldedOperands {
     for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
       w_factors[i / 2][i % 2] = __uint_as_float((kLevelOfFactor - to_level_[i / 2][i % 2]) << 23);
     }
-    apply_factors<Tile>(acc, params_, work, coord_.afresh(), w_factors,
+    x_factors_.apply(acc, coord_.afresh(), w_factors,
                         [&](int slab, int i) { return acc[slab][i]; });
   }
 
@@ -85,9 +86,9 @@ class FoldedOperands {
   static_assert(Tile::kKBlocks == 1);
   static constexpr int kLevelOfFactor = kTopLevel - kHeadroom;
 
-  const GemmParams& params_;
   ThreadCoord coord_;
   int k_left_;
+  TokenFactors<Tile> x_factors_;
   ptx::LastFragments<2> last_;
   std::uint32_t to_level_[Tile::kSlabs][2] = {};  ///< What to add to a scale byte of each row.
 };

@@ -1,5 +1,5 @@
 // Packed FP8. For each half of k a thread has four words, one for each of two rows and two steps of
-// 16 k, with the step's first pair in the odd bytes. A `SplitScale` for each 32 × 32 follows.
+// 16 k, in the order of `folded_k`. A `SplitScale` for each 32 × 32 follows.
 //
 // A value times a scale is no BF16, but a value times the scale's power of two is. What is left of
 // the scale, from 1 to 2, meets the sums. One scale for each row is the row's factor instead.
@@ -35,16 +35,19 @@ struct SplitScale {
   }
 };
 
+/// Where pair `p` of 32 k lies in its word.
+__device__ constexpr bool is_in_even_bytes(int p) { return p == 1 || p == 2; }
+
 struct Fp8Packing {
   static constexpr int kCodeBits = 8;
 
   static __device__ void put_pair(std::uint32_t* words, int half, int row, int p,
                                   std::uint32_t first, std::uint32_t second) {
-    words[4 * half + p / 2 * 2 + row] |= (first | second << 16) << (p % 2 == 0 ? 8 : 0);
+    words[4 * half + p / 2 * 2 + row] |= (first | second << 16) << (is_in_even_bytes(p) ? 0 : 8);
   }
 
   static __device__ std::uint32_t get_pair(const std::uint32_t* words, int half, int row, int p) {
-    const std::uint32_t pair = words[4 * half + p / 2 * 2 + row] >> (p % 2 == 0 ? 8 : 0);
+    const std::uint32_t pair = words[4 * half + p / 2 * 2 + row] >> (is_in_even_bytes(p) ? 0 : 8);
     return (pair & 0xFF) | (pair >> 8 & 0xFF00);
   }
 
@@ -119,7 +122,7 @@ struct Fp8Decoder : DecoderDefaults {
       const std::uint32_t word = word_of(share.codes[half], i / 4 * 2 + i % 2);
       std::uint32_t& fragment = fragments[i / 4][i % 4];
       fragment =
-          ptx::mul_bf16x2(e4m3_pair(word, i % 4 >= 2), ptx::repeat_half(share.powers[half], 0));
+          ptx::mul_bf16x2(e4m3_pair(word, is_in_even_bytes(i / 2)), ptx::repeat_half(share.powers[half], 0));
       if (kAnyScale) fragment = ptx::mul_bf16x2(fragment, ptx::repeat_half(share.powers[half], 1));
       ptx::pin(fragment);
     }

@@ -16,7 +16,7 @@ inline constexpr int kSlabRows = 64;
 inline constexpr int kDirectSlabBytes = kSlabRows * kKBlockBytes;
 
 /// `mxfp4` is packed weights against BF16 activations, and `w4a8` the same against FP8. Those after
-/// it are packed too: `w8a16` is FP8 weights against BF16, and `int4_f16` has FP16 scales and x.
+/// it are packed too: `w8a16` and `w8a8` are FP8 weights, and those that end in f16 have FP16 x.
 enum class OperandKind : std::uint8_t {
   bf16,
   f16,
@@ -27,13 +27,16 @@ enum class OperandKind : std::uint8_t {
   nvfp4,
   int4,
   int4_f16,
-  w8a16
+  w8a16,
+  w8a8,
+  mxfp4_f16
 };
 
 /// Sets of rows in the table of tiles. Other packed weights get fewer than MXFP4, to keep the build
 /// short. Those of a byte each have no registers for wide stages of two k-blocks.
 inline constexpr unsigned kFor16Bit = 1, kFor8Bit = 2, kForMxfp4 = 4;
 inline constexpr unsigned kForNibbles = 8, kForF16Nibbles = 16, kForBytes = 32;
+inline constexpr unsigned kForBlockScaled = 64, kForLargeGemms = 128;
 inline constexpr unsigned kForScaled = kForNibbles | kForF16Nibbles | kForBytes;
 inline constexpr unsigned kForDecoded = kForMxfp4 | kForScaled;
 
@@ -44,27 +47,34 @@ struct OperandTraits {
   bool is_packed;          ///< Whether weights pass through registers, to be decoded.
   int consumer_registers;  ///< Where two consumers have an SM to themselves.
   unsigned tiles;
-  bool serves_layers;  ///< Whether it has activations, gates and routing weights.
-  bool serves_lists;
+  unsigned serves;
 };
+
+/// Activations, gates and routing weights; the kernel of fused/; and `gemm_list`.
+inline constexpr unsigned kLayers = 1, kFused = 2 | kLayers, kLists = 4;
 
 /// In the order of `OperandKind`.
 inline constexpr std::array kOperandTraits{
-    OperandTraits{"bf16", 64, kDirectSlabBytes, false, 224, kFor16Bit, true, true},
-    OperandTraits{"f16", 64, kDirectSlabBytes, false, 224, kFor16Bit, true, true},
-    OperandTraits{"bf16", 64, kPackedTileBytes, true, 224, kForMxfp4, true, false},
-    OperandTraits{"int8", 128, kDirectSlabBytes, false, 224, kFor8Bit, false, false},
-    OperandTraits{"fp8", 128, kDirectSlabBytes, false, 232, kFor8Bit, false, false},
-    OperandTraits{"fp8", 128, 2 * kPackedTileBytes, true, 224, kFor8Bit, true, false},
-    OperandTraits{"bf16", 64, kNvfp4TileBytes, true, 224, kForNibbles, true, false},
-    OperandTraits{"bf16", 64, Int4Layout::kMostBytes, true, 224, kForNibbles, true, false},
-    OperandTraits{"f16", 64, Int4Layout::kMostBytes, true, 224, kForF16Nibbles, true, false},
-    OperandTraits{"bf16", 64, kFp8TileBytes, true, 224, kForBytes, true, false},
+    OperandTraits{"bf16", 64, kDirectSlabBytes, false, 224, kFor16Bit, kFused | kLists},
+    OperandTraits{"f16", 64, kDirectSlabBytes, false, 224, kFor16Bit, kFused | kLists},
+    OperandTraits{"bf16", 64, kPackedTileBytes, true, 224, kForMxfp4, kFused},
+    OperandTraits{"int8", 128, kDirectSlabBytes, false, 224, kFor8Bit, 0},
+    OperandTraits{"fp8", 128, kDirectSlabBytes, false, 232, kFor8Bit, 0},
+    OperandTraits{"fp8", 128, 2 * kPackedTileBytes, true, 224, kFor8Bit, kLayers},
+    OperandTraits{"bf16", 64, kNvfp4TileBytes, true, 224, kForNibbles, kFused},
+    OperandTraits{"bf16", 64, Int4Layout::kMostBytes, true, 224, kForNibbles, kFused},
+    OperandTraits{"f16", 64, Int4Layout::kMostBytes, true, 224, kForF16Nibbles, kFused},
+    OperandTraits{"bf16", 64, kFp8TileBytes, true, 224, kForBytes, kFused},
+    OperandTraits{"fp8", 128, 2 * kFp8TileBytes, true, 224, kForBlockScaled, kLayers},
+    OperandTraits{"f16", 64, kPackedTileBytes, true, 224, kForLargeGemms, kLayers},
 };
 inline constexpr int kOperandKindCount = kOperandTraits.size();
 
 constexpr const OperandTraits& traits_of(OperandKind kind) {
   return kOperandTraits.at(static_cast<int>(kind));
+}
+constexpr bool serves(OperandKind kind, unsigned use) {
+  return (traits_of(kind).serves & use) == use;
 }
 constexpr bool is_packed(OperandKind kind) { return traits_of(kind).is_packed; }
 constexpr bool is_int4(OperandKind kind) {
@@ -74,7 +84,12 @@ constexpr int k_block_elements(OperandKind kind) { return traits_of(kind).k_bloc
 constexpr bool is_8_bit(OperandKind kind) { return k_block_elements(kind) == kKBlockBytes; }
 /// Where weights are decoded to BF16, other activations may come as a sum of two BF16 terms.
 constexpr bool takes_x_terms(OperandKind kind) {
-  return is_packed(kind) && !is_8_bit(kind) && kind != OperandKind::int4_f16;
+  return is_packed(kind) && !is_8_bit(kind) && kind != OperandKind::int4_f16 &&
+         kind != OperandKind::mxfp4_f16;
+}
+/// Four-bit weights are so few bytes that a cluster gains nothing by sharing them.
+constexpr bool multicasts_weights(OperandKind kind) {
+  return !is_packed(kind) || kind == OperandKind::w8a8;
 }
 
 }  // namespace nybl::hopper

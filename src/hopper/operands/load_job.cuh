@@ -24,8 +24,6 @@ struct LoadJob {
     return own((work.bounds.features + kSlabRows - 1) / kSlabRows * Tile::kMatrices);
   }
 
-  __device__ int first_x_row() const { return work.bounds.token & params.x_token_mask; }
-
   __device__ std::uint64_t weight_policy() const {
     return params.streams_weights ? ptx::kEvictFirst : ptx::kEvictNormal;
   }

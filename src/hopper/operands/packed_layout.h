@@ -5,6 +5,9 @@
 // warpgroup, then a word of four scales for each quad of threads. Thread t owns rows r = 16·(t/32)
 // + t%32/4 and r + 8. Its word, or scale byte, 2b + h belongs to row r + 8h and to the packed
 // tile's block b, and pair p of that word is k = 32b + 8p + 2·(t%4) and the k after it.
+//
+// A group's tiles are followed by its rows' factors, their spans, and the widest of those;
+// see convert/tier.h.
 #pragma once
 
 #include <cstdint>
@@ -26,8 +29,14 @@ struct PackedGrid {
 
   NYBL_HOST_DEVICE std::int64_t offset(std::int64_t group, std::int64_t tile_row,
                                        std::int64_t tile_col) const {
-    return ((group * down + tile_row) * across + tile_col) * kPackedTileBytes;
+    return group * bytes() + (tile_row * across + tile_col) * kPackedTileBytes;
   }
+
+  NYBL_HOST_DEVICE std::int64_t factors() const { return down * across * kPackedTileBytes; }
+  NYBL_HOST_DEVICE std::int64_t spans() const { return factors() + down * kPackedSide * 4; }
+  NYBL_HOST_DEVICE std::int64_t widest_span() const { return spans() + down * kPackedSide * 2; }
+  /// Of a group, in whole cache lines.
+  NYBL_HOST_DEVICE std::int64_t bytes() const { return widest_span() + 128; }
 };
 
 /// Where a code's bits lie in a BF16 pair that holds its value times 2^-126, subnormals included.

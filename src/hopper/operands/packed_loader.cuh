@@ -6,20 +6,20 @@
 namespace nybl::hopper {
 
 template <class Tile>
-__device__ __forceinline__ int packed_tile_bytes(const GemmParams& params) {
+__device__ __forceinline__ int packed_tile_bytes(const Int4Layout& int4) {
   constexpr bool kVaries = is_int4(Tile::kKind);
   constexpr int kTilesPerKBlock = k_block_elements(Tile::kKind) / kPackedSide;
-  return kVaries ? params.int4.tile_bytes : Tile::kSlabBytes / kTilesPerKBlock;
+  return kVaries ? int4.tile_bytes : Tile::kSlabBytes / kTilesPerKBlock;
 }
 
 /// A slab's k-blocks are neighbouring packed tiles, so they are one copy and need no tensor map.
-/// They are so few bytes that a cluster gains nothing by multicast.
 template <class Tile>
 class PackedWeights {
  public:
   __device__ __forceinline__ explicit PackedWeights(const LoadJob& job)
       : policy_(job.weight_policy()),
-        tile_bytes_(packed_tile_bytes<Tile>(job.params)),
+        multicast_(Multicast::of_weights(job.place, job.half)),
+        tile_bytes_(packed_tile_bytes<Tile>(job.params.int4)),
         half_(job.half),
         slabs_(job.own_slabs<Tile>()),
         log_terms_(Tile::kTakesXTerms ? job.params.log_x_terms : 0),
@@ -37,6 +37,11 @@ class PackedWeights {
     // Both terms of the activations meet the same packed tile.
     const int copies = Tile::kKBlocks == 2 ? log_terms_ + 1 : 1;
     for_each_slab(first_k_block, [&](int slab, const std::byte* source) {
+      if (kMulticasts && multicast_.receivers != 0) {
+        if (!multicast_.is_mine) return;
+        return ptx::cp_async_bulk_multicast(stage[slab], source, bytes(first_k_block), full,
+                                            multicast_.receivers);
+      }
       ptx::cp_async_bulk(stage[slab], source, bytes(first_k_block), full, policy_);
       if (copies == 2) {
         ptx::cp_async_bulk(stage[slab][0] + tile_bytes_, source, tile_bytes_, full, policy_);
@@ -53,6 +58,7 @@ class PackedWeights {
 
  private:
   static constexpr int kTilesPerKBlock = k_block_elements(Tile::kKind) / kPackedSide;
+  static constexpr bool kMulticasts = multicasts_weights(Tile::kKind);
   static_assert(Tile::kKBlocks * kTilesPerKBlock <= 2);
 
   __device__ int first_tile(int k_block) const { return (k_block >> log_terms_) * kTilesPerKBlock; }
@@ -75,6 +81,7 @@ class PackedWeights {
   }
 
   std::uint64_t policy_;
+  Multicast multicast_;
   int tile_bytes_;
   int half_;
   int slabs_;

@@ -9,7 +9,7 @@ namespace nybl::hopper {
 template <class Tile>
 __device__ __forceinline__ const float& weight_factor(const GemmParams& params, const Work& work,
                                                       ThreadCoord coord, int slab, int half) {
-  constexpr bool kIsInPackedRun = !is_8_bit(Tile::kKind);
+  constexpr bool kIsInPackedRun = is_packed(Tile::kKind);
   const std::int64_t each_group =
       kIsInPackedRun ? params.inputs[kW].group_stride / std::int64_t{sizeof(float)} : params.n;
   const int among_all = Tile::slab_of(coord.warpgroup, slab);
@@ -19,29 +19,49 @@ __device__ __forceinline__ const float& weight_factor(const GemmParams& params, 
                           min(row, work.bounds.features - 1)];
 }
 
-/// Sets each sum to `value(slab, i)` times its two factors.
-template <class Tile, class Value>
-__device__ __forceinline__ void apply_factors(typename Tile::Accumulators& acc,
-                                              const GemmParams& params, const Work& work,
-                                              ThreadCoord coord,
-                                              const float (&w_factors)[Tile::kSlabs][2],
-                                              Value value) {
-  // Each lane fetches one token in 32, and the lanes then exchange: that takes far fewer registers.
-  float x_factors[Tile::kTokens / 32];
+/// The factors of a tile's tokens. Each lane holds one in 32 and lends it out, which takes far
+/// fewer registers.
+template <class Tile>
+class TokenFactors {
+ public:
+  __device__ __forceinline__ void load(const GemmParams& params, const Work& work,
+                                       ThreadCoord coord) {
 #pragma unroll
-  for (int step = 0; step < Tile::kTokens / 32; ++step) {
-    x_factors[step] =
-        params.x_factors[work.bounds.token + min(32 * step + coord.lane, work.bounds.tokens - 1)];
-  }
-#pragma unroll
-  for (int i = 0; i < Tile::kTokens / 2; ++i) {
-    const int token = i / 4 * 8 + i % 2;
-    const float x_factor =
-        __shfl_sync(ptx::kAllLanes, x_factors[token / 32], token % 32 + coord.lane % 4 * 2);
-#pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      acc[slab][i] = value(slab, i) * w_factors[slab][i / 2 % 2] * x_factor;
+    for (int step = 0; step < Tile::kTokens / 32; ++step) {
+      of_lane_[step] =
+          params.x_factors[work.bounds.token + min(32 * step + coord.lane, work.bounds.tokens - 1)];
     }
+  }
+
+  /// Sets each sum to `value(slab, i)` times its two factors.
+  template <class Value>
+  __device__ __forceinline__ void apply(typename Tile::Accumulators& acc, ThreadCoord coord,
+                                        const float (&w_factors)[Tile::kSlabs][2],
+                                        Value value) const {
+#pragma unroll
+    for (int i = 0; i < Tile::kTokens / 2; ++i) {
+      const int token = i / 4 * 8 + i % 2;
+      const float x_factor =
+          __shfl_sync(ptx::kAllLanes, of_lane_[token / 32], token % 32 + coord.lane % 4 * 2);
+#pragma unroll
+      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+        acc[slab][i] = value(slab, i) * w_factors[slab][i / 2 % 2] * x_factor;
+      }
+    }
+  }
+
+ private:
+  float of_lane_[Tile::kTokens / 32] = {};
+};
+
+/// Multiplies a slab's sums between wgmmas. None of its own may be in flight.
+template <int kWidth, int kCount>
+__device__ __forceinline__ void scale_sums(std::uint32_t (&acc)[kCount], float ratio) {
+#pragma unroll
+  for (int i = 0; i < kWidth / 2; ++i) {
+    ptx::pin(acc[i]);
+    acc[i] = __float_as_uint(__uint_as_float(acc[i]) * ratio);
+    ptx::pin(acc[i]);
   }
 }
 

@@ -41,7 +41,9 @@ class RowScaledOperands {
     for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
       w_factors[i / 2][i % 2] = kUnit * weight_factor<Tile>(params_, work, coord, i / 2, i % 2);
     }
-    apply_factors<Tile>(acc, params_, work, coord, w_factors, [&](int slab, int i) {
+    TokenFactors<Tile> x_factors;
+    x_factors.load(params_, work, coord);
+    x_factors.apply(acc, coord, w_factors, [&](int slab, int i) {
       const float sum = acc[slab][i];
       return kPromotes ? sum + promoted(slab, i) : __int2float_rn(__float_as_int(sum));
     });

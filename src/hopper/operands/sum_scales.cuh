@@ -10,18 +10,14 @@ namespace nybl::hopper {
 template <class Tile, class Decoder>
 class SumScales {
  public:
-  /// The K loop hides these loads.
-  __device__ __forceinline__ SumScales(const GemmParams& params, const Work& work,
-                                       ThreadCoord coord) {
-    if constexpr (Decoder::kHasRowFactors) {
-      if (work.k_blocks == 0) return;
-      ptx::griddepcontrol_wait();  // The kernel before may be packing them.
+  /// `factor_of(slab, half)` gives that of the thread's first or second row in a slab.
+  template <class FactorOf>
+  __device__ __forceinline__ void load_rows(FactorOf factor_of) {
 #pragma unroll
-      for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
-        rows_[i / 2][i % 2] = __ldcg(&weight_factor<Tile>(params, work, coord, i / 2, i % 2));
-      }
-    }
+    for (int i = 0; i < 2 * Tile::kSlabs; ++i) rows_[i / 2][i % 2] = factor_of(i / 2, i % 2);
   }
+
+  __device__ auto& rows(int slab) const { return rows_[slab]; }
 
   /// To those of one half of each slab's packed `tile(slab)`. No wgmma may be in flight.
   template <int kWidth, class TileOf>
@@ -34,12 +30,7 @@ class SumScales {
         // An exact 1 keeps a row's bits the same in tiles that come here more often.
         const float ratio = next == units_[slab] ? 1 : units_[slab] * ptx::rcp_approx(next);
         units_[slab] = next;
-#pragma unroll
-        for (int i = 0; i < kWidth / 2; ++i) {
-          ptx::pin(acc[slab][i]);
-          acc[slab][i] = __float_as_uint(__uint_as_float(acc[slab][i]) * ratio);
-          ptx::pin(acc[slab][i]);
-        }
+        scale_sums<kWidth>(acc[slab], ratio);
       }
     }
   }
@@ -59,7 +50,7 @@ class SumScales {
 
  private:
   float rows_[Tile::kSlabs][2] = {};
-  float units_[2] = {1, 1};
+  float units_[2] = {Decoder::kFactorUnit, Decoder::kFactorUnit};
 };
 
 }  // namespace nybl::hopper

@@ -59,7 +59,7 @@ class SwizzledActivations {
         log_terms_(Tile::kTakesXTerms ? job.params.log_x_terms : 0),
         box_rows_(k_major_ ? Tile::kTokenStep : kSlabRows),
         first_row_(job.half * box_rows_),
-        token_(job.first_x_row() + first_row_) {
+        token_(job.work.bounds.token + first_row_) {
     const TileBounds& bounds = job.work.bounds;
     const int steps = core::ceil_div(bounds.tokens, Tile::kTokenStep);
     const int boxes = job.own(k_major_ ? steps : (steps + 1) >> 1);
@@ -96,7 +96,7 @@ class SwizzledActivations {
                                               int first_k_block) {
 #pragma unroll 1
     for (int c = 0; c < Tile::kKBlocks; ++c) {
-      copy_without_tma<64>(stage[c], job.x, 0, job.first_x_row(), job.work.bounds.tokens,
+      copy_without_tma<64>(stage[c], job.x, 0, job.work.bounds.token, job.work.bounds.tokens,
                            first_k_block + c, job.half * 32 + job.lane);
     }
   }

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/backend.h"
+#include "hopper/knob.h"
 #include "hopper/plan/estimate.h"
 #include "hopper/plan/pipeline_size.h"
 
@@ -95,7 +96,7 @@ void correct_the_likely(const Workload& work, std::vector<Plan>& plans) {
   constexpr double kSlack = 1.4;
   const double most = kSlack * std::ranges::min(plans, {}, &Plan::cycles).cycles;
   std::erase_if(plans, [&](const Plan& plan) { return plan.cycles > most; });
-  if (is_8_bit(work.kind)) return;
+  if (is_8_bit(work.kind) || knob("NONET", 0)) return;
   for (Plan& plan : plans) plan.cycles *= correction(Estimate(work, plan).traits(plan.split));
 }
 
@@ -148,8 +149,8 @@ std::vector<Plan> candidates(const Workload& work) {
       work.kind, work.family, [&](int index, const TileLayout& tile, const Config& config) {
         const Cluster cluster = config.cluster.value_or(Cluster{});
         // Only the correction knows when clusters of four pay, or stacked blocks with packed tiles.
-        const bool loses =
-            is_8_bit(work.kind) && cluster.m == 2 && (cluster.n == 2 || is_packed(work.kind));
+        const bool loses = (work.is_gathered && cluster.n == 2) ||
+            (is_8_bit(work.kind) && cluster.m == 2 && (cluster.n == 2 || !multicasts_weights(work.kind)));
         if (core::agrees(shape, config) &&
             (shape.cluster || (!loses && (work.allows_clusters || cluster == Cluster{}))) &&
             !copies_needlessly(work, tile)) {

@@ -50,13 +50,12 @@ double overlap(double a, double b, double loss) {
   return longer + loss * shorter * shorter / std::max(longer, 1.0);
 }
 
-/// At one block to an SM. A cluster stays within a GPC, so large ones leave some SMs idle.
+}  // namespace
+
 int resident_clusters(int sm_count, int size) {
   constexpr std::array<int, kMaxClusterSplits> kOn132Sms = {132, 66, 39, 30, 22, 17, 15, 15};
   return sm_count * kOn132Sms.at(size - 1) / 132;
 }
-
-}  // namespace
 
 Estimate::Estimate(const Workload& work, const Plan& plan)
     : work_(work),
@@ -159,8 +158,8 @@ void Estimate::add_groups(double count, double rows) {
   busy_groups_ += count;
   widths_ += tiles * width;
   sm_cycles_ += tiles * sm_cycles(width, w_bytes + x_bytes);
-  l2_bytes_ += tiles * (w_bytes * cluster_.n * (is_packed(work_.kind) ? cluster_.m : 1) +
-                        x_bytes * cluster_.m);
+  l2_bytes_ += tiles * (w_bytes * cluster_.n * (multicasts_weights(work_.kind) ? 1 : cluster_.m) +
+                        x_bytes * cluster_.m * (work_.is_gathered ? cluster_.n : 1));
   const double reads = work_.groups > 1 ? 1 + kGroupRereadShare * (down - 1) : 1;
   weight_bytes_ += reads * count * static_cast<double>(core::ceil_div(work_.features, kSlabRows)) *
                    tile_.matrices * tile_.slab_bytes * work_.k_blocks;

@@ -11,6 +11,9 @@ namespace nybl::hopper {
 inline constexpr int kMaxStreamKSplits = 16;
 inline constexpr int kMaxClusterSplits = 8;
 
+/// At one block to an SM. A cluster stays within a GPC, so large ones leave some SMs idle.
+int resident_clusters(int sm_count, int size);
+
 class Estimate {
  public:
   /// `plan` has its tile, its cluster and its pipeline. Both must outlive this.

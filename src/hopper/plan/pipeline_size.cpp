@@ -1,6 +1,7 @@
 #include "hopper/plan/pipeline_size.h"
 
 #include <algorithm>
+#include "hopper/knob.h"
 
 namespace nybl::hopper {
 namespace {
@@ -44,8 +45,24 @@ void size_pipeline(const Workload& work, Plan& plan) {
   plan.stage_tokens = fits ? core::round_up(plan.share(work.tokens), kTokenStep) : tile.tokens;
   const int stage_bytes = tile.stage_bytes_for(plan.stage_tokens);
   const int room = room_for(work, plan);
-  plan.stages = std::min((room - tile.fixed_bytes) / stage_bytes, kMaxStages);
-  plan.shared_bytes = tile.fixed_bytes + plan.stages * stage_bytes;
+  const auto tiles = core::ceil_div(work.tokens, work.is_ragged ? tile.tokens / 2 : tile.tokens) *
+                     core::ceil_div(work.features, tile.features);
+  plan.stores_by_tma = tile.may_store_by_tma && tiles > work.sm_count && knob("STORE", 4) > 0;
+  const auto fixed_bytes = [&] {
+    return tile.fixed_bytes + tile.consumers * (plan.staging_bytes - tile.staging_bytes);
+  };
+  const auto stages = [&] { return std::min((room - fixed_bytes()) / stage_bytes, kMaxStages); };
+  plan.staging_bytes = tile.staging_bytes;
+  const int parts = tile.tokens / kTokenStep * tile.slabs / tile.matrices;
+  const int all_parts = tile.exchange == Exchange::none ? parts : tile.tokens / kTokenStep / 2;
+  while (plan.stores_by_tma && plan.staging_bytes < std::min(all_parts, knob("STORE", 4)) * kStoreBufferBytes) {
+    plan.staging_bytes *= 2;
+    if (stages() >= knob("MINSTAGES", 4)) continue;
+    plan.staging_bytes /= 2;
+    break;
+  }
+  plan.stages = stages();
+  plan.shared_bytes = fixed_bytes() + plan.stages * stage_bytes;
   if (room > kHalfSm) plan.shared_bytes = std::max(plan.shared_bytes, std::min(room, kSmBytes / 2));
 }
 

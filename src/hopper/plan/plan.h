@@ -21,6 +21,7 @@ struct Workload {
   Config wanted{};
   int sm_count = 0;
   bool is_ragged = false;  ///< Whether the device decides the rows, as it does even for one group.
+  bool is_gathered = false;  ///< Whether x is, and so cannot be multicast.
   bool has_transposed_operand = false;
   int previous_bytes = 0;  ///< Of an SM's shared memory, if this follows its layer's first GEMM.
   bool allows_clusters = true;  ///< Some parts of a GPU have too few SMs in any one GPC.
@@ -37,6 +38,8 @@ struct Plan {
   bool leaves_room = false;  ///< For a block of the kernel before or after, on the same SM.
   int stages = 0;
   int stage_tokens = 0;
+  bool stores_by_tma = false;
+  int staging_bytes = 0;  ///< For each consumer.
   int prefetch_k_blocks = 0;
   int shared_bytes = 0;
   bool streams_weights = false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "hopper/knob.h"
 #include "hopper/operands/fold_packed.h"
 #include "hopper/plan/candidates.h"
 
@@ -12,76 +13,88 @@ using core::GemmProblem;
 using core::Storage;
 
 /// MXFP4 on both sides is folded into the workspace.
-std::optional<TierRange> tiers_for_folding(const GemmProblem& problem) {
+std::optional<Tiers> tiers_for_folding(const GemmProblem& problem) {
   // An INT8 product is at most 96², and a sum must stay within 31 bits.
   constexpr std::int64_t kMaxInt8K = 233'000;
   constexpr std::int64_t kMinFeatures = 256;
   // Unpacked weights take a pass through the workspace on the other path too.
   const std::int64_t min_rows = problem.w.storage == Storage::packed ? 768 : 256;
-  const Tier narrowest = problem.k() <= kMaxInt8K ? Tier::int8 : Tier::fp8;
-  const Tier widest = problem.options.precision == Precision::fast ? Tier::fp8 : Tier::int8;
-  if (problem.n() < kMinFeatures || problem.m() < min_rows * problem.w.groups ||
-      narrowest > widest) {
+  const bool is_fast = problem.options.precision == Precision::fast;
+  const int int8_span = problem.k() <= kMaxInt8K ? kInt8Span : -1;
+  const int span = is_fast ? kFp8Span : int8_span;
+  if (problem.n() < kMinFeatures || problem.m() < min_rows * problem.w.groups || span < 0) {
     return std::nullopt;
   }
-  return TierRange{narrowest, widest};
+  return Tiers{OperandKind::fp8, span, int8_span, !is_fast && !problem.grouped};
 }
 
-/// Float activations need a pass of their own, and the extra launches need a GEMM to hide in.
-std::optional<TierRange> tiers_for_rounding(const GemmProblem& problem) {
-  constexpr std::int64_t kMinRows = 256, kMinFeatures = 1536;
-  constexpr double kMinWork = 2e10;
+/// Extra launches need a GEMM to hide in.
+bool is_large(const GemmProblem& problem, std::int64_t rows_per_group, double products) {
+  const auto outputs = static_cast<double>(problem.m() * problem.n() * matrix_count(problem));
+  return problem.m() >= rows_per_group * problem.w.groups &&
+         outputs * static_cast<double>(problem.k()) >= products;
+}
+
+/// Float activations need a pass of their own, which many features must share.
+bool rounding_pays(const GemmProblem& problem) {
   // FP8 tensor cores drop addends far below the sum, and these kernels have no room for a second.
   constexpr std::int64_t kMaxK = 16384;
-  const std::int64_t features = problem.n() * matrix_count(problem);
-  const double work =
-      static_cast<double>(problem.m() * features) * static_cast<double>(problem.k());
-  if (problem.options.precision != Precision::fast || problem.k() > kMaxK ||
-      problem.m() < kMinRows * problem.w.groups || features < kMinFeatures || work < kMinWork) {
-    return std::nullopt;
-  }
-  return TierRange{Tier::fp8, Tier::fp8, kTopLevel};
+  // An expert layer rounds each token once for all its choices.
+  const std::int64_t min_features = problem.grouped && problem.gated ? 384 : 1536;
+  return problem.options.precision == Precision::fast && problem.k() <= kMaxK &&
+         problem.n() * matrix_count(problem) >= min_features &&
+         is_large(problem, problem.grouped ? knob("MINROWS", 96) : 256, problem.grouped ? 5e9 : 2e10);
 }
 
-/// Whether the format's scales can be folded into 8-bit values without loss.
-bool has_tiers(core::Format weights) {
-  switch (weights) {
+std::optional<Tiers> tiers_for_mxfp4(const GemmProblem& problem) {
+  if (has_quantized_x(problem)) return tiers_for_folding(problem);
+  if (rounding_pays(problem)) return Tiers{OperandKind::w4a8, kTopLevel};
+  if (problem.x.format == core::Format::f16 && is_large(problem, 128, 4e9)) {
+    return Tiers{OperandKind::mxfp4_f16, kF16Span};
+  }
+  return std::nullopt;
+}
+
+/// The sums change units once a k-block, so a scale must hold for all of it.
+std::optional<Tiers> tiers_for_fp8(const GemmProblem& problem) {
+  const int block = problem.w.scaling.block.cols;
+  const bool holds = block % k_block_elements(OperandKind::w8a8) == 0 || block >= problem.k();
+  if (!holds || has_quantized_x(problem) || !rounding_pays(problem)) return std::nullopt;
+  return Tiers{OperandKind::w8a8};
+}
+
+std::optional<Tiers> tiers_for_format(const GemmProblem& problem) {
+  if (problem.k() == 0) return std::nullopt;
+  switch (problem.w.format) {
     case core::Format::mxfp4:
-      return true;
+      return tiers_for_mxfp4(problem);
+    case core::Format::fp8:
+      return tiers_for_fp8(problem);
     case core::Format::bf16:
     case core::Format::f16:
     case core::Format::f32:
-    case core::Format::fp8:
     case core::Format::nvfp4:
     case core::Format::int4:
-      return false;
+      return std::nullopt;
   }
   core::unknown_case();
 }
 
-/// A listed Config must serve under `batch_invariant` too, where its tile runs in 16 bits.
-bool lists_8_bit_configs(GemmProblem problem) {
-  problem.options.batch_invariant = false;
-  return tiers_of(problem).has_value();
-}
-
 }  // namespace
 
-std::optional<TierRange> tiers_of(const GemmProblem& problem) {
-  if (!has_tiers(problem.w.format) || problem.options.batch_invariant || problem.k() == 0) {
-    return std::nullopt;
-  }
-  const auto tiers =
-      has_quantized_x(problem) ? tiers_for_folding(problem) : tiers_for_rounding(problem);
-  const bool offered =
-      tiers && offers(eight_bit_kind(problem), family_of(problem), problem.options.config);
+std::optional<Tiers> tiers_of(const GemmProblem& problem) {
+  if (problem.options.batch_invariant) return std::nullopt;
+  const auto tiers = tiers_for_format(problem);
+  const bool offered = tiers && offers(tiers->kind, family_of(problem), problem.options.config);
   return offered ? tiers : std::nullopt;
 }
 
+// A listed Config must serve under `batch_invariant` too, where its tile runs in 16 bits.
+
 std::vector<Config> gemm_configs(const GemmProblem& problem) {
   std::vector<Config> all = configs(kind_of(problem), family_of(problem));
-  if (lists_8_bit_configs(problem)) {
-    for (const Config& config : configs(eight_bit_kind(problem), family_of(problem))) {
+  if (const auto tiers = tiers_for_format(problem)) {
+    for (const Config& config : configs(tiers->kind, family_of(problem))) {
       if (std::ranges::find(all, config) == all.end()) all.push_back(config);
     }
   }
@@ -89,9 +102,9 @@ std::vector<Config> gemm_configs(const GemmProblem& problem) {
 }
 
 bool gemm_offers(const GemmProblem& problem, const Config& wanted) {
-  const Family family = family_of(problem);
-  return offers(kind_of(problem), family, wanted) ||
-         (lists_8_bit_configs(problem) && offers(eight_bit_kind(problem), family, wanted));
+  if (offers(kind_of(problem), family_of(problem), wanted)) return true;
+  const auto tiers = tiers_for_format(problem);
+  return tiers && offers(tiers->kind, family_of(problem), wanted);
 }
 
 }  // namespace nybl::hopper

@@ -46,12 +46,16 @@ inline const core::Matrix& weights(const core::GemmProblem& problem, int index) 
   return index == 0 ? problem.w : problem.up;
 }
 
-inline OperandKind eight_bit_kind(const core::GemmProblem& problem) {
-  return has_quantized_x(problem) ? OperandKind::fp8 : OperandKind::w4a8;
-}
+/// What a GEMM tries before `kind_of`, if its MXFP4 rows' spans allow.
+struct Tiers {
+  OperandKind kind;
+  int span = 0;               ///< The widest that any of them takes.
+  int int8_span = -1;         ///< The widest that goes to INT8, which has the tiles of `kind`.
+  bool divides_rows = false;  ///< Whether each row of x has a tier of its own.
+};
 
-/// The 8-bit tiers that a GEMM may use, if they pay.
-std::optional<TierRange> tiers_of(const core::GemmProblem& problem);
+/// None unless they pay.
+std::optional<Tiers> tiers_of(const core::GemmProblem& problem);
 
 std::vector<Config> gemm_configs(const core::GemmProblem& problem);
 bool gemm_offers(const core::GemmProblem& problem, const Config& wanted);

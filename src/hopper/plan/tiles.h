@@ -20,6 +20,9 @@ inline constexpr int kMaxStages = 12;
 /// Activations are loaded, and outputs stored, this many tokens at a time.
 inline constexpr int kTokenStep = 32;
 
+/// That many tokens of a slab's 16-bit outputs.
+inline constexpr int kStoreBufferBytes = kTokenStep * kSlabRows * 2;
+
 struct TileShape {
   int tokens;
   int features;
@@ -43,11 +46,11 @@ inline constexpr std::array kTileShapes{
     TileShape{64, 128, 2, kForMxfp4 | kForNibbles | kForBytes},
     TileShape{64, 256, 2, kForMxfp4},
     TileShape{128, 64, 1, kFor16Bit | kForLists},
-    TileShape{128, 128, 1, kFor16Bit | kFor8Bit | kForBytes | kForLists},
+    TileShape{128, 128, 1, kFor16Bit | kFor8Bit | kForBytes | kForBlockScaled | kForLists},
     TileShape{128, 128, 2, kForMxfp4 | kForNibbles | kForF16Nibbles},
-    TileShape{128, 256, 1, kFor16Bit | kFor8Bit | kForBytes | kForLists},
+    TileShape{128, 256, 1, kFor16Bit | kFor8Bit | kForBytes | kForBlockScaled | kForLists},
     TileShape{128, 256, 2, kForMxfp4 | kForNibbles},
-    TileShape{256, 128, 1, kFor16Bit | kForDecoded | kFor8Bit | kForLists},
+    TileShape{256, 128, 1, kFor16Bit | kForDecoded | kFor8Bit | kForBlockScaled | kForLargeGemms | kForLists},
     TileShape{256, 64, 1, kForExchange},
     TileShape{64, 32, 1, kFor16Bit},
     TileShape{160, 128, 2, kForMxfp4},
@@ -75,7 +78,7 @@ struct TileLayout {
   int width_step;     ///< Between the widths of its K loops.
   int slab_bytes;     ///< Of one slab's one k-block.
   int stage_bytes;    ///< Of activations and weights together.
-  int staging_bytes;  ///< For each consumer's epilogue.
+  int staging_bytes;  ///< For each consumer's epilogue, at least.
   int fixed_bytes;    ///< All but the stages.
   int blocks_per_sm;
   int consumer_registers;
@@ -85,6 +88,7 @@ struct TileLayout {
   Exchange exchange;
   /// Whether the epilogue borrows the tile's last stage, which leaves room for a longer pipeline.
   bool stores_through_stage;
+  bool may_store_by_tma;    ///< So that the next tile starts while this one leaves.
   bool fits_stages;         ///< Whether its stages shrink to the tokens that tiles really get.
   bool tags_partials;       ///< Whether its splits of K are added as in reduce/tagged.cuh.
   bool has_clusters;        ///< Narrow tiles wait on DRAM, where multicast gains nothing.
@@ -120,6 +124,7 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   tile.slabs = std::max(shape.features * tile.matrices / kSlabRows / tile.consumers, 1);
   tile.threads = (tile.consumers + 1) * kWarpgroupThreads;
   tile.stores_through_stage = tile.consumers == 1 && !operands.is_packed;
+  tile.may_store_by_tma = tile.consumers == 2 && shape.tokens >= 64 && family != Family::list;
   tile.fits_stages = shape.tokens > 128 && shape.k_blocks == 1;
   tile.tags_partials = shape.tokens <= 32;
   tile.has_clusters = shape.tokens >= 64;
@@ -128,7 +133,7 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   tile.token_step = std::min(shape.tokens, kTokenStep);
   // Each width is a loop to compile, and GEMMs in 8 bits have hundreds of tokens.
   const bool has_few_widths = is_8_bit(kind) || family == Family::list ||
-                              ((operands.tiles & kForScaled) != 0 && shape.tokens > 128);
+                              ((operands.tiles & (kForScaled | kForLargeGemms)) != 0 && shape.tokens > 128);
   tile.width_step = has_few_widths ? 32 : 16;
   tile.slab_bytes = operands.slab_bytes;
   tile.stage_bytes = shape.k_blocks *

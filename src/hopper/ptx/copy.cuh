@@ -1,4 +1,4 @@
-// Asynchronous copies into shared memory (TMA), and the transposing store out of registers.
+// Asynchronous copies to and from shared memory, and the transposing store out of registers.
 #pragma once
 
 #include <cstdint>
@@ -39,6 +39,47 @@ __device__ __forceinline__ void cp_async_bulk(void* target, const void* source, 
       ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(target)),
       "l"(source), "r"(bytes), "r"(shared_address(&full)), "l"(policy)
       : "memory");
+}
+
+/// The same for several blocks of the cluster.
+__device__ __forceinline__ void cp_async_bulk_multicast(void* target, const void* source,
+                                                        std::uint32_t bytes, Mbarrier& full,
+                                                        std::uint16_t receivers) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, target, source, bytes,
+                           full.handle(), receivers);
+}
+
+/// From shared to global memory. The caller commits it to a group.
+__device__ __forceinline__ void cp_async_bulk_tensor_store(const void* map,
+                                                           const std::int32_t (&corner)[3],
+                                                           const void* source) {
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, map, corner,
+                                  source);
+}
+
+__device__ __forceinline__ void cp_async_bulk_commit_group() {
+  cuda::ptx::cp_async_bulk_commit_group();
+}
+
+/// Waits until at most `kPending` of this thread's groups have shared memory left to read.
+template <int kPending>
+__device__ __forceinline__ void cp_async_bulk_wait_group_read() {
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
+}
+
+/// One lane's 16 bytes, of which it reads the first `bytes` and clears the rest.
+__device__ __forceinline__ void cp_async_16(void* target, const void* source, int bytes,
+                                            bool active = true) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::
+          "r"(shared_address(target)),
+      "l"(source), "r"(bytes), "r"(int{active})
+      : "memory");
+}
+
+/// Keeps the barrier's phase open until this lane's `cp_async_16` so far have ended.
+__device__ __forceinline__ void cp_async_mbarrier_arrive(Mbarrier& full) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&full)) : "memory");
 }
 
 __device__ __forceinline__ void cp_async_bulk_prefetch_tensor(const void* map,

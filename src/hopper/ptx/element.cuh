@@ -36,13 +36,17 @@ __device__ __forceinline__ void store_float(const core::MutableArray& array, std
   }
 }
 
-/// From L2, so that a kernel may read it before it has waited for the previous one.
 __device__ __forceinline__ std::int64_t load_id(const core::Choices& choices, std::int64_t token,
                                                 int choice) {
   const core::Array& ids = choices.ids;
   const std::int64_t offset = ids.offset(0, token, choice);
-  return ids.dtype == DType::i32 ? __ldcg(static_cast<const std::int32_t*>(ids.data) + offset)
-                                 : __ldcg(static_cast<const std::int64_t*>(ids.data) + offset);
+  return ids.dtype == DType::i32 ? static_cast<const std::int32_t*>(ids.data)[offset]
+                                 : static_cast<const std::int64_t*>(ids.data)[offset];
+}
+
+__device__ __forceinline__ float load_weight(const core::Choices& choices, std::int64_t token,
+                                             int choice) {
+  return load_float(choices.weights, choices.weights.offset(0, token, choice));
 }
 
 /// Rounds two values to BF16 or FP16, the first in the low half.
@@ -84,6 +88,15 @@ __device__ __forceinline__ bool has_vector_rows(const core::BasicArray<Void>& ar
   const std::uint64_t strides = (array.row_stride | array.group_stride) * element_bytes;
   return array.col_stride == 1 &&
          (reinterpret_cast<std::uintptr_t>(array.data) | strides) % 16 == 0;
+}
+
+/// Eight 16-bit neighbours of a row, as they are. Those from `count` on read as 0.
+__device__ __forceinline__ uint4 load_eight_bits(const core::Array& array, std::int64_t offset,
+                                                 std::int64_t count) {
+  const auto* first = static_cast<const std::uint16_t*>(array.data) + offset;
+  if (count >= 8 && has_vector_rows(array, 2)) return *reinterpret_cast<const uint4*>(first);
+  const auto at = [&](int i) { return i < count ? first[i * array.col_stride] : 0U; };
+  return {at(0) | at(1) << 16, at(2) | at(3) << 16, at(4) | at(5) << 16, at(6) | at(7) << 16};
 }
 
 /// Eight neighbours of a row. Those from `count` on do not exist, and read as 0.

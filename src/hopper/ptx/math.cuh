@@ -33,6 +33,13 @@ __device__ __forceinline__ std::uint32_t and_or(std::uint32_t value, std::uint32
   return value;
 }
 
+/// The bits of `mask` from `set`, and the others from `clear`.
+__device__ __forceinline__ std::uint32_t select_bits(std::uint32_t mask, std::uint32_t set,
+                                                     std::uint32_t clear) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(set) : "r"(clear), "r"(mask));
+  return set;
+}
+
 __device__ __forceinline__ std::uint32_t mul_bf16x2(std::uint32_t a, std::uint32_t b) {
   std::uint32_t product;
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));

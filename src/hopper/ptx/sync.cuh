@@ -127,13 +127,15 @@ __device__ __forceinline__ void barrier_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-/// The same, but afterwards each block can read what the others wrote to their shared memory. The
-/// barrier's own ordering would cover global memory too, at the cost of a trip to L2.
+/// Before an arrival, lets the cluster read what this thread wrote to its shared memory. The
+/// arrival's own ordering would cover global memory too, at the cost of a trip to L2.
+__device__ __forceinline__ void fence_release_shared() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+}
+
 __device__ __forceinline__ void barrier_cluster_release() {
-  asm volatile(
-      "fence.release.sync_restrict::shared::cta.cluster;"
-      "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
-          : "memory");
+  fence_release_shared();
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 /// Every kernel is launched early, and must call this before it reads what another may have

@@ -2,20 +2,9 @@
 
 #include <cstdint>
 
-#include "hopper/ptx/sync.cuh"
+#include "hopper/ptx/scan.cuh"
 
 namespace nybl::hopper {
-
-/// Each lane gets `combine` over the values of all lanes up to its own.
-template <class T, class Combine>
-__device__ __forceinline__ T warp_scan(T value, int lane, Combine combine) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const T below = __shfl_up_sync(ptx::kAllLanes, value, distance);
-    if (lane >= distance) value = combine(below, value);
-  }
-  return value;
-}
 
 /// Finds the group that holds a tile, for tiles in rising order. A warp keeps 32 groups in view,
 /// one to a lane, so there is no table to build and an empty group costs nothing.
@@ -26,17 +15,9 @@ class GroupCursor {
   __device__ __forceinline__ void advance(int lane, TilesOf tiles_of) {
     first_group_ += 32;
     const std::uint32_t tiles = tiles_of(first_group_ + lane);
-    end_ = seen_ + running_total(tiles, lane);
+    end_ = seen_ + warp_scan(tiles, lane);
     begin_ = end_ - tiles;
     seen_ = __shfl_sync(ptx::kAllLanes, end_, 31);
-  }
-
-  /// In place of that, for at most 32 groups with equally many tiles.
-  __device__ __forceinline__ void start(int lane, bool has_group, std::uint32_t tiles) {
-    const unsigned groups = __ballot_sync(ptx::kAllLanes, has_group);
-    begin_ = __popc(groups & ((1U << lane) - 1)) * tiles;
-    end_ = begin_ + (has_group ? tiles : 0);
-    seen_ = __popc(groups) * tiles;
   }
 
   /// Puts the groups in view in falling order of a small `key`.
@@ -46,7 +27,7 @@ class GroupCursor {
     if (tiles == 0) key = -1;
 #pragma unroll 1
     for (int top; (top = __reduce_max_sync(ptx::kAllLanes, key)) >= 0;) {
-      const std::uint32_t end = placed + running_total(key == top ? tiles : 0, lane);
+      const std::uint32_t end = placed + warp_scan(key == top ? tiles : 0, lane);
       placed = __shfl_sync(ptx::kAllLanes, end, 31);
       if (key != top) continue;
       begin_ = end - tiles;
@@ -69,10 +50,6 @@ class GroupCursor {
   }
 
  private:
-  static __device__ std::uint32_t running_total(std::uint32_t tiles, int lane) {
-    return warp_scan(tiles, lane, [](std::uint32_t a, std::uint32_t b) { return a + b; });
-  }
-
   int first_group_ = -32;
   std::uint32_t begin_ = 0;
   std::uint32_t end_ = 0;

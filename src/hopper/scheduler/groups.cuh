@@ -4,7 +4,6 @@
 #include "hopper/mainloop/work.cuh"
 #include "hopper/ptx/copy.cuh"
 #include "hopper/scheduler/group_cursor.cuh"
-#include "hopper/scheduler/pairs.cuh"
 
 namespace nybl::hopper {
 
@@ -14,14 +13,14 @@ class GroupScheduler {
   struct SharedStorage {};
 
   static __device__ Output output(const GemmParams& params, const Work&) {
-    return {params.out, 1, 0};
+    return {params.out, 1, 0, params.stores_by_tma ? &params.out_map : nullptr, params.out_rows};
   }
 
   __device__ __forceinline__ GroupScheduler(const GemmParams& params, SharedStorage&,
                                             ThreadCoord coord)
       : params_(params),
         lane_(coord.lane),
-        splits_(count_tiles(coord), params.k_blocks, Tile::kKBlocks, params.split,
+        splits_(count_tiles(), params.k_blocks, Tile::kKBlocks, params.split,
                 worker_index(params), worker_count(params)) {}
 
   __device__ __forceinline__ bool next(Work& work) {
@@ -41,7 +40,7 @@ class GroupScheduler {
       while (split.tile >= cursor_.tiles_seen()) advance();
       const int lane = cursor_.lane_of(split.tile);
       split.tile -= cursor_.first_tile(lane);
-      group = __shfl_sync(ptx::kAllLanes, group_, lane);
+      group = cursor_.first_group() + lane;
       first_row = __shfl_sync(ptx::kAllLanes, first_row_, lane);
       end_row = __shfl_sync(ptx::kAllLanes, end_row_, lane);
     }
@@ -75,66 +74,58 @@ class GroupScheduler {
     return TileGrid(rows, params_.n, Tile::kTokens, Tile::kFeatures, cluster_place<Tile>(params_));
   }
 
+  /// Groups past the last are empty.
   __device__ int load_end(int group) const {
     const auto* ends = static_cast<const int*>(params_.ends.data);
-    return group < params_.groups ? __ldcg(ends + group * params_.ends.col_stride) : 0;
+    return __ldcg(ends + min(group, params_.groups - 1) * params_.ends.col_stride);
   }
 
-  /// Moves on by 32 groups. Ends are clamped to rise, and to stay within the rows.
+  /// Given each lane's end, and the last end before these 32 groups.
+  __device__ int begin_of(int end, int previous) const {
+    const int below = __shfl_up_sync(ptx::kAllLanes, end, 1);
+    return lane_ == 0 ? previous : below;
+  }
+
+  /// Moves on by 32 groups.
   __device__ __forceinline__ void advance() {
-    const int previous = __shfl_sync(ptx::kAllLanes, end_row_, 31);
-    end_row_ = warp_scan(min(max(coming_ends_.x, previous), params_.m), lane_,
-                         [](int a, int b) { return max(a, b); });
-    const int below = __shfl_up_sync(ptx::kAllLanes, end_row_, 1);
-    first_row_ = lane_ == 0 ? previous : below;
+    first_row_ = begin_of(coming_ends_, __shfl_sync(ptx::kAllLanes, end_row_, 31));
+    end_row_ = coming_ends_;
     cursor_.advance(lane_, [&](int) { return grid(end_row_ - first_row_).count(); });
-    group_ = cursor_.first_group() + lane_;
     // Tiles of one width take one time, so the workers stay level.
     if constexpr (Tile::kEvensWaves) cursor_.sort(lane_, grid(end_row_ - first_row_).share(16));
-    coming_ends_ = {coming_ends_.y, coming_ends_.z, coming_ends_.w, load_end(group_ + 128)};
+    coming_ends_ = load_end(cursor_.first_group() + 32 + lane_);
   }
 
-  __device__ __forceinline__ std::uint32_t count_tiles(ThreadCoord coord) {
+  /// It also checks the ends. Several loads are under way at once, and no sum runs across lanes.
+  __device__ __forceinline__ std::uint32_t count_tiles() {
+    constexpr int kAhead = 8;
     if (!is_ragged()) return grid(params_.m).count();
-    if (Tile::kServesLayers && params_.unsorted.tokens > 0) {
-      // Under `weigh_input` each block needs the weights at once, so each writes the same values.
-      const bool writes = coord.warp == 0 && (blockIdx.x == 0 || params_.row_weights != nullptr);
-      group_ = group_of_pair(params_, lane_, writes);
-      first_row_ = lane_ * params_.unsorted.tokens;
-      end_row_ = first_row_ + params_.unsorted.tokens;
-      cursor_.start(lane_, group_ >= 0, grid(1).count());
-      return cursor_.tiles_seen();
-    }
-    const int4 first_ends = {load_end(lane_), load_end(32 + lane_), load_end(64 + lane_),
-                             load_end(96 + lane_)};
-    coming_ends_ = first_ends;
-    bool was_clamped = false;
+    std::uint32_t tiles = 0;
+    bool is_bad = false;
+    last_end_ = 0;
 #pragma unroll 1
-    while (!cursor_.has_seen_all(params_.groups)) {
-      const int given = coming_ends_.x;
-      advance();
-      was_clamped |= given != end_row_ && group_ < params_.groups;
+    for (int first = 0; first < params_.groups; first += 32 * kAhead) {
+      int ends[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) ends[i] = load_end(first + 32 * i + lane_);
+      if (first == 0) coming_ends_ = ends[0];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const int begin = begin_of(ends[i], last_end_);
+        is_bad |= ends[i] < begin;
+        tiles += grid(static_cast<std::uint32_t>(ends[i]) - begin).count();
+        last_end_ = __shfl_sync(ptx::kAllLanes, ends[i], 31);
+      }
     }
-    if (__any_sync(ptx::kAllLanes, was_clamped)) {
-      last_end_ = kBadEnds;
-      return 0;
-    }
-    const std::uint32_t tiles = cursor_.tiles_seen();
-    last_end_ = __shfl_sync(ptx::kAllLanes, end_row_, 31);
-    if (params_.groups > 32) {
-      cursor_ = {};
-      coming_ends_ = first_ends;
-      end_row_ = 0;
-    }
-    return tiles;
+    if (__any_sync(ptx::kAllLanes, is_bad) || last_end_ > params_.m) last_end_ = kBadEnds;
+    return last_end_ == kBadEnds ? 0 : __reduce_add_sync(ptx::kAllLanes, tiles);
   }
 
   const GemmParams& params_;
   int lane_;
   GroupCursor cursor_;
-  int4 coming_ends_{};  ///< Fetched ahead, since each trip to L2 would delay a load.
-  int group_ = 0;       ///< This lane's.
-  int first_row_ = 0;
+  int coming_ends_ = 0;  ///< Fetched ahead, since each trip to L2 would delay a load.
+  int first_row_ = 0;  ///< Of this lane's group.
   int end_row_ = 0;
   int last_end_ = params_.m;
   std::uint32_t tail_tile_ = worker_index(params_);

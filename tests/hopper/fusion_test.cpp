@@ -1,0 +1,67 @@
+#include "hopper/plan/fusion.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+#include <vector>
+
+namespace nybl::hopper {
+namespace {
+
+TEST(SliceSchedule, GivesEachSliceToOneWorkerAndNamesAGroupsWorkers) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 2000; ++trial) {
+    const unsigned groups = random() % 200, slices = 1 + random() % 60, workers = 1 + random() % 140;
+    const SliceSchedule schedule(groups, slices, workers);
+    std::vector<int> done(groups);
+    std::vector<int> runs(groups);
+    for (unsigned worker = 0; worker < workers; ++worker) {
+      for (int group = schedule.first_group(worker);; ++group) {
+        const hopper::Run run = schedule.run(worker, group);
+        if (run.slices == 0) break;
+        ASSERT_EQ(run.first_slice, done.at(group));
+        ASSERT_TRUE(run.first_slice == 0 || group == schedule.first_group(worker));
+        ASSERT_EQ(worker, schedule.first_worker(group) + runs[group]++);
+        ASSERT_LE(run.slices, schedule.span());
+        ASSERT_LT(group - schedule.first_group(worker), schedule.span() / slices + 2);
+        done[group] += run.slices;
+      }
+    }
+    for (unsigned group = 0; group < groups; ++group) {
+      ASSERT_EQ(done[group], slices);
+      ASSERT_EQ(runs[group], schedule.workers_of(group));
+    }
+  }
+}
+
+TEST(Fusion, HasRoomForAnyRouting) {
+  std::mt19937 random(2);
+  const auto up_to = [&](int bits) { return 1 + static_cast<int>(random() % (1U << random() % bits)); };
+  int planned = 0;
+  for (int trial = 0; trial < 5000; ++trial) {
+    const LayerSizes layer{static_cast<OperandKind>(trial % kOperandKindCount),
+                           up_to(7), up_to(6), up_to(12), up_to(14), up_to(15)};
+    const int sm_count = std::array{132, 114, 16, 1}[random() % 4];
+    const auto fusion = is_worth_fusing(layer) ? plan_fusion(layer, sm_count) : std::nullopt;
+    if (!fusion) continue;
+    ++planned;
+    // Every expert gets a pair, and the first gets all that are left.
+    const int in_use = 1 + static_cast<int>(random() % std::min(layer.experts, layer.pairs()));
+    const int groups = in_use - 1 + core::ceil_div(layer.pairs() - in_use + 1, layer.group_tokens());
+    const SliceSchedule schedule(groups, core::ceil_div(layer.h, kSlabRows), fusion->workers);
+    for (int worker = 0; worker < fusion->workers; ++worker) {
+      const int first = schedule.first_group(worker);
+      ASSERT_EQ(schedule.run(worker, first + kMostRuns).slices, 0);
+      for (int i = 0; i < kMostRuns; ++i) {
+        ASSERT_LE(schedule.run(worker, first + i).slices, fusion->hidden_slices);
+      }
+    }
+    ASSERT_LE(fusion->workers * fusion->cluster, sm_count);
+    ASSERT_LE(fusion->workers, kMostFusedWorkers);
+    ASSERT_LE(fusion->shared_bytes + kReservedPerBlock, kSmBytes);
+  }
+  EXPECT_GT(planned, 1000);
+}
+
+}  // namespace
+}  // namespace nybl::hopper
