@@ -60,6 +60,18 @@ class FeedForwardWorkload final : public Workload {
     return is_moe() ? nybl::configs(routed(0)) : nybl::configs(dense(0));
   }
 
+  std::vector<Config> down_configs() override {
+    const Operand down = layer_on_device(0).down;
+    const std::int64_t rows = request_.tokens * (is_moe() ? model_.top_k : 1);
+    const auto floats = [&](std::int64_t cols) {
+      return MutableTensor(nullptr, x_.tensor().dtype, x_.tensor().device, {rows, cols});
+    };
+    const MutableTensor h = floats(model_.width), out = floats(model_.hidden);
+    const Tensor ends(nullptr, DType::i32, h.device, {model_.experts});
+    return is_moe() ? nybl::configs(GroupedGemmArgs{h, down, ends, out})
+                    : nybl::configs(GemmArgs{h, down, out});
+  }
+
   std::size_t workspace_size(const Options& options) override {
     if (is_moe()) return nybl::workspace_size(routed(0), options);
     return nybl::workspace_size(dense(0), options);

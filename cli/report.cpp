@@ -227,8 +227,11 @@ void print_steps(Workload& workload, const Settings& settings, bool json) {
 
 void print_tuning(const std::vector<TunedShape>& shapes, const std::string& file, bool json) {
   Json objects = Json::array();
-  for (const auto& [summary, row, configs, default_seconds, best_seconds] : shapes) {
-    const std::string best = row.config == Config{} ? "default" : to_string(row.config);
+  for (const auto& [summary, row, down, configs, default_seconds, best_seconds] : shapes) {
+    const auto name = [](const Config& config) {
+      return config == Config{} ? "default" : to_string(config);
+    };
+    const std::string best = name(row.config) + (down ? ", and for down " + name(*down) : "");
     if (json) {
       objects.push_back(as_json(summary));
       objects.back().update({{"configs", configs},

@@ -12,6 +12,7 @@ namespace nybl::cli {
 struct TunedShape {
   Summary summary{};
   TuningRow row{};  ///< Its Config is empty if none beat the library's own choice.
+  std::optional<Config> down_config{};  ///< Where a layer gains by one.
   std::size_t configs = 0;
   double default_seconds = 0;
   double best_seconds = 0;

@@ -35,6 +35,8 @@ class Workload {
 
   virtual Summary summary() const = 0;
   virtual std::vector<Config> configs() = 0;
+  /// Those of a layer's second product alone.
+  virtual std::vector<Config> down_configs() { return {}; }
   virtual std::size_t workspace_size(const Options& options) = 0;
   virtual std::vector<Step> explain(const Options& options) = 0;
   virtual TuningKey tuning_key(const Options& options) = 0;

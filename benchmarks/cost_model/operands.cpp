@@ -89,7 +89,9 @@ Operands::Operands(cudaStream_t stream)
 
 void Operands::prepare(const Shape& shape) {
   shape_ = shape;
-  if (2U * std::max(shape.n * shape.k, shape.out_rows() * std::max(shape.n, shape.k)) > kPlainBytes) {
+  const std::size_t elements =
+      std::max(shape.n * shape.k, shape.out_rows() * std::max(shape.n, shape.k));
+  if (2 * elements > kPlainBytes) {
     throw Error("the shape is too large");
   }
   fill(first_, shape.n, shape.k, shape.is_layer() ? 2 : 1);
@@ -118,7 +120,8 @@ void Operands::fill(Weights& weights, std::int64_t rows, std::int64_t cols, int 
   weights.copies = each_call * core::ceil_div(unread * kColdBytes, weights.bytes);
   weights.first = pack(plain, {weights.buffer, one}, stream_);
   repeat(weights.buffer, one, weights.copies * weights.bytes);
-  if (shape_.experts > 0) weights.first.rank = 3, weights.first.shape = {shape_.experts, rows, cols};
+  if (shape_.experts > 0)
+    weights.first.rank = 3, weights.first.shape = {shape_.experts, rows, cols};
 }
 
 Packed Operands::Weights::take() {
@@ -136,7 +139,8 @@ void Operands::call() {
   if (operation == "gemm") {
     gemm({x, first_.take(), out}, context, options);
   } else if (operation == "grouped_gemm") {
-    grouped_gemm({x, first_.take(), {routing_, DType::i32, kGpu, {experts}}, out}, context, options);
+    grouped_gemm({x, first_.take(), {routing_, DType::i32, kGpu, {experts}}, out}, context,
+                 options);
   } else if (!shape_.is_layer()) {
     throw Error("there is no operation " + operation);
   } else if (const FeedForward ffn{first_.take(), first_.take(), down_.take()};

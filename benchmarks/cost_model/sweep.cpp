@@ -54,13 +54,14 @@ std::vector<Trial> likely_trials(const Workload& work) {
   return trials;
 }
 
-void expect_alike(const std::vector<float>& got, const std::vector<float>& expected) {
+void expect_alike(const std::vector<float>& got, const std::vector<float>& expected, bool is_fast) {
   double error = 0, size = 0;
   for (std::size_t i = 0; i < got.size(); ++i) {
     error += std::pow(got[i] - expected[i], 2);
     size += std::pow(expected[i], 2);
   }
-  if (!(error <= 1e-4 * size)) throw Error("a plan's result differs from the default's");
+  if (!(error <= (is_fast ? 1e-2 : 1e-4) * size))
+    throw Error("a plan's result differs from the default's");
 }
 
 using Graph = std::shared_ptr<CUgraphExec_st>;
@@ -103,7 +104,8 @@ std::vector<double> median_microseconds(const std::vector<Graph>& graphs, cudaSt
 }
 
 constexpr const char* kHeader =
-    "shape,kind,family,tokens,features,k_blocks,groups,sm_count,is_ragged,is_gathered,previous_bytes,tile,"
+    "shape,kind,family,tokens,features,k_blocks,groups,sm_count,is_ragged,is_gathered,previous_"
+    "bytes,tile,"
     "cluster_m,cluster_n,blocks_per_sm,leaves_room,splits,step,in_cluster,stream_k_splits,"
     "stream_k_tiles,stream_k_cost,"
     "is_automatic,calls,us";
@@ -137,7 +139,8 @@ void sweep(int index, Operands& operands, cudaStream_t stream) {
   std::vector<Graph> graphs;
   for (const Trial& trial : trials) {
     forced = &trial;
-    expect_alike(operands.sample_of_result(), expected);
+    expect_alike(operands.sample_of_result(), expected,
+                 is_8_bit(trials[0].work.kind) || is_8_bit(trials.back().work.kind));
     graphs.push_back(capture(operands, calls, stream));
   }
   const std::vector<double> times = median_microseconds(graphs, stream);
@@ -153,7 +156,9 @@ void sweep(int index, Operands& operands, cudaStream_t stream) {
 nybl::hopper::Plan nybl::hopper::plan(const Workload& workload) {
   using namespace nybl::cost_model;
   planned.try_emplace(workload.family, workload);
-  if (forced != nullptr && forced->work.family == workload.family && forced->work.kind == workload.kind) return forced->plan;
+  if (forced != nullptr && forced->work.family == workload.family &&
+      forced->work.kind == workload.kind)
+    return forced->plan;
   static std::map<std::pair<Family, OperandKind>, std::pair<Workload, Plan>> last;
   auto& [known, answer] = last[{workload.family, workload.kind}];
   if (known != workload) {

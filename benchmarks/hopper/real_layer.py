@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-TOKENS, FEATURES = 512, 2048
+TOKENS, FEATURES = 512, 8192
 
 
 def main() -> None:

@@ -65,6 +65,8 @@ struct MoeArgs {
   /// i32 [all experts]: each id's index in `ffn`, or −1. An id outside it is skipped.
   std::optional<Tensor> expert_map{};
   bool weigh_input = false;  ///< Whether the weights multiply x, and not the experts' results.
+  /// Makes `x` the `values` of `FP8` activations, which are rounded to BF16 first.
+  std::optional<Tensor> x_scales{};
 };
 
 NYBL_API void moe(const MoeArgs& args, const Context& context, const Options& options = {});

@@ -45,6 +45,8 @@ struct Options {
   /// A row's bits depend neither on the other rows nor on their number.
   bool batch_invariant = false;
   Config config{};
+  /// For the second product of `swiglu` and `moe`, if it is not to have `config` too.
+  std::optional<Config> down_config{};
 };
 
 /// Where a call runs, and its scratch memory. Concurrent calls need separate workspaces.

@@ -15,7 +15,8 @@
 
 namespace nybl {
 
-enum class Operation : std::uint8_t { gemm, grouped_gemm, swiglu, moe };
+/// The row of a layer serves both its products, unless the second has a row of its own.
+enum class Operation : std::uint8_t { gemm, grouped_gemm, swiglu, moe, swiglu_down, moe_down };
 
 struct TuningKey {
   DeviceType device_type = DeviceType::cpu;
@@ -31,6 +32,13 @@ struct TuningKey {
   // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 misreads the 0 that this compares with.
   auto operator<=>(const TuningKey&) const = default;
 };
+
+/// That of the second product, given that of `swiglu` or `moe`.
+inline TuningKey down_key(TuningKey layer) {
+  layer.operation =
+      layer.operation == Operation::moe ? Operation::moe_down : Operation::swiglu_down;
+  return layer;
+}
 
 struct TuningRow {
   TuningKey key;

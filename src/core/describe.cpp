@@ -134,6 +134,7 @@ BlockProblem block(Arguments& check, const Matrix& x, const FeedForward& ffn,
   up.activation = checked(check, ffn.activation, up.gated);
   check.expect_shape("the hidden activations", {x.rows, up.n()}, 2, {{"M"}, hidden});
 
+  down.options.config = options.down_config.value_or(options.config);
   down.x.cols = up.n();
   down.w = weights(check, "down", ffn.down, {type_of(up.w)}, {experts, {model, hidden}});
   down.bias = bias(check, "down_bias", ffn.down_bias, experts, model);
@@ -281,7 +282,13 @@ BlockProblem describe(Arguments& check, const SwigluArgs& args, const Options& o
 }
 
 MoeProblem describe(Arguments& check, const MoeArgs& args, const Options& options) {
-  const Matrix x = activations(check, args.x, kFloats, {{"T"}, {"D"}});
+  std::optional<Matrix> fp8_x;
+  if (args.x_scales) {
+    fp8_x = activations(check, FP8{args.x, *args.x_scales, {1, 128}}, {DType::fp8}, {{"T"}, {"D"}});
+  }
+  const Matrix x =
+      fp8_x ? Matrix{.rows = fp8_x->rows, .cols = fp8_x->cols, .values = {.dtype = DType::bf16}}
+            : activations(check, args.x, kFloats, {{"T"}, {"D"}});
   const Dim tokens{"T", x.rows};
   Choices choices;
   choices.ids = check.input("ids", args.ids, {DType::i32, DType::i64},
@@ -295,6 +302,9 @@ MoeProblem describe(Arguments& check, const MoeArgs& args, const Options& option
                         .values = {.dtype = x.values.dtype}};
   check.expect_shape("the rows that ids selects", {sorted_x.rows, x.cols}, 2, {{"T*top_k"}, {"D"}});
   const BlockProblem experts = block(check, sorted_x, args.ffn, options, true);
+  if (fp8_x && experts.up.w.format != Format::fp8) {
+    check.fail("x", "floats, as the weights are not FP8", "FP8");
+  }
   choices.id_count = choices.experts = static_cast<int>(experts.up.w.groups);
   if (args.expert_map) {
     choices.expert_map =
@@ -303,7 +313,7 @@ MoeProblem describe(Arguments& check, const MoeArgs& args, const Options& option
   }
   const MutableArray out = check.float_output("out", args.out, {tokens, {"D", x.cols}});
   if (is_same_matrix(args.x, args.out)) check.allow_overwriting("x");
-  return {x, choices, args.weigh_input, experts, out};
+  return {x, choices, args.weigh_input, experts, out, fp8_x};
 }
 
 RouteProblem describe(Arguments& check, const RouteArgs& args) {

@@ -134,6 +134,7 @@ struct MoeProblem {
   bool weigh_input = false;
   BlockProblem experts{};  ///< Over tokens·top_k rows. Only the weights and biases have memory.
   MutableArray out{};
+  std::optional<Matrix> fp8_x{};  ///< If any, `ops` makes `x` from it. Back ends need not look.
 };
 
 struct ListProblems {
@@ -150,8 +151,8 @@ struct DispatchProblem {
   Choices choices{};
   MutableArray sorted_x{};       ///< [tokens·top_k, features]; rows are dense and 16-byte aligned.
   std::int32_t* ends = nullptr;  ///< [experts]
-  std::int32_t* sorted_row = nullptr;  ///< [tokens·top_k]: each pair's row, or −1 if skipped.
-  float* sorted_weights = nullptr;     ///< [tokens·top_k]: each row's routing weight,
+  std::int32_t* sorted_row = nullptr;     ///< [tokens·top_k]: each pair's row, or −1 if skipped.
+  float* sorted_weights = nullptr;        ///< [tokens·top_k]: each row's routing weight,
   std::int32_t* sorted_tokens = nullptr;  ///< and its token, for a back end that needs it.
 };
 

@@ -64,7 +64,7 @@ std::string text(Device device) {
 }
 
 std::string text(Operation operation) {
-  return name_of(operation, {"gemm", "grouped_gemm", "swiglu", "moe"});
+  return name_of(operation, {"gemm", "grouped_gemm", "swiglu", "moe", "swiglu_down", "moe_down"});
 }
 
 std::string text(Cluster cluster) { return concat(cluster.m, "x", cluster.n); }

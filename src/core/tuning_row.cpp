@@ -76,8 +76,8 @@ TuningRow parse_row(const CsvRecord& record, const Columns& columns) {
                       DType::fp8,  DType::nvfp4, DType::int4};
   const TuningKey key{
       cells.choice("backend", {DeviceType::cpu, DeviceType::cuda, DeviceType::rocm}),
-      cells.choice("operation",
-                   {Operation::gemm, Operation::grouped_gemm, Operation::swiglu, Operation::moe}),
+      cells.choice("operation", {Operation::gemm, Operation::grouped_gemm, Operation::swiglu,
+                                 Operation::moe, Operation::swiglu_down, Operation::moe_down}),
       cells.choice("x", types),
       cells.choice("w", types),
       cells.choice("precision", {Precision::full, Precision::fast}),
@@ -86,7 +86,8 @@ TuningRow parse_row(const CsvRecord& record, const Columns& columns) {
       cells.number("k", 0, kMaxDimension),
       cells.number("m", 1, kMaxDimension + 1)};
   if (!std::has_single_bit(static_cast<std::uint64_t>(key.m))) cells.fail("m", "a power of two");
-  const bool dense = key.operation == Operation::gemm || key.operation == Operation::swiglu;
+  const bool dense = key.operation == Operation::gemm || key.operation == Operation::swiglu ||
+                     key.operation == Operation::swiglu_down;
   if (dense && key.experts != 1) cells.fail("experts", concat("1 for ", key.operation));
 
   Config config{cells.setting("tile_m"), cells.setting("tile_n"), cells.setting("tile_k"),

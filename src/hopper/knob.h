@@ -1,3 +1,6 @@
 #pragma once
 #include <cstdlib>
-inline int knob(const char* name, int usual) { const char* v = std::getenv(name); return v && *v ? std::atoi(v) : usual; }
+inline int knob(const char* name, int usual) {
+  const char* v = std::getenv(name);
+  return v && *v ? std::atoi(v) : usual;
+}

@@ -36,9 +36,9 @@ bool offers(const core::Backend& backend, Products products, const Config& wante
 }
 
 void expect_offered(const core::Arguments& check, const Config& wanted,
-                    const std::vector<Config>& offered) {
+                    const std::vector<Config>& offered, const char* name) {
   if (core::is_offered(wanted, offered)) return;
-  check.fail("config",
+  check.fail(name,
              core::concat("one that the ", core::backend_name(check.device().type),
                           " back end has for these operands"),
              core::concat(to_string(wanted), ". It has:", offered));

@@ -1,4 +1,4 @@
-// Which Configs a call may ask for. Its Config reaches each of its products.
+// Which Configs a call may ask for. Unless it has a `down_config`, its Config reaches each product.
 #pragma once
 
 #include <array>
@@ -22,6 +22,6 @@ bool offers(const core::Backend& backend, Products products, const Config& wante
 
 /// Fails, with a list of `offered`, unless `wanted` agrees with one of them.
 void expect_offered(const core::Arguments& check, const Config& wanted,
-                    const std::vector<Config>& offered);
+                    const std::vector<Config>& offered, const char* name = "config");
 
 }  // namespace nybl::ops

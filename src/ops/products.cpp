@@ -5,6 +5,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "core/arena.h"
 #include "core/describe.h"
 #include "nybl/explain.h"
 #include "ops/tuning.h"
@@ -57,7 +58,34 @@ void start(const Backend& backend, const GemmProblem& p, const Call& call) {
 void start(const Backend& backend, const BlockProblem& p, const Call& call) {
   backend.feed_forward(p, call);
 }
-void start(const Backend& backend, const MoeProblem& p, const Call& call) { backend.moe(p, call); }
+
+/// FP8 activations become BF16 at the start of the workspace.
+core::MutableArray take_widened_x(const MoeProblem& p, core::Arena& arena) {
+  const std::int64_t row = core::round_up(p.x.cols, 8);
+  return {arena.take<std::uint16_t>(p.fp8_x ? p.x.rows * row : 0), DType::bf16, 0, row, 1};
+}
+
+void start(const Backend& backend, const MoeProblem& p, const Call& call) {
+  if (!p.fp8_x) return backend.moe(p, call);
+  core::Arena arena(call.workspace);
+  const core::MutableArray x = take_widened_x(p, arena);
+  if (call.dry_run != nullptr) {
+    call.dry_run->push_back({.kernel = "dequantize"});
+  } else {
+    backend.dequantize(*p.fp8_x, x, call);
+  }
+  MoeProblem widened = p;
+  widened.x.values = core::read_only(x);
+  const std::size_t rest = call.workspace.bytes - std::min(arena.size(), call.workspace.bytes);
+  backend.moe(widened, call.with({call.dry_run != nullptr ? nullptr : arena.take(0), rest}));
+}
+
+template <class Problem>
+std::size_t bytes_for(const Backend& backend, const Problem& p) {
+  core::Arena arena;
+  if constexpr (std::is_same_v<Problem, MoeProblem>) take_widened_x(p, arena);
+  return arena.size() + backend.workspace_size(p);
+}
 
 bool debugging() {
   const char* const value = std::getenv("NYBL_CHECK");  // NOLINT(concurrency-mt-unsafe)
@@ -85,10 +113,10 @@ class Checked {
  public:
   Checked(const Args& args, const Options& options, Purpose purpose = Purpose::query)
       : check_(name_of(args), purpose), problem_(core::describe(check_, args, options)) {
-    const Config& wanted = options.config;
-    if (wanted != Config{} && !ops::offers(check_.backend(), products(), wanted)) {
-      ops::expect_offered(check_, wanted, configs());
-    }
+    const auto all = products();
+    const bool has_two = all.size() == 2 && options.down_config;
+    expect_offered("config", ops::Products(all).first(has_two ? 1 : all.size()));
+    if (has_two) expect_offered("down_config", ops::Products(all).last(1));
   }
 
   std::vector<Config> configs() { return ops::configs(check_.backend(), products()); }
@@ -121,16 +149,18 @@ class Checked {
     for (GemmProblem* product : products()) product->options.config = config;
   }
 
-  bool tune() {
-    const std::optional<Config> tuned = ops::tuned_config(check_, products());
-    if (tuned) use(*tuned);
-    return tuned.has_value();
+  bool tune() { return ops::tune(check_, products()); }
+
+  void expect_offered(const char* name, ops::Products some) const {
+    const Config& wanted = some.front()->options.config;
+    if (wanted == Config{} || ops::offers(check_.backend(), some, wanted)) return;
+    ops::expect_offered(check_, wanted, ops::configs(check_.backend(), some), name);
   }
 
   std::size_t bytes() const {
     const Backend& backend = check_.backend();
     std::size_t needed = 0;
-    with_work(problem_, [&](const auto& work) { needed = backend.workspace_size(work); });
+    with_work(problem_, [&](const auto& work) { needed = bytes_for(backend, work); });
     return needed;
   }
 

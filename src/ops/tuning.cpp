@@ -8,6 +8,7 @@
 #include <map>
 #include <mutex>
 #include <shared_mutex>
+#include <utility>
 
 #include "core/describe.h"
 #include "core/text.h"
@@ -20,7 +21,12 @@ using core::Arguments;
 using core::GemmProblem;
 
 /// What `configs` lists for a call with this key.
-std::vector<Config> configs_for(const TuningKey& key) {
+std::vector<Config> configs_for(TuningKey key) {
+  if (key.operation == Operation::swiglu_down || key.operation == Operation::moe_down) {
+    key.operation =
+        key.operation == Operation::moe_down ? Operation::grouped_gemm : Operation::gemm;
+    std::swap(key.n, key.k);
+  }
   const Device device{key.device_type};
   const std::int64_t m = std::min(key.m, core::kMaxDimension);
   const auto tensor = [&](DType dtype, std::initializer_list<std::int64_t> shape) {
@@ -134,16 +140,23 @@ TuningKey ops::key_of(const Arguments& check, const GemmProblem& first) {
           static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(first.m())))};
 }
 
-std::optional<Config> ops::tuned_config(const Arguments& check, Products products) {
-  const GemmProblem& first = *products.front();
+bool ops::tune(const Arguments& check, Products products) {
+  const auto is_open = [](const GemmProblem* product) {
+    return product->options.config == Config{} && !product->options.batch_invariant;
+  };
   Table& table = Table::instance();
-  if (first.options.config != Config{} || first.options.batch_invariant || !table.has_rows()) {
-    return std::nullopt;
-  }
-  const std::optional<Config> config = table.find(key_of(check, first));
+  if (!std::ranges::all_of(products, is_open) || !table.has_rows()) return false;
+  const TuningKey key = key_of(check, *products.front());
+  const Config shared = table.find(key).value_or(Config{});
+  const Config last = products.size() == 1 ? shared : table.find(down_key(key)).value_or(shared);
   // What a back end offers may differ within a bucket, and between packed and plain weights.
-  const bool applies = config && *config != Config{} && offers(check.backend(), products, *config);
-  return applies ? config : std::nullopt;
+  const auto is_offered = [&](const Config& config, Products some) {
+    return config == Config{} || offers(check.backend(), some, config);
+  };
+  if (!is_offered(shared, products.first(1)) || !is_offered(last, products.last(1))) return false;
+  products.front()->options.config = shared;
+  products.back()->options.config = last;
+  return shared != Config{} || last != Config{};
 }
 
 std::vector<std::string> load_tuning(const std::string& path) {

@@ -129,12 +129,13 @@ void swiglu(const SwigluArgs& args) {
 void moe(const MoeArgs& args) {
   check("reference::moe", args, Options{});
   const std::vector<std::vector<Dims>> choices = choices_of(args);
+  const Operand tokens = args.x_scales ? Operand(FP8{args.x, *args.x_scales, {1, 128}}) : args.x;
   Rows sum(args.x.shape[0], args.x.shape[1]);
   for (std::int64_t expert = 0; expert < std::ssize(choices); ++expert) {
     const std::vector<Dims>& chosen = choices[expert];
     Rows x(std::ssize(chosen), sum.length());
     for (std::int64_t row = 0; row < x.count(); ++row) {
-      load_row(args.x, 0, chosen[row][1], x[row]);
+      load_row(tokens, 0, chosen[row][1], x[row]);
       const double weight = args.weigh_input ? load(args.weights, chosen[row]) : 1;
       for (double& value : x[row]) value *= weight;
     }

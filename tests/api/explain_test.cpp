@@ -248,13 +248,14 @@ TEST_F(ExplainHopper, FewTokensPrepareOnlyWhatTheyMust) {
 
 TEST_F(ExplainHopper, LargeProductsLaunchEveryTierThatThePrecisionAllows) {
   const Options invariant{.precision = Precision::fast, .batch_invariant = true};
-  for (const auto& [x, options, want] : {std::tuple{mxfp4, Options{}, Names{"int8", "int8", "bf16", "bf16"}},
- {f16, Options{}, Names{"f16", "bf16", "bf16"}},
-                                         {mxfp4, kFast, Names{"int8", "fp8", "bf16"}},
-                                         {mxfp4, invariant, Names{"bf16"}},
-                                         {bf16, Options{}, Names{"bf16"}},
-                                         {bf16, kFast, Names{"fp8", "bf16"}},
-                                         {bf16, invariant, Names{"bf16"}}}) {
+  for (const auto& [x, options, want] :
+       {std::tuple{mxfp4, Options{}, Names{"int8", "int8", "bf16", "bf16"}},
+        {f16, Options{}, Names{"f16", "bf16", "bf16"}},
+        {mxfp4, kFast, Names{"int8", "fp8", "bf16"}},
+        {mxfp4, invariant, Names{"bf16"}},
+        {bf16, Options{}, Names{"bf16"}},
+        {bf16, kFast, Names{"fp8", "bf16"}},
+        {bf16, invariant, Names{"bf16"}}}) {
     const Steps steps = explain(product(kCuda, x, mxfp4, {8192, 8192, 8192}), options);
     EXPECT_EQ(tiers(steps), want);
     for (const Step& step : products(steps)) EXPECT_EQ(step.is_conditional, want.size() > 1);

@@ -105,5 +105,31 @@ TEST_P(Fp8Tier, Layers) {
   }
 }
 
+TEST_P(Fp8Tier, ALayerTakesFp8Activations) {
+  for (const std::int64_t tokens : {3, 70}) {
+    const FeedForwardSpec spec{
+        .m = tokens, .d = 296, .h = 160, .w = {fp8, Storage::packed}, .experts = 3};
+    FeedForwardCase test(device(), spec);
+    TestMatrix x(device(), stored(kFp8Activations), {tokens, spec.d});
+    Random random(5);
+    x.fill(Data::normal, random);
+    x.upload();
+    dequantize(support::as_scaled(x.host()), test.x.values().host());
+    EXPECT_TRUE(test.passes());
+    const Bytes want = test.result();
+
+    MoeArgs args = test.moe_args();
+    args.x = x.values().view();
+    args.x_scales = x.scales().view();
+    EXPECT_EQ(explain(args).front().kernel, "dequantize");
+    const Scratch scratch(device(), workspace_size(args));
+    test.reset_outputs();
+    moe(args, scratch.context());
+    scratch.stream.synchronize();
+    EXPECT_TRUE(test.is_right());
+    EXPECT_EQ(test.result(), want);
+  }
+}
+
 }  // namespace
 }  // namespace nybl::test

@@ -45,8 +45,9 @@ TEST_P(FusedLayer, RandomLayers) {
   const auto up_to = [&](std::int64_t most) { return random.integer(1, most); };
   const std::vector<Pairing> all = pairings();
   for (std::size_t trial = 0; trial < sized(1, 6) * all.size() && !failed_enough(); ++trial) {
-    FeedForwardSpec spec = layer(all[trial % all.size()], up_to(trial % 2 == 0 ? 3 : 32),
-                                 up_to(sized(200, 900)), up_to(sized(200, 700)), up_to(9), up_to(5));
+    FeedForwardSpec spec =
+        layer(all[trial % all.size()], up_to(trial % 2 == 0 ? 3 : 32), up_to(sized(200, 900)),
+              up_to(sized(200, 700)), up_to(9), up_to(5));
     spec.activation = kEveryActivation[up_to(6) - 1];
     spec.weigh_input = up_to(3) == 1;
     if (up_to(2) == 1) spec.bias = up_to(2) == 1 ? f32 : bf16;

@@ -1,5 +1,6 @@
 // A GPU multiplies MXFP4 as INT8 while a row's scales span at most 3, as FP8 while they span at
-// most 14, as FP16 while they span at most 30, and as BF16 otherwise. These tests stand on both sides of each limit.
+// most 14, as FP16 while they span at most 30, and as BF16 otherwise. These tests stand on both
+// sides of each limit.
 #include <cstdlib>
 
 #include "tests/support/device_test.h"

@@ -258,6 +258,36 @@ TEST_P(Tuning, SuppliesTheConfigThatTheCallerLeftOpen) {
   check_table_is_used(block, tuning_key(block.args()));
 }
 
+TEST_P(Tuning, MayNameAConfigForEachProductOfALayer) {
+  const Config small{.tile_m = 16, .tile_n = 64, .tile_k = 64};
+  const Config large{.tile_m = 64, .tile_n = 64, .tile_k = 64};
+  for (const std::optional<std::int64_t> experts : {std::optional<std::int64_t>(), {3}}) {
+    const Folder folder;
+    FeedForwardCase test(device(), {.m = 70, .d = 128, .h = 192, .experts = experts});
+    test.upload();
+    const auto tile_heights = [&](const Options& options) {
+      std::vector<int> heights;
+      for (const Step& step : test.explain(options)) {
+        if (step.kernel == "gemm") heights.push_back(step.config.tile_m.value_or(0));
+      }
+      EXPECT_TRUE(test.passes(options));
+      return heights;
+    };
+    EXPECT_EQ(tile_heights({.config = large, .down_config = small}), (std::vector{64, 16}));
+    EXPECT_TRUE(
+        fails_with([&] { test.explain({.down_config = Config{.tile_m = 7}}); }, {"down_config: "}));
+
+    const TuningKey key = experts ? tuning_key(test.moe_args()) : tuning_key(test.args());
+    std::vector<TuningRow> rows{{key, small}};
+    for (const int down_height : {16, 64}) {
+      write_tuning(folder.file(), rows);
+      EXPECT_EQ(load_tuning(folder.file()), std::vector<std::string>{});
+      EXPECT_EQ(tile_heights({}), (std::vector{16, down_height}));
+      rows.push_back({down_key(key), large});
+    }
+  }
+}
+
 TEST_P(Tuning, HasRowsOfTheirOwnForScaledFormats) {
   for (const auto& [x, w] :
        {Pairing{bf16, fp8}, {kFp8Activations, fp8}, {f16, nvfp4}, {bf16, int4}}) {

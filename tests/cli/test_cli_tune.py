@@ -36,14 +36,16 @@ def test_every_shape_gets_a_row_that_the_library_loads(command, target, tune, fi
 @pytest.mark.parametrize(
     ("flags", "operations"),
     [
-        ("--model qwen3.5-0.8b", ["swiglu"]),
-        ("--model gpt-oss-20b --experts 4", ["moe"]),
+        ("--model qwen3.5-0.8b", ["swiglu", "swiglu_down"]),
+        ("--model gpt-oss-20b --experts 4", ["moe", "moe_down"]),
         ("--model mixtral-8x7b --grouped", ["grouped_gemm"] * 2),
     ],
 )
 def test_models(tune, file, flags, operations):
     shapes = tune(f"{flags} --hidden 96 --width 64 --tokens 2")
-    assert [shape["operation"] for shape in shapes] == operations
+    assert [shape["operation"] for shape in shapes] == [
+        name for name in operations if not name.endswith("_down")
+    ]
     assert [row.split(",")[1] for row in rows(file)] == operations
 
 

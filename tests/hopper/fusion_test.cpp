@@ -11,7 +11,8 @@ namespace {
 TEST(SliceSchedule, GivesEachSliceToOneWorkerAndNamesAGroupsWorkers) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 2000; ++trial) {
-    const unsigned groups = random() % 200, slices = 1 + random() % 60, workers = 1 + random() % 140;
+    const unsigned groups = random() % 200, slices = 1 + random() % 60,
+                   workers = 1 + random() % 140;
     const SliceSchedule schedule(groups, slices, workers);
     std::vector<int> done(groups);
     std::vector<int> runs(groups);
@@ -36,18 +37,25 @@ TEST(SliceSchedule, GivesEachSliceToOneWorkerAndNamesAGroupsWorkers) {
 
 TEST(Fusion, HasRoomForAnyRouting) {
   std::mt19937 random(2);
-  const auto up_to = [&](int bits) { return 1 + static_cast<int>(random() % (1U << random() % bits)); };
+  const auto up_to = [&](int bits) {
+    return 1 + static_cast<int>(random() % (1U << random() % bits));
+  };
   int planned = 0;
   for (int trial = 0; trial < 5000; ++trial) {
     const LayerSizes layer{static_cast<OperandKind>(trial % kOperandKindCount),
-                           up_to(7), up_to(6), up_to(12), up_to(14), up_to(15)};
+                           up_to(7),
+                           up_to(6),
+                           up_to(12),
+                           up_to(14),
+                           up_to(15)};
     const int sm_count = std::array{132, 114, 16, 1}[random() % 4];
     const auto fusion = is_worth_fusing(layer) ? plan_fusion(layer, sm_count) : std::nullopt;
     if (!fusion) continue;
     ++planned;
     // Every expert gets a pair, and the first gets all that are left.
     const int in_use = 1 + static_cast<int>(random() % std::min(layer.experts, layer.pairs()));
-    const int groups = in_use - 1 + core::ceil_div(layer.pairs() - in_use + 1, layer.group_tokens());
+    const int groups =
+        in_use - 1 + core::ceil_div(layer.pairs() - in_use + 1, layer.group_tokens());
     const SliceSchedule schedule(groups, core::ceil_div(layer.h, kSlabRows), fusion->workers);
     for (int worker = 0; worker < fusion->workers; ++worker) {
       const int first = schedule.first_group(worker);

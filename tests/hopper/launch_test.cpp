@@ -248,9 +248,9 @@ TEST(Launch, IsWhatExplainSays) {
       }
     }
   }
-  EXPECT_THAT(seen, testing::IsSupersetOf({"sort", "gather", "fused_layer", "combine", "fold", "round",
-                                           "pack", "split_f16", "int8", "fp8", "f16", "cluster",
-                                           "tagged", "flagged"}));
+  EXPECT_THAT(seen, testing::IsSupersetOf({"sort", "gather", "fused_layer", "combine", "fold",
+                                           "round", "pack", "split_f16", "int8", "fp8", "f16",
+                                           "cluster", "tagged", "flagged"}));
 }
 
 /// Makes a context current for a test.

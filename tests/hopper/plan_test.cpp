@@ -77,11 +77,13 @@ TEST(Plan, HasTheStableConfigs) {
 }
 
 TEST(Plan, ATiersConfigHasAFallback) {
-  for (const OperandKind kind : {OperandKind::int8, OperandKind::fp8, OperandKind::w4a8, OperandKind::w8a8, OperandKind::mxfp4_f16}) {
+  for (const OperandKind kind : {OperandKind::int8, OperandKind::fp8, OperandKind::w4a8,
+                                 OperandKind::w8a8, OperandKind::mxfp4_f16}) {
     for (const Family family : {Family::linear, Family::gated}) {
       for (Config config : configs(kind, family)) {
         config.tile_k.reset();
-        EXPECT_TRUE(offers(kind == OperandKind::w8a8 ? OperandKind::w8a16 : OperandKind::mxfp4, family, config));
+        EXPECT_TRUE(offers(kind == OperandKind::w8a8 ? OperandKind::w8a16 : OperandKind::mxfp4,
+                           family, config));
       }
     }
   }

@@ -31,8 +31,8 @@ struct RowList {
 
 void quantize(const core::Matrix& x, const core::Destination& out, Rounding rounding,
               const Launcher& launcher);
-void dequantize(const core::Matrix& q, const core::MutableArray& out, RowList rows,
- TierGate gate, const Launcher& launcher);
+void dequantize(const core::Matrix& q, const core::MutableArray& out, RowList rows, TierGate gate,
+                const Launcher& launcher);
 
 /// Packed 16-bit weights are row-major, with rows that start on whole cache lines. The others are
 /// as in operands/packed_layout.h and operands/scaled_layout.h.
@@ -115,8 +115,8 @@ void fold(const core::Matrix& q, const Spans& spans, const Folded& out, GroupsIn
           RowList rows, TierGate gate, TierGate int8, const Launcher& launcher);
 
 /// Rounds 16-bit activations, in the order of `folded_k`. Given `pairs`, they are its tokens, and
-/// each one's factor goes to its sorted rows.
-void round_to_fp8(const core::Matrix& x, const core::DispatchProblem* pairs, const Folded& out,
-                  TierGate gate, const Launcher& launcher);
+/// each one's factor goes to its sorted rows, as do its values if it `spreads` them.
+void round_to_fp8(const core::Matrix& x, const core::DispatchProblem* pairs, bool spreads,
+                  const Folded& out, TierGate gate, const Launcher& launcher);
 
 }  // namespace nybl::hopper

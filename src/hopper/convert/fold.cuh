@@ -24,8 +24,8 @@ __device__ inline std::uint32_t fold_four(bool is_int8, uint2 table, std::uint32
   const auto look_up = [&](std::uint32_t selectors) { return prmt(table.x, table.y, selectors); };
   constexpr std::uint32_t kSigns = 0x80808080U;
   const std::uint32_t negatives = look_up(codes ^ 0x8888U);
-  return look_up(codes) | (is_int8 ? (kSigns - negatives) ^ kSigns
-                                              : negatives | ((negatives + ~kSigns) & kSigns));
+  return look_up(codes) |
+         (is_int8 ? (kSigns - negatives) ^ kSigns : negatives | ((negatives + ~kSigns) & kSigns));
 }
 
 }  // namespace nybl::hopper

@@ -144,8 +144,8 @@ core::Array packed_array(const core::Matrix& w, const void* storage) {
 Spans packed_spans(const core::Matrix& w, const void* storage) {
   const PackedGrid grid(w.rows, w.cols);
   auto* const bytes = static_cast<std::byte*>(const_cast<void*>(storage));
-  return {reinterpret_cast<float*>(bytes + grid.factors()), grid.bytes() / 4,
-          reinterpret_cast<int*>(bytes + grid.widest_span()), grid.bytes() / 4,
+  return {reinterpret_cast<float*>(bytes + grid.factors()),       grid.bytes() / 4,
+          reinterpret_cast<int*>(bytes + grid.widest_span()),     grid.bytes() / 4,
           reinterpret_cast<std::uint16_t*>(bytes + grid.spans()), grid.bytes() / 2};
 }
 

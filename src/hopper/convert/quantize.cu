@@ -61,8 +61,9 @@ struct QuantizeParams {
 
 __device__ __forceinline__ void quantize_eight(const QuantizeParams& params, core::Index at,
                                                const float (&values)[8]) {
-  std::uint32_t largest = 0;
-  for (const float value : values) largest = max(largest, __float_as_uint(value) & 0x7FFFFFFFU);
+  float magnitude = 0;
+  for (const float value : values) magnitude = -ptx::min_nan(-magnitude, -fabsf(value));
+  std::uint32_t largest = __float_as_uint(magnitude) & 0x7FFFFFFFU;
   for (const int other : {1, 2}) {
     largest = max(largest, __shfl_xor_sync(ptx::kAllLanes, largest, other));
   }
@@ -87,17 +88,22 @@ __global__ void __launch_bounds__(Runs::kThreads, 4) quantize_kernel(const Quant
   ptx::begin_small_kernel(params);
   const core::Array& x = params.x.values;
   const auto offset = [&](core::Index at) { return x.offset(at.group, at.row, at.col); };
-  const bool is_wide = x.dtype == DType::f32;
-  params.runs.for_each(
-      [&](core::Index at) {
-        return is_wide ? uint4{} : load_eight_bits(x, offset(at), params.x.cols - at.col);
-      },
-      [&](core::Index at, uint4 bits) {
-        float values[8];
-        is_wide ? load_eight(x, offset(at), params.x.cols - at.col, values)
-                : widen_eight(bits, x.dtype, values);
-        quantize_eight(params, at, values);
-      });
+  // The usual type has code of its own, since this waits on instructions and not on DRAM.
+  if (x.dtype == DType::bf16) {
+    return params.runs.for_each(
+        [&](core::Index at) { return load_eight_bits(x, offset(at), params.x.cols - at.col); },
+        [&](core::Index at, uint4 bits) {
+          float values[8];
+          widen_eight(bits, DType::bf16, values);
+          quantize_eight(params, at, values);
+        });
+  }
+  params.runs.for_each([](core::Index) { return 0; },
+                       [&](core::Index at, int) {
+                         float values[8];
+                         load_eight(x, offset(at), params.x.cols - at.col, values);
+                         quantize_eight(params, at, values);
+                       });
 }
 
 struct DequantizeParams {

@@ -17,6 +17,7 @@ struct RoundParams {
   TierGate gate;
   const std::int32_t* sorted_row;  ///< Or null.
   int top_k;
+  bool spreads;
   int row_threads;  ///< A warp or a block.
 };
 
@@ -97,7 +98,9 @@ __global__ void __launch_bounds__(kThreads, 8) round_kernel(const RoundParams pa
     }
     for (const Sixteen& sixteen : kept) pair = sixteen.largest_pair(pair);
     const std::uint32_t largest = __float_as_uint(
-        widen_pair(largest_in_row(max(pair >> 16, pair & 0xFFFF), params.row_threads), x.values.dtype).x);
+        widen_pair(largest_in_row(max(pair >> 16, pair & 0xFFFF), params.row_threads),
+                   x.values.dtype)
+            .x);
 
     // A power of two puts the largest in [224, 448) and adds no rounding of its own. Inf and NaN
     // have no place in that scale, so they spoil the row through its factor.
@@ -107,9 +110,14 @@ __global__ void __launch_bounds__(kThreads, 8) round_kernel(const RoundParams pa
       params.out.factors[factor_row] = __int_as_float(largest >= 0x7F800000U ? ~0 : exponent << 23);
     }
     const auto store = [&](const Sixteen& sixteen, int col) {
-      *reinterpret_cast<uint4*>(params.out.values + row * cols + col) =
-          threadIdx.x % 2 == 0 ? sixteen.rounded<0>(x.values.dtype, inverse)
-                               : sixteen.rounded<16>(x.values.dtype, inverse);
+      const uint4 bytes = threadIdx.x % 2 == 0 ? sixteen.rounded<0>(x.values.dtype, inverse)
+                                               : sixteen.rounded<16>(x.values.dtype, inverse);
+#pragma unroll 1
+      for (int choice = 0; choice < (params.spreads ? params.top_k : 1); ++choice) {
+        const std::int64_t to =
+            params.spreads ? params.sorted_row[row * params.top_k + choice] : row;
+        if (to >= 0) *reinterpret_cast<uint4*>(params.out.values + to * cols + col) = bytes;
+      }
     };
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
@@ -122,13 +130,13 @@ __global__ void __launch_bounds__(kThreads, 8) round_kernel(const RoundParams pa
 
 }  // namespace
 
-void round_to_fp8(const core::Matrix& x, const core::DispatchProblem* pairs, const Folded& out,
-                  TierGate gate, const Launcher& launcher) {
+void round_to_fp8(const core::Matrix& x, const core::DispatchProblem* pairs, bool spreads,
+                  const Folded& out, TierGate gate, const Launcher& launcher) {
   const int row_threads = x.cols <= 16 * kKept * 32 ? 32 : kThreads;
   launcher.launch_tasks({"round", gate.is_conditional()}, round_kernel,
                         core::ceil_div(x.rows, kThreads / row_threads), kThreads,
                         {x, out, gate, pairs != nullptr ? pairs->sorted_row : nullptr,
-                         pairs != nullptr ? pairs->choices.top_k : 0, row_threads});
+                         pairs != nullptr ? pairs->choices.top_k : 0, spreads, row_threads});
 }
 
 }  // namespace nybl::hopper

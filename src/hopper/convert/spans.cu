@@ -47,7 +47,8 @@ __device__ ScaleRange range_of(const core::Matrix& q, std::int64_t group, std::i
   __syncthreads();
   parts[sweep_row()][sweep_column()] = {range.bottom, range.top};
   __syncthreads();
-  for (int i = 0; i < kSweepSide; ++i) range.add({parts[sweep_row()][i].x, parts[sweep_row()][i].y});
+  for (int i = 0; i < kSweepSide; ++i)
+    range.add({parts[sweep_row()][i].x, parts[sweep_row()][i].y});
   return range;
 }
 
@@ -114,10 +115,12 @@ __device__ int list_wide_rows(const std::uint16_t* spans, int rows, int span, Ro
   const int first = static_cast<int>(min(threadIdx.x * each, std::int64_t{rows}));
   const int last = static_cast<int>(min(first + each, std::int64_t{rows}));
   int count = 0;
+#pragma unroll 8
   for (int row = first; row < last; ++row) count += spans[row] > span;
   __syncthreads();
   auto [before, total] = block_scan(count, warp_totals);
-  for (int row = first; row < last; ++row) {
+  const bool has_rows_to_list = count > 0 || narrow.rows != nullptr;
+  for (int row = first; has_rows_to_list && row < last; ++row) {
     if (spans[row] > span) {
       wide.rows[before++] = row;
     } else if (narrow.rows != nullptr) {

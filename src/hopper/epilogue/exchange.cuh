@@ -12,7 +12,7 @@ namespace nybl::hopper {
 template <class Tile>
 __device__ __forceinline__ void exchange_halves(typename Tile::Accumulators& acc,
                                                 std::byte* staging, int each_bytes,
- ThreadCoord coord) {
+                                                ThreadCoord coord) {
   constexpr int kHalf = Tile::kTokens / 4;
   constexpr int kVectors = Tile::kStagingBytes / kWarpgroupThreads / sizeof(float4);
   constexpr int kThreads = Tile::kConsumerThreads;

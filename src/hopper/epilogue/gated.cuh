@@ -22,7 +22,7 @@ class GatedEpilogue {
       : params_(params), biases_(params, work, coord) {}
 
   /// Few models weigh their input, so those weights get no registers during the K loop.
-  __device__ void prepare(const Work& work, ThreadCoord coord) {
+  __device__ void prepare(typename Tile::Accumulators&, const Work& work, ThreadCoord coord) {
     biases_.widen(params_);
     if (has_quick_form()) return;
     weights_.load(params_, work, Tile::first_token_of(coord.warpgroup, coord.row()), coord);

@@ -65,7 +65,7 @@ class RowWeights {
     ptx::griddepcontrol_wait();  // They may then come from L1: a short K would not hide L2.
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const int token = first_token + step * Tile::kTokenStep + coord.lane;
+      const int token = first_token + step * Tile::kTokenStep + lent_token(coord.lane);
       of_lane_[step] = params.row_weights[work.bounds.token + min(token, work.bounds.tokens - 1)];
     }
   }
@@ -100,11 +100,10 @@ struct StepSums {
 /// Calls `visit(i, weight)` for each of a step's sums, given `RowWeights::of_lane`.
 template <int kCount, class Visit>
 __device__ __forceinline__ void for_each_weight(float of_lane, Visit visit) {
-  const int first = ThreadCoord{}.afresh().lane % 4 * 2;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     if (i / 2 % 2 == 1) continue;
-    const float weight = __shfl_sync(ptx::kAllLanes, of_lane, first + i / 4 * 8 + i % 2);
+    const float weight = lent_value(of_lane, i);
     visit(i, weight);
     visit(i + 2, weight);
   }

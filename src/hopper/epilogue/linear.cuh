@@ -23,7 +23,16 @@ class LinearEpilogue {
     if (Tile::kServesLayers) weights_.load(params, work, 0, coord);
   }
 
-  __device__ void prepare(const Work&, ThreadCoord) { biases_.widen(params_); }
+  __device__ __forceinline__ void prepare(typename Tile::Accumulators& acc, const Work&,
+                                          ThreadCoord) {
+    biases_.widen(params_);
+    if (!Tile::kServesLayers || !params_.has_biases || params_.form != EpilogueForm::full) return;
+#pragma unroll
+    for (int i = 0; i < Tile::kSlabs * Tile::kTokens / 2; ++i) {
+      acc[i % Tile::kSlabs][i / Tile::kSlabs] +=
+          biases_.of(i % Tile::kSlabs, i / Tile::kSlabs / 2 % 2);
+    }
+  }
 
   __device__ __forceinline__ Inputs inputs(const typename Tile::Accumulators& acc, int slab,
                                            int step) const {
@@ -44,7 +53,8 @@ class LinearEpilogue {
 
   template <class Use>
   __device__ __forceinline__ void with_quick_form(Use use) const {
-    Tile::kServesLayers&& params_.form == EpilogueForm::full ? use(Weighted{}) : use(Biased{});
+    if (!Tile::kServesLayers || params_.form == EpilogueForm::plain) return use(Biased{});
+    use(Weighted{});
   }
 
  private:
@@ -56,11 +66,12 @@ class LinearEpilogue {
     }
   };
 
-  /// Before the rounding, so that FP16 overflows only where the weighted value does.
+  /// Its biases are in the sums already. Before the rounding, so that FP16 overflows only where the
+  /// weighted value does.
   struct Weighted {
     __device__ __forceinline__ void values(const Inputs& in, float, float (&out)[kCount]) const {
       for_each_weight<kCount>(in.lane_weight,
-                              [&](int i, float weight) { out[i] = in.step.biased(i) * weight; });
+                              [&](int i, float weight) { out[i] = in.step.sums[i] * weight; });
     }
   };
 

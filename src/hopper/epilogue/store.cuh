@@ -1,5 +1,5 @@
 // From a warpgroup's registers to the output. Sums lie transposed, features down and tokens across,
-// so they pass through shared memory, one slab and one step of tokens at a time.
+// so they pass through shared memory, in parts of one slab and one step of tokens.
 #pragma once
 
 #include "hopper/mainloop/work.cuh"
@@ -44,9 +44,10 @@ class TileStore {
                                         int staging_bytes) {
     staging_ = staging;
     buffers_ = Tile::kMayStoreByTma ? staging_bytes / kBufferBytes : 2;
-    ptx::bar_sync_warpgroup(coord_.warpgroup);  // Whoever used the staging area has left it.
-    if (__builtin_expect(is_usual_ & epilogue.has_quick_form() & !scatters(), 1)) {
-      epilogue.with_quick_form([&](auto form) { store_unrolled(acc, epilogue, form); });
+    if (__builtin_expect(is_usual_ & (out_.array.dtype == Tile::kUsualOut) &
+                             epilogue.has_quick_form() & !scatters(),
+                         1)) {
+      epilogue.with_quick_form([&](auto form) { store_in_batches(acc, epilogue, form); });
     } else {
       store_rolled(acc, epilogue);
     }
@@ -56,6 +57,7 @@ class TileStore {
   static constexpr int kStep = Tile::kTokenStep;
   static constexpr int kSteps = Tile::kTokens / kStep;
   static constexpr int kSlabs = Epilogue::kOutputSlabs;
+  static constexpr int kParts = kSteps * kSlabs;
   static constexpr int kBufferBytes = kStep * 128;
 
   __device__ bool scatters() const { return Tile::kMayScatter && out_.rows != nullptr; }
@@ -70,45 +72,82 @@ class TileStore {
     return Tile::first_feature(Tile::slab_of(coord_.warpgroup, slab));
   }
 
-  template <class Form>
-  __device__ __forceinline__ void store_unrolled(const typename Tile::Accumulators& acc,
-                                                 const Epilogue& epilogue, const Form& form) {
-    std::uint16_t* target = target_;
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      if (step * kStep >= bounds_.tokens) break;
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        float values[kStep / 2];
-        form.values(epilogue.inputs(acc, slab, step), out_.alpha, values);
-        const std::byte* buffer = stage_16_bit_rows(values, step * kSlabs + slab);
-        if (!store_by_tma(buffer, slab, step)) store_16_bit_rows(buffer, slab, step, target, {});
-      }
-      target += kStep * out_.array.row_stride;
+  /// A consumer issues in order, so what each barrier and branch costs shows in full. It stages as
+  /// many parts as there are buffers, and only then stores them.
+  template <int kPair = 0, class Form>
+  __device__ __forceinline__ void store_in_batches(const typename Tile::Accumulators& acc,
+                                                   const Epilogue& epilogue, const Form& form) {
+    constexpr int kNext = std::min(kPair + 2, kParts);
+    const int parts = core::ceil_div(min(bounds_.tokens, Tile::kTokens), kStep) * kSlabs;
+    const int buffer = kPair & (buffers_ - 1);
+    if (buffer == 0) {
+      wait_for_staging();
+      ptx::bar_sync_warpgroup(coord_.warpgroup);  // Whoever used the staging area has left it.
     }
+#pragma unroll
+    for (int part = kPair; part < kNext; ++part) {
+      float values[kStep / 2];
+      form.values(epilogue.inputs(acc, part % kSlabs, part / kSlabs), out_.alpha, values);
+      stage_16_bit_rows(values, Tile::kUsualOut, staging_ + (buffer + part - kPair) * kBufferBytes);
+    }
+    const bool is_last = kNext == kParts || kNext >= parts;
+    if (is_last || buffer + 2 == buffers_) store_batch(kPair - buffer, min(kNext, parts));
+    if constexpr (kNext < kParts) {
+      if (!is_last) store_in_batches<kNext>(acc, epilogue, form);
+    }
+  }
+
+  __device__ __forceinline__ void store_batch(int first, int last) const {
+    const bool has_map = Tile::kMayStoreByTma && out_.map != nullptr;
+    if (has_map) ptx::fence_proxy_async();
+    ptx::bar_sync_warpgroup(coord_.warpgroup);
+    const auto buffer = [&](int part) { return staging_ + (part - first) * kBufferBytes; };
+    if constexpr (kParts <= 2 && !Tile::kMayStoreByTma) {
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) store_16_bit_rows(buffer(part), part, {});
+      return;
+    }
+    // TMA cannot stop at a group's last row.
+    const int whole = has_map ? min(bounds_.tokens / kStep * kSlabs, last) : 0;
+#pragma unroll 1
+    for (int part = first + coord_.warp; part < whole; part += 4) {
+      if (first_feature(part % kSlabs) < bounds_.features && ptx::elect_sync()) {
+        ptx::cp_async_bulk_tensor_store(out_.map,
+                                        {bounds_.feature + first_feature(part % kSlabs),
+                                         bounds_.token + part / kSlabs * kStep, 0},
+                                        buffer(part));
+        ptx::cp_async_bulk_commit_group();
+      }
+      __syncwarp();
+    }
+#pragma unroll 1
+    for (int part = max(first, whole); part < last; ++part)
+      store_16_bit_rows(buffer(part), part, {});
   }
 
   /// Any epilogue, type, strides and beta, in a loop that keeps their code small.
   __device__ __forceinline__ void store_rolled(const typename Tile::Accumulators& acc,
                                                const Epilogue& epilogue) {
+    wait_for_staging();
+    ptx::bar_sync_warpgroup(coord_.warpgroup);
 #pragma unroll 1
     for (int part = 0; part / kSlabs * kStep < min(bounds_.tokens, Tile::kTokens); ++part) {
       auto inputs = epilogue.inputs(acc, 0, 0);
 #pragma unroll
-      for (int known = 1; known < kSteps * kSlabs; ++known) {
+      for (int known = 1; known < kParts; ++known) {
         if (known == part) inputs = epilogue.inputs(acc, known % kSlabs, known / kSlabs);
       }
       float values[kStep / 2];
       epilogue.values(inputs, out_.alpha, values);
       const int slab = part % kSlabs;
       const int step = part / kSlabs;
-      if ((Tile::kServesLayers || Tile::kMayScatter) && is_usual_) {
+      if (is_usual_) {
         const int token = step * kStep + coord_.thread() / 8;
         const std::int64_t shifts[] = {row_shift(token), row_shift(token + 16)};
-        const std::byte* buffer = stage_16_bit_rows(values, part);
+        std::byte* buffer = staging_ + part % 2 * kBufferBytes;  // So one barrier is enough.
+        stage_16_bit_rows(values, out_.array.dtype, buffer);
         ptx::bar_sync_warpgroup(coord_.warpgroup);
-        store_16_bit_rows(buffer, slab, step, target_ + step * kStep * out_.array.row_stride,
-                          shifts);
+        store_16_bit_rows(buffer, part, shifts);
         continue;
       }
 #pragma unroll
@@ -121,58 +160,31 @@ class TileStore {
     }
   }
 
-  /// The usual case. A token's 64 features are one swizzled line, and the buffers of the staging
-  /// area take turns, so that one barrier for each part is enough.
-  __device__ __forceinline__ const std::byte* stage_16_bit_rows(const float (&values)[kStep / 2],
-                                                                int part) {
-    std::byte* buffer = staging_ + (part & (buffers_ - 1)) * kBufferBytes;
+  /// A token's 64 features are one swizzled line, as TMA wants it.
+  __device__ __forceinline__ void stage_16_bit_rows(const float (&values)[kStep / 2], DType dtype,
+                                                    std::byte* buffer) const {
 #pragma unroll
     for (int token = 0; token < kStep; token += 16) {
       std::uint32_t pairs[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int i = token / 2 + 2 * j;
-        pairs[j] = narrow_pair(values[i], values[i + 1], out_.array.dtype);
+        pairs[j] = narrow_pair(values[i], values[i + 1], dtype);
       }
       ptx::stmatrix_trans(buffer + write_at_ + token * 128, pairs);
     }
-    return buffer;
   }
 
-  /// Has that barrier, and gives whether TMA took the part. It cannot stop at a group's last row.
-  __device__ __forceinline__ bool store_by_tma(const std::byte* buffer, int slab, int step) const {
-    if (!Tile::kMayStoreByTma || out_.map == nullptr) {
-      ptx::bar_sync_warpgroup(coord_.warpgroup);
-      return false;
-    }
-    ptx::fence_proxy_async();
-    // The next part's buffer must be free.
-    if (buffers_ == 2) ptx::cp_async_bulk_wait_group_read<0>();
-    if (buffers_ == 4) ptx::cp_async_bulk_wait_group_read<2>();
-    ptx::bar_sync_warpgroup(coord_.warpgroup);
-    const bool is_whole = (step + 1) * kStep <= bounds_.tokens;
-    if (coord_.warp == 0 && ptx::elect_sync()) {
-      if (is_whole && first_feature(slab) < bounds_.features) {
-        ptx::cp_async_bulk_tensor_store(
-            out_.map, {bounds_.feature + first_feature(slab), bounds_.token + step * kStep, 0},
-            buffer);
-      }
-      ptx::cp_async_bulk_commit_group();
-    }
-    __syncwarp();
-    return is_whole;
-  }
-
-  __device__ __forceinline__ void store_16_bit_rows(const std::byte* buffer, int slab, int step,
-                                                    std::uint16_t* target,
+  __device__ __forceinline__ void store_16_bit_rows(const std::byte* buffer, unsigned part,
                                                     const std::int64_t (&row_shifts)[2]) const {
+    const int feature = part % kSlabs * kSlabRows;
 #pragma unroll
-    for (int token = 0; token < kStep; token += 16) {
-      const uint4 bits = *reinterpret_cast<const uint4*>(buffer + read_at_ + token * 128);
-      if (step * kStep + token < tokens_left_ && slab * kSlabRows < features_left_) {
-        *reinterpret_cast<uint4*>(target +
-                                  (token + row_shifts[token / 16]) * out_.array.row_stride +
-                                  slab * kSlabRows) = bits;
+    for (int i = 0; i < kStep / 16; ++i) {
+      const int token = part / kSlabs * kStep + 16 * i;
+      const uint4 bits = *reinterpret_cast<const uint4*>(buffer + read_at_ + 16 * i * 128);
+      if (token < tokens_left_ && feature < features_left_) {
+        *reinterpret_cast<uint4*>(target_ + (token + row_shifts[i]) * out_.array.row_stride +
+                                  feature) = bits;
       }
     }
   }
@@ -199,7 +211,8 @@ class TileStore {
       const int feature = Tile::feature_of(row);
       if (token >= tokens) continue;
       const float* values = &staged(step_token, row);
-      std::int64_t offset = corner + array.offset(0, token + row_shift(first_token + token), feature);
+      std::int64_t offset =
+          corner + array.offset(0, token + row_shift(first_token + token), feature);
       if (whole_vectors && feature + 4 <= features) {
         *reinterpret_cast<float4*>(static_cast<float*>(array.data) + offset) =
             *reinterpret_cast<const float4*>(values);
@@ -217,7 +230,7 @@ class TileStore {
   Output out_;
   TileBounds bounds_;
   std::byte* staging_;
-  int buffers_;  ///< 2, 4, or one for each part.
+  int buffers_;  ///< 2, 4 or 8.
   ThreadCoord coord_;
   bool is_usual_;
   int write_at_;  ///< In the staging area.

@@ -34,8 +34,7 @@ __device__ __forceinline__ float4 weighted_biases(const AddParams& params, int t
 
 /// A block takes 128 features of a token, and each warp every eighth of its rows. The kernel before
 /// lets this one start once it has itself waited, and has written `of_pair`.
-__global__ void __launch_bounds__(32 * kWarps, 4)
-    add_partials_kernel(const __grid_constant__ AddParams params) {
+__global__ void __maxnreg__(56) add_partials_kernel(const __grid_constant__ AddParams params) {
   __shared__ float4 of_warp[kWarps][32];
   ptx::griddepcontrol_launch_dependents();
   ptx::warm_constants(params);

@@ -6,7 +6,7 @@
 
 namespace nybl::hopper {
 
-/// What the operand policies see: one slab and one k-block at a time, on a share of an SM.
+/// What the operand policies see: one slab, on a share of an SM.
 template <OperandKind kTileKind>
 struct FusedTile {
   static constexpr OperandKind kKind = kTileKind;
@@ -14,7 +14,9 @@ struct FusedTile {
   static constexpr bool kIsPacked = is_packed(kKind);
   static constexpr int kTokens = kGroupTokens;
   static constexpr int kSlabs = 1;
-  static constexpr int kKBlocks = 1;
+  /// A run may start in the middle of an FP8 block, whose scale would then change within a pair.
+  static constexpr int kKBlocks = kKind == OperandKind::w8a16 ? 1 : kStage.k_blocks;
+  static constexpr bool kDrainsStages = true;
   static constexpr int kSlabBytes = kStage.slab_bytes;
   static constexpr int kBlocksPerSm = 2;
   static constexpr int kDepth = kStage.k_blocks;

@@ -57,12 +57,14 @@ class FusedConsumer {
     Operands operands(matrix.int4, coord_);
     typename Tile::AccumulatorBits bits = {};
     for (std::uint32_t& sum : bits[0]) ptx::pin(sum);
+    // For gate and up x is in the stage, and for down in h.
+    std::uint32_t h = ptx::tile_start(shared_.hidden(0));
+    const int x_offset = product.offset * kGroupTileBytes / 16;
+    int k_blocks = product.end - product.begin - product.offset;
 #pragma unroll 1
     for (int k_block = product.begin; k_block < product.end; k_block += product.step) {
-      const int k_blocks = product.end - k_block - product.offset;
       const std::byte* stage = pipeline_.stage();
-      const std::byte* x = product.is_down() ? shared_.hidden(k_block - product.begin)
-                                             : stage + product.offset * kGroupTileBytes;
+      const std::uint32_t x = product.is_down() ? h : ptx::tile_start(stage) + x_offset;
       const std::byte* w = stage + Tile::weights_of(coord_.warpgroup);
       pipeline_.wait_until_full();
       if constexpr (Tile::kHasFactors) {
@@ -73,18 +75,21 @@ class FusedConsumer {
         }
       }
 #pragma unroll
-      for (int i = 0; i < Tile::kDepth; ++i) {
+      for (int i = 0; i < Tile::kDepth; i += Tile::kKBlocks) {
         if (i >= k_blocks) break;
         const std::byte* tile = w + i * Tile::tile_bytes(matrix);
-        const Stage<Tile> part{ptx::describe_tile(ptx::tile_start(x + i * kGroupTileBytes)),
+        const Stage<Tile> part{ptx::describe_tile(x + i * kGroupTileBytes / 16),
                                ptx::describe_tile(ptx::tile_start(tile)),
-                               reinterpret_cast<decltype(Stage<Tile>::slabs)>(tile), 1};
+                               reinterpret_cast<decltype(Stage<Tile>::slabs)>(tile),
+                               Tile::kKBlocks == 1 ? 1 : min(k_blocks, Tile::kKBlocks)};
         operands.template multiply<KLoop<kGroupTokens, false, false>>(
             bits, part, [] {}, [&] { return part; });
       }
       ptx::wgmma_wait_group<0>();
       pipeline_.empty().arrive();
       pipeline_.advance();
+      k_blocks -= product.step;
+      h += Tile::kDepth * kGroupTileBytes / 16;
     }
 #pragma unroll
     for (int i = 0; i < kGroupTokens / 2; ++i) {

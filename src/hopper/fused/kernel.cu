@@ -19,9 +19,9 @@ __device__ __forceinline__ SliceSchedule find_groups(const FusedParams& params,
   const unsigned most = partials.group_tokens;
   sort.count();
   __syncthreads();
-  const SliceSchedule schedule(sort.scan([&](unsigned pairs) { return core::ceil_div(pairs, most); }),
-                               core::ceil_div<unsigned>(params.h, kSlabRows),
-                               __clusterGridDimInClusters().x);
+  const SliceSchedule schedule(
+      sort.scan([&](unsigned pairs) { return core::ceil_div(pairs, most); }),
+      core::ceil_div<unsigned>(params.h, kSlabRows), __clusterGridDimInClusters().x);
   const int first_group = schedule.first_group(__clusterIdx().x);
   __syncthreads();
   sort.place([&](const Pair& pair, unsigned rank) {
@@ -62,7 +62,7 @@ __device__ __forceinline__ void load_routing_weights(const FusedParams& params,
 
 /// These registers leave room for a block of add_partials.cu, which then starts early.
 template <OperandKind kKind>
-__global__ void __maxnreg__(72) fused_layer(const __grid_constant__ FusedParams params) {
+__global__ void __maxnreg__(80) fused_layer(const __grid_constant__ FusedParams params) {
   using Tile = FusedTile<kKind>;
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<FusedStorage*>(memory);

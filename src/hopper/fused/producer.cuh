@@ -7,6 +7,7 @@
 
 namespace nybl::hopper {
 
+/// The consumers leave it few issue slots, so all that can be is worked out once for a product.
 template <class Tile>
 class FusedProducer {
  public:
@@ -16,65 +17,67 @@ class FusedProducer {
   __device__ __forceinline__ void run(const Group& group, Run run) {
     const int expert = ptx::uniform(group.expert);
     const int size = ptx::uniform(group.size);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      rows_[i] = group.tokens[coord_.warp + kFusedConsumers * i] * (params_.x.row_stride / 8);
+    }
     walk_.for_each_product(run, [&](const SlabProduct& product) {
-#pragma unroll 1
-      for (int k_block = product.begin; k_block < product.end; k_block += product.step) {
-        pipeline_.wait_until_empty();
-        int bytes = 0;
-        if (coord_.lane == 0) bytes = load_weights(product, expert, k_block);
-        __syncwarp();
-        if (!product.is_down()) load_tokens(group, size, k_block, product.end);
-        if (coord_.lane == 0) pipeline_.full().arrive_expect_tx(bytes);
-        __syncwarp();
-        pipeline_.advance();
-      }
+      load(product, expert, product.is_down() ? 0 : size - coord_.warp);
     });
   }
 
  private:
-  __device__ __forceinline__ int load_weights(const SlabProduct& product, int expert,
-                                              int k_block) const {
-    const int first = k_block + product.offset;
-    const int k_blocks = min(product.end - first, Tile::kDepth);
-    if (k_blocks <= 0) return 0;
-    std::byte* target = pipeline_.stage() + Tile::weights_of(coord_.warp);
-    if constexpr (!Tile::kIsPacked) {
-      ptx::cp_async_bulk_tensor(target, params_.maps + product.matrix,
-                                {first * kSlabRows, product.slab * kSlabRows, expert},
-                                pipeline_.full(), 0, ptx::kEvictFirst);
-      return Tile::kSlabBytes;
-    }
+  static constexpr int kRows = kGroupTokens / kFusedConsumers;
+  static constexpr int kFactorBytes = kSlabRows * sizeof(float);
+
+  __device__ __forceinline__ void load(const SlabProduct& product, int expert, int rows_left) {
     const FusedMatrix& matrix = params_.matrices[product.matrix];
+    const int tile_bytes = Tile::tile_bytes(matrix);
     const std::byte* tiles = matrix.tiles + expert * matrix.expert_bytes;
-    const int bytes = k_blocks * Tile::tile_bytes(matrix);
-    ptx::cp_async_bulk(target,
-                       tiles + product.slab * matrix.slab_bytes + first * Tile::tile_bytes(matrix),
-                       bytes, pipeline_.full(), ptx::kEvictFirst);
-    if (!Tile::kHasFactors || k_block != product.begin) return bytes;
-    constexpr int kFactorBytes = kSlabRows * sizeof(float);
-    ptx::cp_async_bulk(pipeline_.stage() + Tile::factors_of(coord_.warp),
-                       tiles + matrix.factors + product.slab * kFactorBytes, kFactorBytes,
-                       pipeline_.full(), ptx::kEvictFirst);
-    return bytes + kFactorBytes;
+    const std::byte* factors = tiles + matrix.factors + product.slab * kFactorBytes;
+    tiles += product.slab * matrix.slab_bytes + (product.begin + product.offset) * tile_bytes;
+#pragma unroll 1
+    for (int k_block = product.begin; k_block < product.end; k_block += product.step) {
+      const int first = k_block + product.offset;
+      int bytes = min(max(product.end - first, 0), Tile::kDepth) * tile_bytes;
+      std::byte* target = pipeline_.stage() + Tile::weights_of(coord_.warp);
+      ptx::Mbarrier& full = pipeline_.full();
+      pipeline_.wait_until_empty();
+      if (rows_left > 0) load_tokens(rows_left, k_block);
+      if (ptx::elect_sync()) {
+        if (bytes > 0 && Tile::kIsPacked) {
+          ptx::cp_async_bulk(target, tiles, bytes, full, ptx::kEvictFirst);
+        } else if (bytes > 0) {
+          ptx::cp_async_bulk_tensor(target, params_.maps + product.matrix,
+                                    {first * kSlabRows, product.slab * kSlabRows, expert}, full, 0,
+                                    ptx::kEvictFirst);
+        }
+        if (Tile::kHasFactors && bytes > 0 && k_block == product.begin) {
+          ptx::cp_async_bulk(pipeline_.stage() + Tile::factors_of(coord_.warp), factors,
+                             kFactorBytes, full, ptx::kEvictFirst);
+          bytes += kFactorBytes;
+        }
+        full.arrive_expect_tx(bytes);
+      }
+      __syncwarp();
+      tiles += product.step * tile_bytes;
+      pipeline_.advance();
+    }
   }
 
   /// A lane takes 16 bytes. The stage's other rows keep what they had, and give sums never read.
-  __device__ __forceinline__ void load_tokens(const Group& group, int size, int first_k_block,
-                                              int end) const {
-    const int own_k_block = coord_.lane / 8;
-    const int unit = coord_.lane % 8;
-    const int k = (first_k_block + own_k_block) * kSlabRows + 8 * unit;
-    if (own_k_block < 2 * Tile::kDepth && first_k_block + own_k_block < end) {
-#pragma unroll 1
-      for (int row = coord_.warp; row < size; row += kFusedConsumers) {
-        const auto* x = static_cast<const std::uint16_t*>(params_.x.data);
-        ptx::cp_async_16(pipeline_.stage() + own_k_block * kGroupTileBytes + row * kKBlockBytes +
-                             (unit ^ row % 8) * 16,
-                         x + group.tokens[row] * params_.x.row_stride + k,
-                         2 * min(max(params_.d - k, 0), 8));
-      }
+  __device__ __forceinline__ void load_tokens(int rows_left, int first_k_block) const {
+    const int k = first_k_block * kSlabRows + 8 * coord_.lane;
+    const auto* x = static_cast<const uint4*>(params_.x.data) + first_k_block * 8 + coord_.lane;
+    std::byte* tile = pipeline_.stage() + coord_.lane / 8 * kGroupTileBytes;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      if (kFusedConsumers * i >= rows_left || coord_.lane >= 16 * Tile::kDepth) break;
+      const int row = coord_.warp + kFusedConsumers * i;
+      ptx::cp_async_16(tile + row * kKBlockBytes + (coord_.lane ^ row) % 8 * 16, x + rows_[i],
+                       k < params_.d);
     }
-    if (coord_.warp < size) ptx::cp_async_mbarrier_arrive(pipeline_.full());
+    ptx::cp_async_mbarrier_arrive(pipeline_.full());
     __syncwarp();
   }
 
@@ -82,6 +85,7 @@ class FusedProducer {
   ThreadCoord coord_;
   FusedPipeline<Tile> pipeline_;
   RunWalk<Tile> walk_;
+  std::uint32_t rows_[kRows];  ///< Where this warp's tokens start in x, in 16 bytes.
 };
 
 }  // namespace nybl::hopper

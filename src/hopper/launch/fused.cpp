@@ -62,10 +62,10 @@ bool describe_matrix(const Matrix& w, int index, bool makes_map, FusedParams& pa
     }
     return true;
   }
-  params.matrices[index] = {
-      static_cast<const std::byte*>(array.data), array.group_stride, array.row_stride,
-      array.row_stride * core::ceil_div(w.rows, kPackedSide),
-      w.format == core::Format::int4 ? Int4Layout::of(w) : Int4Layout{}};
+  params.matrices[index] = {static_cast<const std::byte*>(array.data), array.group_stride,
+                            array.row_stride,
+                            array.row_stride * core::ceil_div(w.rows, kPackedSide),
+                            w.format == core::Format::int4 ? Int4Layout::of(w) : Int4Layout{}};
   return true;
 }
 
@@ -90,10 +90,10 @@ bool run_fused(const MoeProblem& problem, Buffer workspace, const Launcher& laun
   const auto& [up, down] = problem.experts;
   core::Arena arena(workspace);
   FusedParams params{.maps = {},
- .choices = problem.choices,
+                     .choices = problem.choices,
                      .partials = take_partials(*layer, arena),
-.matrices = {},
- .x = problem.x.values,
+                     .matrices = {},
+                     .x = problem.x.values,
                      .d = layer->d,
                      .h = layer->h,
                      .cluster = fusion->cluster,

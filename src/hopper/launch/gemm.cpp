@@ -26,6 +26,13 @@ core::BasicArray<Void> moved(core::BasicArray<Void> array, std::int64_t row, std
   return array;
 }
 
+/// Gathering in the producer rules out multicast, and is done again for every tile of features.
+bool gathering_first_pays(const GemmProblem& problem) {
+  constexpr std::int64_t kManyFeatures = 2048, kManyRows = 192;
+  if (knob("GATHER", -1) >= 0) return !knob("GATHER", -1);
+  return problem.n() >= kManyFeatures && problem.m() >= kManyRows * problem.w.groups;
+}
+
 /// The passes that prepare a GEMM's operands, and the tiers that may multiply them.
 class Gemm {
  public:
@@ -167,12 +174,13 @@ class Gemm {
 
   /// A layer's tokens are rounded once, and not once for each choice.
   int run_rounded(OperandKind kind, TierGate gate) const {
-    round_to_fp8(pairs_ != nullptr ? pairs_->x : problem_.x, pairs_, scratch_.folded[kX], gate,
-                 launcher_);
+    const bool spreads = pairs_ != nullptr && gathering_first_pays(problem_);
+    round_to_fp8(pairs_ != nullptr ? pairs_->x : problem_.x, pairs_, spreads, scratch_.folded[kX],
+                 gate, launcher_);
     GemmParams params = call_.params(gate);
     params.inputs[kX] = folded_input(kX);
     params.x_factors = scratch_.folded[kX].factors;
-    if (pairs_ != nullptr) params.x_rows = pairs_->sorted_tokens;
+    if (pairs_ != nullptr && !spreads) params.x_rows = pairs_->sorted_tokens;
     params.k = core::round_up(params.k, core::kBlockElements);  // A block's order is not that of k.
     return call_.launch(params, kind);
   }
@@ -180,7 +188,12 @@ class Gemm {
   GemmParams with_x_as_it_is(TierGate gate) const {
     GemmParams params = call_.params(gate);
     if (pairs_ == nullptr) return params;
-    if (can_gather(pairs_->x) && (gate.is_conditional() || knob("GATHER", 1))) {
+    const auto has_tma = [&](int which) {
+      return is_packed(kind_of(problem_)) ||
+             load_path_for(params.inputs[which], params.groups, params.n, params.k, 2) ==
+                 LoadPath::k_major;
+    };
+    if (can_gather(pairs_->x) && has_tma(kW) && has_tma(kUp) && !gathering_first_pays(problem_)) {
       params.inputs[kX] = pairs_->x.values;
       params.x_rows = pairs_->sorted_tokens;
     } else {
@@ -231,7 +244,8 @@ std::int64_t rows_to_realign(const GemmProblem& p) {
   }
   const std::int64_t row_bytes = 2 * packed_array(p.w, nullptr).row_stride * matrix_count(p);
   const std::int64_t most = std::int64_t{kPartialBytes} / row_bytes / kTileRows * kTileRows;
-  return most == 0 ? 0 : core::round_up(core::ceil_div(p.n(), core::ceil_div(p.n(), most)), kTileRows);
+  return most == 0 ? 0
+                   : core::round_up(core::ceil_div(p.n(), core::ceil_div(p.n(), most)), kTileRows);
 }
 
 /// A workspace's size does not depend on strides, so these weights borrow the room of split-K.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <utility>
-#include "hopper/knob.h"
 
 namespace nybl::hopper {
 namespace {
@@ -74,7 +73,6 @@ void GemmLaunch::launch(GemmParams& params) const {
   params.stages = plan_.stages;
   params.stage_tokens = plan_.stage_tokens;
   params.staging_bytes = plan_.staging_bytes;
-  params.lag = knob("LAG", 0);
   if (plan_.split.in_cluster) {
     params.finished_tokens =
         core::round_up(core::ceil_div(plan_.share(params.m), plan_.split.splits), 8);

@@ -31,8 +31,8 @@ CUtensorMap make_tensor_map(const core::Array& array, LoadPath path, std::int64_
 }
 
 bool can_gather(const core::Matrix& x) {
-  return load_path_for(x.values, 1, x.rows, x.cols, 2) == LoadPath::k_major &&
-         x.values.row_stride < 1LL << 31 && x.cols < 1LL << 30;
+  return load_path_for(x.values, 1, x.rows, x.cols, 2) == LoadPath::k_major && x.cols % 8 == 0 &&
+         x.cols < 1LL << 30 && (x.rows - 1) * x.values.row_stride / 8 < 1LL << 32;
 }
 
 void map_output(GemmParams& params) {
@@ -73,7 +73,8 @@ void map_activations(GemmParams& params, const Plan& plan) {
   const bool k_major = params.x_path == LoadPath::k_major;
   params.x_box_rows = std::min(tile.token_step, params.m);
   params.maps[kX] = map(k_major ? params.x_box_rows : kSlabRows);
-  const bool has_last_box = k_major && !is_ragged && !params.stores_by_tma && params.m > tile.token_step;
+  const bool has_last_box =
+      k_major && !is_ragged && !params.stores_by_tma && params.m > tile.token_step;
   params.last_x_box_rows =
       has_last_box ? ((params.m - 1) % plan.share(params.m) + 1) % tile.token_step : 0;
   if (params.last_x_box_rows > 0) params.last_x_map = map(params.last_x_box_rows);

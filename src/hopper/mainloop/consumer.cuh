@@ -28,10 +28,6 @@ class Consumer {
     if (coord_.lane > 0 && coord_.lane < place.size()) {
       peer_empty_ = shared_.empty[0].mapa(place.rank ^ coord_.lane);
     }
-    if (Tile::kMayStoreByTma && params_.lag > 0 && coord_.warpgroup == 1) {
-      pipeline_.wait_until_full();
-      for (const unsigned start = clock(); unsigned(clock()) - start < params_.lag;) {}
-    }
     for (shared_.first_work.wait(0);; pipeline_.wait_until_full()) {
       const Work work = pipeline_.work().uniform();
       if (work.k_blocks == kNoMoreWork) break;
@@ -71,14 +67,15 @@ class Consumer {
       std::byte* staging =
           Tile::kStoresThroughStage ? pipeline_.w(held_)[0][0] : pipeline_.staging(0);
       const int staging_bytes = pipeline_.staging_bytes();
-      Store::wait_for_staging();
-      if constexpr (Tile::kExchange != Exchange::none)
+      if constexpr (Tile::kExchange != Exchange::none) {
+        Store::wait_for_staging();
         exchange_halves<Tile>(acc, staging, staging_bytes, coord_.afresh());
+      }
       if (Tile::kConsumers > 1) staging += coord_.warpgroup * staging_bytes;
       if (!kPreparesStore) tile_store = prepare_store(work);
-      epilogue.prepare(work, coord_.afresh());
-      tile_store.store(reinterpret_cast<const typename Stored::Accumulators&>(acc), epilogue,
-                       staging, staging_bytes);
+      auto& sums = reinterpret_cast<typename Stored::Accumulators&>(acc);
+      epilogue.prepare(sums, work, coord_.afresh());
+      tile_store.store(sums, epilogue, staging, staging_bytes);
     }
     __syncwarp();
     if (Tile::kStoresThroughStage && !work.is_last) {

@@ -20,8 +20,7 @@ const void* kernel_if_any() {
     using T = Tile<kKind, kFamily, kIndex>;
     constexpr bool kIsList = kFamily == Family::list;
     return reinterpret_cast<const void*>(
-        &gemm<T, OperandsOf<T>,
-              std::conditional_t<kIsList, ListScheduler<T>, GroupScheduler<T>>,
+        &gemm<T, OperandsOf<T>, std::conditional_t<kIsList, ListScheduler<T>, GroupScheduler<T>>,
               std::conditional_t<kIsList, NoReduction<T>, SplitKReduction<T>>,
               std::conditional_t<kFamily == Family::gated, GatedEpilogue<typename T::Stored>,
                                  LinearEpilogue<typename T::Stored>>>);

@@ -94,10 +94,9 @@ struct GemmParams {
   bool streams_weights = false;      ///< Whether L2 may drop them first.
   bool prefetches_maps = false;
   bool stores_by_tma = false;
-  short lag = 0;
   int prefetch_k_blocks = 0;  ///< Of weights, to ask L2 for while the previous kernel ends.
   int stages = 0;
-  int stage_tokens = 0;  ///< What a stage of one k-block has room for.
+  int stage_tokens = 0;   ///< What a stage of one k-block has room for.
   int staging_bytes = 0;  ///< For each consumer, in a tile that may store by TMA.
 
   int log_cluster_m = 0;

@@ -73,11 +73,11 @@ template <class Epilogue, class Tile>
 concept EpiloguePolicy =
     std::constructible_from<Epilogue, const GemmParams&, const Work&, ThreadCoord> &&
     requires(Epilogue epilogue, const Work& work, ThreadCoord coord,
-             const typename Tile::Accumulators& acc, int slab, int step, float alpha,
+             typename Tile::Accumulators& acc, int slab, int step, float alpha,
              typename Epilogue::Inputs inputs, float (&values)[Tile::kTokenStep / 2]) {
   Epilogue::kOutputSlabs;
   /// After the K loop.
-  epilogue.prepare(work, coord);
+  epilogue.prepare(acc, work, coord);
   /// Picks the registers for one step of tokens, so `slab` and `step` are constants.
   { epilogue.inputs(acc, slab, step) } -> std::same_as<typename Epilogue::Inputs>;
   epilogue.values(inputs, alpha, values);

@@ -33,6 +33,12 @@ class Producer {
                         cluster_place<Tile>(params_),
                         coord_.warp % 2,
                         coord_.afresh().lane};
+      if constexpr (Tile::kMayGather) {
+        if (work.x_path == LoadPath::gathered) {
+          load_gathered(job, is_first, scheduler.k_blocks_to_come());
+          continue;
+        }
+      }
       if (coord_.warp < 2) {
         load_activations(job, is_first, scheduler.k_blocks_to_come());
       } else {
@@ -75,25 +81,37 @@ class Producer {
     if (is_first) ptx::griddepcontrol_wait();
   }
 
+  /// The k-block of this work at which to let it.
+  __device__ int start_of_next_kernel(const Work& work, bool is_first, int k_blocks_to_come) const {
+    const int left = work.k_blocks + k_blocks_to_come;
+    const bool weights_come_late = is_first && !params_.weights_are_settled;
+    return work.first_k_block + max(left - kLeadKBlocks, weights_come_late ? left * 3 / 8 : 0);
+  }
+
+  /// Here all four warps load activations. A layer's first GEMM has waited before it scheduled.
+  __device__ __forceinline__ void load_gathered(const LoadJob& job, bool is_first,
+                                                int k_blocks_to_come) {
+    const int next_starts_at = start_of_next_kernel(job.work, is_first, k_blocks_to_come);
+    GatheredActivations<Tile> activations(job, coord_.afresh().thread());
+    const Weights weights(job);
+    hand_over(job.work, is_first);
+    for_each_stage(job.work, [&](int k_block) {
+      int bytes = 0;
+      if (coord_.warp >= 2 && ptx::elect_sync()) {
+        bytes = weights.load(pipeline_.w(), k_block, pipeline_.full());
+      }
+      __syncwarp();
+      activations.load(pipeline_.x(), pipeline_.full());
+      __syncwarp();
+      if (ptx::elect_sync()) pipeline_.full().arrive_expect_tx(bytes);
+      if (k_block >= next_starts_at) ptx::griddepcontrol_launch_dependents();
+    });
+  }
+
   __device__ __forceinline__ void load_activations(const LoadJob& job, bool is_first,
                                                    int k_blocks_to_come) {
     const Work& work = job.work;
-    const int left = work.k_blocks + k_blocks_to_come;
-    const bool weights_come_late = is_first && !params_.weights_are_settled;
-    const int next_starts_at =
-        work.first_k_block + max(left - kLeadKBlocks, weights_come_late ? left * 3 / 8 : 0);
-    if constexpr (Tile::kMayGather) {
-      if (work.x_path == LoadPath::gathered) {
-        const GatheredActivations<Tile> gathered(job);
-        hand_over(work, is_first);
-        return for_each_stage(work, [&](int k_block) {
-          gathered.load(pipeline_.x(), k_block, pipeline_.full());
-          __syncwarp();
-          if (ptx::elect_sync()) pipeline_.full().arrive();
-          if (k_block >= next_starts_at) ptx::griddepcontrol_launch_dependents();
-        });
-      }
-    }
+    const int next_starts_at = start_of_next_kernel(work, is_first, k_blocks_to_come);
     const Activations activations(job);
     hand_over(work, is_first);
     if (Operands::kAnyXPath && job.work.x_path == LoadPath::non_tma) [[unlikely]] {

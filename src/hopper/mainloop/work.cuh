@@ -70,6 +70,16 @@ struct ThreadCoord {
   __device__ int row() const { return warp * 16 + lane / 4; }
 };
 
+/// A value for each of 32 tokens takes one register: each lane holds that of this token,
+__device__ __forceinline__ int lent_token(int lane) {
+  return lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2;
+}
+
+/// and gets that of its sum `i` of 16 from the lane with the same place in its quad.
+__device__ __forceinline__ float lent_value(float own, int i) {
+  return ptx::shfl_quad(own, i / 4 * 2 + i % 2);
+}
+
 template <class Tile>
 __device__ __forceinline__ ClusterPlace cluster_place(const GemmParams& params) {
   if (!Tile::kHasClusters) return {};

@@ -25,7 +25,7 @@ class PairSort {
   /// This block places the pairs from `begin` to `end`, and each warp a run of them.
   __device__ PairSort(const core::Choices& choices, unsigned begin, unsigned end, std::byte* memory)
       : choices_(choices),
-        warp_totals_(*reinterpret_cast<int(*)[32]>(memory)),
+        warp_totals_(*reinterpret_cast<int (*)[32]>(memory)),
         earlier_(warp_totals_ + 32),
         starts_(earlier_ + choices.experts),
         counts_(starts_ + choices.experts) {

@@ -104,10 +104,7 @@ void sort(const core::DispatchProblem& problem, const core::Matrix& weights,
   while (PairSort::bytes(problem.choices.experts, warps) > kMostBytes) warps /= 2;
   const unsigned threads = 32 * warps;
   const unsigned run = core::round_up(core::ceil_div(pairs, kMostBlocks), threads);
-  const SortParams params{problem,
-                          pairs,
-                          run,
-                          static_cast<const std::byte*>(weights.values.data),
+  const SortParams params{problem, pairs, run, static_cast<const std::byte*>(weights.values.data),
                           count_prefetches(pairs, weights)};
   const unsigned blocks = params.prefetches > 0 ? kMostBlocks : core::ceil_div(pairs, run);
   launcher.launch("sort", reinterpret_cast<const void*>(sort_kernel),

@@ -12,7 +12,7 @@ namespace nybl::hopper {
 class SumUnit {
  public:
   struct Change {
-    float ratio;  ///< For the sums so far.
+    float ratio;         ///< For the sums so far.
     std::uint32_t mask;  ///< For the block's weights.
   };
 
@@ -22,7 +22,8 @@ class SumUnit {
     const int first = scale.powers >> 7 & 0xFF;
     const int exponent = first + (scale.powers >> 23);
     if (first == 0 || exponent < top_ - kReach) return {1, 0};
-    const float next = first == 0xFF ? NAN : copysignf(scale.significand, core::float_of(scale.powers << 16));
+    const float next =
+        first == 0xFF ? NAN : copysignf(scale.significand, core::float_of(scale.powers << 16));
     const float power = __int_as_float(max(exponent_ - exponent + 127, 0) << 23);
     const float ratio = significand_ * ptx::rcp_approx(next) * power;
     significand_ = next;
@@ -107,8 +108,7 @@ class BlockScaledOperands {
     if (work.group < 0) return;
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kSlabs; ++i) w_factors_[i / 2][i % 2] *= units_[i / 2].value();
-    x_factors_.apply(acc, coord_.afresh(), w_factors_,
-                     [&](int slab, int i) { return acc[slab][i]; });
+    x_factors_.apply(acc, w_factors_, [&](int slab, int i) { return acc[slab][i]; });
   }
 
  private:

@@ -51,7 +51,8 @@ class DecodedOperands {
                                            const Stage<Tile>& stage, Release release_previous,
                                            Next next) {
     if (!kLooksAhead) look_ahead(stage);
-    const bool is_whole = stage.k_blocks == Tile::kKBlocks;
+    // Registers take turns, so a stage can be cut short only if none stay in flight after it.
+    const bool is_whole = Tile::kDrainsStages || stage.k_blocks == Tile::kKBlocks;
     if (!has_rare_scale() && is_whole) [[likely]] {
       return multiply_whole<Loop, false>(acc, stage, release_previous, next);
     }
@@ -79,7 +80,7 @@ class DecodedOperands {
   }
 
   __device__ void finish(typename Tile::Accumulators& acc, const Work& work) {
-    if (!kDrains) last_.tie_together(work.bounds.token);
+    if (kLeavesFragments) last_.tie_together(work.bounds.token);
     sum_scales_.finish(acc);
   }
 
@@ -93,10 +94,11 @@ class DecodedOperands {
 
   /// Sums cannot change units while a wgmma is in flight. The other consumer fills the gap.
   static constexpr bool kDrains = Decoder::kHasSignificands;
+  static constexpr bool kLeavesFragments = !kDrains && !Tile::kDrainsStages;
   static constexpr int kRareHalves = kDrains ? 1 : 2;
   /// Narrow tiles wait on the decoder, and have few loops to compile.
   static constexpr bool kUnrollsRareScales =
-      Decoder::kLoadsScales && !kDrains && Tile::kTokens <= 32;
+      Decoder::kLoadsScales && kLeavesFragments && Tile::kTokens <= 32;
   static constexpr auto kType = Decoder::kGivesF16 ? ptx::MmaType::f16 : ptx::MmaType::bf16;
 
   static __device__ Decoder make_decoder(const Int4Layout& int4) {
@@ -113,12 +115,18 @@ class DecodedOperands {
 
   __device__ Share load_share(const Stage<Tile>& stage, int k_block, int slab) const {
     return Decoder::relative_to(decoder_.load_share(tile(stage, k_block, slab), coord_.thread()),
- sum_scales_.rows(slab));
+                                sum_scales_.rows(slab));
   }
 
   __device__ bool has_rare_scale() const {
     const bool is_rare = decoder_.has_rare_scale(scales_);
-    return Decoder::kLoadsScales ? __any_sync(ptx::kAllLanes, is_rare) : is_rare;
+    if (!Decoder::kLoadsScales) return is_rare;
+    if (!__any_sync(ptx::kAllLanes, is_rare)) [[likely]]
+      return false;
+    if constexpr (requires { Decoder::confirms_rare_scale(scales_); }) {
+      return __any_sync(ptx::kAllLanes, Decoder::confirms_rare_scale(scales_));
+    }
+    return true;
   }
 
   template <class Loop>
@@ -135,6 +143,7 @@ class DecodedOperands {
     change_units<Loop>(acc, stage, 0, 0);  // Without a rare scale they hold for the stage.
 #pragma unroll
     for (int i = 0; i < kPackedTiles; ++i) {
+      if (Tile::kDrainsStages && i > 0 && i / kSlabs == stage.k_blocks) break;
       const auto load_next = [&] {
         if (i + 1 < kPackedTiles) {
           share_ = load_share(stage, (i + 1) / kSlabs, (i + 1) % kSlabs);
@@ -147,7 +156,7 @@ class DecodedOperands {
                                                 if (i == 0) release_previous();
                                               });
     }
-    if (kDrains) ptx::wgmma_wait_group<0>();
+    if (!kLeavesFragments) ptx::wgmma_wait_group<0>();
   }
 
   /// What the rare loop takes of a packed tile at a time.
@@ -184,7 +193,7 @@ class DecodedOperands {
       ptx::wgmma_wait_group<1>();
       if (first == 0) earlier_tiles_done();
     }
-    if (!kIsRare && !kDrains) last_.remember(fragments + 4 - 2 * kHalvesAtOnce);
+    if (!kIsRare && kLeavesFragments) last_.remember(fragments + 4 - 2 * kHalvesAtOnce);
     if (!kLoadsEarly) load_next();
   }
 

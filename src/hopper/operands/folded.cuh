@@ -78,8 +78,7 @@ class FoldedOperands {
     for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
       w_factors[i / 2][i % 2] = __uint_as_float((kLevelOfFactor - to_level_[i / 2][i % 2]) << 23);
     }
-    x_factors_.apply(acc, coord_.afresh(), w_factors,
-                        [&](int slab, int i) { return acc[slab][i]; });
+    x_factors_.apply(acc, w_factors, [&](int slab, int i) { return acc[slab][i]; });
   }
 
  private:

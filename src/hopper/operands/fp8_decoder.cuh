@@ -121,8 +121,8 @@ struct Fp8Decoder : DecoderDefaults {
     for (int i = 0; i < 8; ++i) {
       const std::uint32_t word = word_of(share.codes[half], i / 4 * 2 + i % 2);
       std::uint32_t& fragment = fragments[i / 4][i % 4];
-      fragment =
-          ptx::mul_bf16x2(e4m3_pair(word, is_in_even_bytes(i / 2)), ptx::repeat_half(share.powers[half], 0));
+      fragment = ptx::mul_bf16x2(e4m3_pair(word, is_in_even_bytes(i / 2)),
+                                 ptx::repeat_half(share.powers[half], 0));
       if (kAnyScale) fragment = ptx::mul_bf16x2(fragment, ptx::repeat_half(share.powers[half], 1));
       ptx::pin(fragment);
     }

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <string_view>
 
 #include "hopper/operands/scaled_layout.h"
 
@@ -82,10 +83,12 @@ constexpr bool is_int4(OperandKind kind) {
 }
 constexpr int k_block_elements(OperandKind kind) { return traits_of(kind).k_block_elements; }
 constexpr bool is_8_bit(OperandKind kind) { return k_block_elements(kind) == kKBlockBytes; }
+constexpr bool multiplies_f16(OperandKind kind) {
+  return traits_of(kind).tier == std::string_view("f16");
+}
 /// Where weights are decoded to BF16, other activations may come as a sum of two BF16 terms.
 constexpr bool takes_x_terms(OperandKind kind) {
-  return is_packed(kind) && !is_8_bit(kind) && kind != OperandKind::int4_f16 &&
-         kind != OperandKind::mxfp4_f16;
+  return is_packed(kind) && !is_8_bit(kind) && !multiplies_f16(kind);
 }
 /// Four-bit weights are so few bytes that a cluster gains nothing by sharing them.
 constexpr bool multicasts_weights(OperandKind kind) {

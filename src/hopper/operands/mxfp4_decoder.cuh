@@ -31,7 +31,16 @@ struct Mxfp4Decoder : DecoderDefaults {
     return ((scales.x | scales.y | scales.z | scales.w) & 0x80808080U) != 0;
   }
 
-  /// Extracted pairs are 2^126 too small. Up to byte 127 a scale has room to make up for that, so
+  /// That quick test also takes byte 128 to be rare.
+  static __device__ bool confirms_rare_scale(uint4 scales) {
+    const auto above_128 = [](std::uint32_t four) {
+      return ((four & 0x7F7F7F7FU) + 0x7F7F7F7FU) & four;
+    };
+    return has_rare_scale(
+        {above_128(scales.x), above_128(scales.y), above_128(scales.z), above_128(scales.w)});
+  }
+
+  /// Extracted pairs are 2^126 too small. Up to byte 128 a scale has room to make up for that, so
   /// one multiplication does it all; larger scales take two.
   template <bool kAnyScale>
   static __device__ __forceinline__ void decode(Fragment* fragments, const Share& share, int block,

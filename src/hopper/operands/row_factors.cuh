@@ -28,21 +28,19 @@ class TokenFactors {
                                        ThreadCoord coord) {
 #pragma unroll
     for (int step = 0; step < Tile::kTokens / 32; ++step) {
-      of_lane_[step] =
-          params.x_factors[work.bounds.token + min(32 * step + coord.lane, work.bounds.tokens - 1)];
+      of_lane_[step] = params.x_factors[work.bounds.token + min(32 * step + lent_token(coord.lane),
+                                                                work.bounds.tokens - 1)];
     }
   }
 
   /// Sets each sum to `value(slab, i)` times its two factors.
   template <class Value>
-  __device__ __forceinline__ void apply(typename Tile::Accumulators& acc, ThreadCoord coord,
+  __device__ __forceinline__ void apply(typename Tile::Accumulators& acc,
                                         const float (&w_factors)[Tile::kSlabs][2],
                                         Value value) const {
 #pragma unroll
     for (int i = 0; i < Tile::kTokens / 2; ++i) {
-      const int token = i / 4 * 8 + i % 2;
-      const float x_factor =
-          __shfl_sync(ptx::kAllLanes, of_lane_[token / 32], token % 32 + coord.lane % 4 * 2);
+      const float x_factor = lent_value(of_lane_[i / 16], i % 16);
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab) {
         acc[slab][i] = value(slab, i) * w_factors[slab][i / 2 % 2] * x_factor;

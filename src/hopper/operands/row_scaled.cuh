@@ -43,7 +43,7 @@ class RowScaledOperands {
     }
     TokenFactors<Tile> x_factors;
     x_factors.load(params_, work, coord);
-    x_factors.apply(acc, coord, w_factors, [&](int slab, int i) {
+    x_factors.apply(acc, w_factors, [&](int slab, int i) {
       const float sum = acc[slab][i];
       return kPromotes ? sum + promoted(slab, i) : __int2float_rn(__float_as_int(sum));
     });

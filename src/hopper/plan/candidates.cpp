@@ -150,7 +150,8 @@ std::vector<Plan> candidates(const Workload& work) {
         const Cluster cluster = config.cluster.value_or(Cluster{});
         // Only the correction knows when clusters of four pay, or stacked blocks with packed tiles.
         const bool loses = (work.is_gathered && cluster.n == 2) ||
-            (is_8_bit(work.kind) && cluster.m == 2 && (cluster.n == 2 || !multicasts_weights(work.kind)));
+                           (is_8_bit(work.kind) && cluster.m == 2 &&
+                            (cluster.n == 2 || !multicasts_weights(work.kind)));
         if (core::agrees(shape, config) &&
             (shape.cluster || (!loses && (work.allows_clusters || cluster == Cluster{}))) &&
             !copies_needlessly(work, tile)) {

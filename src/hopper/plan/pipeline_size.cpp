@@ -55,9 +55,10 @@ void size_pipeline(const Workload& work, Plan& plan) {
   plan.staging_bytes = tile.staging_bytes;
   const int parts = tile.tokens / kTokenStep * tile.slabs / tile.matrices;
   const int all_parts = tile.exchange == Exchange::none ? parts : tile.tokens / kTokenStep / 2;
-  while (plan.stores_by_tma && plan.staging_bytes < std::min(all_parts, knob("STORE", 4)) * kStoreBufferBytes) {
+  while (plan.stores_by_tma && tile.blocks_per_sm == 1 &&
+         plan.staging_bytes < std::min(all_parts, knob("BUF", 8)) * kStoreBufferBytes) {
     plan.staging_bytes *= 2;
-    if (stages() >= knob("MINSTAGES", 4)) continue;
+    if (stages() >= (tile.k_blocks == 1 ? 4 : knob("MINSTAGES", 3))) continue;
     plan.staging_bytes /= 2;
     break;
   }

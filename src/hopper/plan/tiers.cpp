@@ -36,30 +36,32 @@ bool is_large(const GemmProblem& problem, std::int64_t rows_per_group, double pr
 }
 
 /// Float activations need a pass of their own, which many features must share.
-bool rounding_pays(const GemmProblem& problem) {
+bool rounding_pays(const GemmProblem& problem, std::int64_t rows_per_expert) {
   // FP8 tensor cores drop addends far below the sum, and these kernels have no room for a second.
   constexpr std::int64_t kMaxK = 16384;
   // An expert layer rounds each token once for all its choices.
   const std::int64_t min_features = problem.grouped && problem.gated ? 384 : 1536;
   return problem.options.precision == Precision::fast && problem.k() <= kMaxK &&
          problem.n() * matrix_count(problem) >= min_features &&
-         is_large(problem, problem.grouped ? knob("MINROWS", 96) : 256, problem.grouped ? 5e9 : 2e10);
+         is_large(problem, problem.grouped ? knob("MINROWS", rows_per_expert) : 256,
+                  problem.grouped ? 5e9 : 2e10);
 }
 
 std::optional<Tiers> tiers_for_mxfp4(const GemmProblem& problem) {
   if (has_quantized_x(problem)) return tiers_for_folding(problem);
-  if (rounding_pays(problem)) return Tiers{OperandKind::w4a8, kTopLevel};
+  if (rounding_pays(problem, 96)) return Tiers{OperandKind::w4a8, kTopLevel};
   if (problem.x.format == core::Format::f16 && is_large(problem, 128, 4e9)) {
     return Tiers{OperandKind::mxfp4_f16, kF16Span};
   }
   return std::nullopt;
 }
 
-/// The sums change units once a k-block, so a scale must hold for all of it.
+/// The sums change units once a k-block, so a scale must hold for all of it. Nothing is left to
+/// decode, so this pays for fewer rows.
 std::optional<Tiers> tiers_for_fp8(const GemmProblem& problem) {
   const int block = problem.w.scaling.block.cols;
   const bool holds = block % k_block_elements(OperandKind::w8a8) == 0 || block >= problem.k();
-  if (!holds || has_quantized_x(problem) || !rounding_pays(problem)) return std::nullopt;
+  if (!holds || has_quantized_x(problem) || !rounding_pays(problem, 24)) return std::nullopt;
   return Tiers{OperandKind::w8a8};
 }
 

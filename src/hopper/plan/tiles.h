@@ -50,7 +50,8 @@ inline constexpr std::array kTileShapes{
     TileShape{128, 128, 2, kForMxfp4 | kForNibbles | kForF16Nibbles},
     TileShape{128, 256, 1, kFor16Bit | kFor8Bit | kForBytes | kForBlockScaled | kForLists},
     TileShape{128, 256, 2, kForMxfp4 | kForNibbles},
-    TileShape{256, 128, 1, kFor16Bit | kForDecoded | kFor8Bit | kForBlockScaled | kForLargeGemms | kForLists},
+    TileShape{256, 128, 1,
+              kFor16Bit | kForDecoded | kFor8Bit | kForBlockScaled | kForLargeGemms | kForLists},
     TileShape{256, 64, 1, kForExchange},
     TileShape{64, 32, 1, kFor16Bit},
     TileShape{160, 128, 2, kForMxfp4},
@@ -132,8 +133,9 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   tile.evens_waves = operands.is_packed && shape.tokens > 16;
   tile.token_step = std::min(shape.tokens, kTokenStep);
   // Each width is a loop to compile, and GEMMs in 8 bits have hundreds of tokens.
-  const bool has_few_widths = is_8_bit(kind) || family == Family::list ||
-                              ((operands.tiles & (kForScaled | kForLargeGemms)) != 0 && shape.tokens > 128);
+  const bool has_few_widths =
+      is_8_bit(kind) || family == Family::list ||
+      ((operands.tiles & (kForScaled | kForLargeGemms)) != 0 && shape.tokens > 128);
   tile.width_step = has_few_widths ? 32 : 16;
   tile.slab_bytes = operands.slab_bytes;
   tile.stage_bytes = shape.k_blocks *

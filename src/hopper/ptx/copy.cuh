@@ -67,13 +67,12 @@ __device__ __forceinline__ void cp_async_bulk_wait_group_read() {
   cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
 }
 
-/// One lane's 16 bytes, of which it reads the first `bytes` and clears the rest.
-__device__ __forceinline__ void cp_async_16(void* target, const void* source, int bytes,
-                                            bool active = true) {
+/// One lane's 16 bytes, or zeros unless they `exist`.
+__device__ __forceinline__ void cp_async_16(void* target, const void* source, bool exist) {
   asm volatile(
-      "{ .reg .pred p; setp.ne.s32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::
-          "r"(shared_address(target)),
-      "l"(source), "r"(bytes), "r"(int{active})
+      "{ .reg .pred ignore; setp.eq.s32 ignore, %2, 0;"
+      "  cp.async.cg.shared.global [%0], [%1], 16, ignore; }" ::"r"(shared_address(target)),
+      "l"(source), "r"(int{exist})
       : "memory");
 }
 

@@ -18,6 +18,13 @@ __device__ __forceinline__ T uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+/// From the lane of `quad` that has this lane's place in its own. It needs no register for that
+/// lane, and equal calls become one.
+__device__ __forceinline__ float shfl_quad(float value, int quad) {
+  asm("shfl.sync.idx.b32 %0, %0, %1, 0x31F, 0xFFFFFFFF;" : "+f"(value) : "r"(4 * quad));
+  return value;
+}
+
 __device__ __forceinline__ bool elect_sync() {
   std::uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"

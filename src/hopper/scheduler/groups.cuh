@@ -20,8 +20,8 @@ class GroupScheduler {
                                             ThreadCoord coord)
       : params_(params),
         lane_(coord.lane),
-        splits_(count_tiles(), params.k_blocks, Tile::kKBlocks, params.split,
-                worker_index(params), worker_count(params)) {}
+        splits_(count_tiles(), params.k_blocks, Tile::kKBlocks, params.split, worker_index(params),
+                worker_count(params)) {}
 
   __device__ __forceinline__ bool next(Work& work) {
     KSplit split;
@@ -125,7 +125,7 @@ class GroupScheduler {
   int lane_;
   GroupCursor cursor_;
   int coming_ends_ = 0;  ///< Fetched ahead, since each trip to L2 would delay a load.
-  int first_row_ = 0;  ///< Of this lane's group.
+  int first_row_ = 0;    ///< Of this lane's group.
   int end_row_ = 0;
   int last_end_ = params_.m;
   std::uint32_t tail_tile_ = worker_index(params_);
