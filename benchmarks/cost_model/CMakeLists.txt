@@ -10,8 +10,9 @@ target_include_directories(nybl_plan_sweep PRIVATE
 target_link_libraries(nybl_plan_sweep PRIVATE
   CUDA::cudart_static fmt::fmt-header-only OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
-set(model correction.cpp estimate.cpp pipeline_size.cpp)
+set(model estimate.cpp pipeline_size.cpp)
 list(TRANSFORM model PREPEND ${PROJECT_SOURCE_DIR}/src/hopper/plan/)
-add_library(nybl_predict MODULE predict.cpp ${model})
-target_include_directories(nybl_predict PRIVATE
+add_executable(nybl_plan_score score.cpp ${model})
+target_include_directories(nybl_plan_score PRIVATE
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(nybl_plan_score PRIVATE fmt::fmt-header-only OpenMP::OpenMP_CXX)

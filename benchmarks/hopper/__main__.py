@@ -1,6 +1,6 @@
 """Measures nybl beside its rivals on a Hopper GPU, and checks every result against float64.
 
-Writes results.json, results.md and, with the sweep, sweep.png.
+Writes results.json, results.md and, with the layers, layers.png.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import cases
 import measure
+import plot
 import report
 import rivals
 import torch
@@ -166,7 +167,7 @@ def main() -> int:
     results = load(options.report) if options.report else run(options)
     save(results, options.out / "results.json")
     (options.out / "results.md").write_text(report.markdown(results), encoding="utf-8")
-    report.plot(results, options.out / "sweep.png")
+    plot.layers(results, options.out / "layers.png")
     print(*report.summary(results), f"Results are in {options.out}", sep="\n")
     return int(any(report.failures(case) for case in results["cases"]))
 

@@ -1,7 +1,6 @@
-"""The progress lines, Markdown tables and plot, all made from the results' JSON alone."""
+"""The progress lines and Markdown tables, made from the results' JSON alone."""
 
 import statistics
-from pathlib import Path
 
 import rivals
 
@@ -86,22 +85,22 @@ def _tenfold_growth(sweep: list[dict]) -> list[str]:
     ]
 
 
-def _timed(results: dict, group: str) -> list[dict]:
+def timed(results: dict, group: str) -> list[dict]:
     return [case for case in results["cases"] if case["group"] == group and "us" in case]
 
 
 def summary(results: dict) -> list[str]:
     lines = []
-    if ratios := [r for case in _timed(results, "grouped") if (r := _speed_up(case, "grouped_mm"))]:
+    if ratios := [r for case in timed(results, "grouped") if (r := _speed_up(case, "grouped_mm"))]:
         mean = statistics.geometric_mean(ratios)
         lines.append(f"Grouped GEMM, geometric mean of {len(ratios)} cases: {mean:.2f}×.")
-    if slowdowns := [_slowdown(case) for case in _timed(results, "random") if "configs" in case]:
+    if slowdowns := [_slowdown(case) for case in timed(results, "random") if "configs" in case]:
         near = sum(slowdown <= DEFAULT_CONFIG_SLACK for slowdown in slowdowns)
         lines.append(
             f"The default is within 10% of the best Config on {near} of {len(slowdowns)} random "
             f"shapes; at worst it takes {max(slowdowns):.2f}× as long."
         )
-    return lines + _tenfold_growth(_timed(results, "sweep"))
+    return lines + _tenfold_growth(timed(results, "sweep"))
 
 
 def markdown(results: dict) -> str:
@@ -135,33 +134,3 @@ def markdown(results: dict) -> str:
     return "\n".join(lines + [f"- {note}" for note in notes]) + "\n"
 
 
-def plot(results: dict, path: Path) -> None:
-    """Speed against M, if the sweep was run."""
-    sweep = _timed(results, "sweep")
-    if not sweep:
-        return
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
-    figure.suptitle(f"BF16 × MXFP4, N = K = 8192, cold weights, {results['machine'][0]}")
-    time_axes, speed_axes = figure.subplots(1, 2)
-
-    def draw(label: str, points: list[tuple[dict, float]], **style: object) -> None:
-        tokens = [case["tokens"] for case, _ in points]
-        time_axes.loglog(tokens, [us for _, us in points], label=label, **style)
-        speed_axes.semilogx(tokens, [case["flops"] / us / 1e6 for case, us in points], **style)
-
-    draw("nybl", [(case, case["us"]) for case in sweep], marker="o", markersize=3, linewidth=2)
-    for name, label in rivals.NAMES.items():
-        if points := [
-            (case, case["rivals"][name]["us"]) for case in sweep if _speed_up(case, name)
-        ]:
-            draw(label, points, marker=".", linewidth=1)
-    draw("The card's limit", [(case, case["limit_us"]) for case in sweep], color="0.4", ls="--")
-    for axes, unit in ((time_axes, "µs (lower is better)"), (speed_axes, "TFLOP/s")):
-        axes.set(xlabel="M (tokens)", ylabel=unit)
-        axes.xaxis.set_major_formatter("{x:,.0f}")
-        axes.yaxis.set_major_formatter("{x:,.0f}")
-        axes.grid(alpha=0.3)
-    time_axes.legend()
-    figure.savefig(path, dpi=110)

@@ -8,7 +8,7 @@ add_library(nybl_hopper OBJECT
   launch/driver.cpp launch/fused.cpp launch/gemm.cpp launch/gemm_call.cpp launch/kernels.cpp
   launch/launcher.cpp launch/list.cu launch/moe.cpp launch/scratch.cpp launch/tensor_maps.cpp
   moe/combine.cu moe/gather.cu moe/route.cu moe/sort.cu
-  plan/candidates.cpp plan/correction.cpp plan/estimate.cpp plan/pipeline_size.cpp plan/plan.cpp
+  plan/candidates.cpp plan/estimate.cpp plan/pipeline_size.cpp plan/plan.cpp
   plan/fusion.cpp plan/tiers.cpp)
 
 # Each operand kind and family is a translation unit of its own, so that they compile side by side.

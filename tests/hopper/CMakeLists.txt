@@ -1,5 +1,5 @@
 # The Hopper back end's host arithmetic, which needs neither CUDA nor a GPU.
-set(planner candidates.cpp correction.cpp estimate.cpp fusion.cpp plan.cpp pipeline_size.cpp)
+set(planner candidates.cpp estimate.cpp fusion.cpp plan.cpp pipeline_size.cpp)
 list(TRANSFORM planner PREPEND ${PROJECT_SOURCE_DIR}/src/hopper/plan/)
 add_executable(nybl_hopper_tests
   encode_test.cpp fusion_test.cpp packed_layout_test.cpp plan_test.cpp schedule_test.cpp ${planner})

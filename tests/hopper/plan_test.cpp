@@ -8,7 +8,6 @@
 #include <random>
 
 #include "hopper/plan/candidates.h"
-#include "hopper/plan/correction.h"
 #include "hopper/plan/pipeline_size.h"
 
 namespace nybl::hopper {
@@ -173,18 +172,6 @@ TEST(Plan, HasNoClustersWhereNoneFit) {
     EXPECT_TRUE(std::ranges::none_of(candidates(work), has_cluster));
   }
   EXPECT_GT(with_clusters, 50);
-}
-
-TEST(Correction, StaysInItsBoundsFarFromWhatWasTimed) {
-  std::mt19937 random(8);
-  std::cauchy_distribution<double> wild(0, 3);
-  for (int trial = 0; trial < 1000; ++trial) {
-    Traits traits;
-    std::ranges::generate(traits, [&] { return wild(random); });
-    traits[random() % traits.size()] = trial % 2 == 0 ? HUGE_VAL : -HUGE_VAL;
-    const double factor = correction(traits);
-    ASSERT_TRUE(factor > 0.6 && factor < 1.65) << factor;
-  }
 }
 
 TEST(Tiles, FitTheirSm) {

@@ -33,7 +33,7 @@ def test_dry_run(tmp_path):
     table = (tmp_path / "results.md").read_text()
     assert table == report.markdown(results)
     assert "did not run" not in table
-    assert (tmp_path / "sweep.png").stat().st_size > 0
+    assert (tmp_path / "layers.png").stat().st_size > 0
 
 
 def test_wrong_results_are_reported():

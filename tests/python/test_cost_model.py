@@ -1,7 +1,7 @@
-"""The tools that fit Hopper's cost model, on made-up timings."""
+"""The tools that measure Hopper's cost model."""
 
+import lzma
 import os
-import random
 import re
 import subprocess
 import sys
@@ -12,13 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / "benchmarks" / "cost_model"
 BUILD = Path(os.environ.get("NYBL_BUILD", ROOT / "build"))
-LIBRARY = BUILD / "benchmarks" / "cost_model" / "libnybl_predict.so"
-HEADER = (
-    "shape,kind,family,tokens,features,k_blocks,groups,sm_count,is_ragged,previous_bytes,tile,"
-    "cluster_m,cluster_n,blocks_per_sm,leaves_room,splits,step,in_cluster,stream_k_splits,"
-    "stream_k_tiles,stream_k_cost,is_automatic,calls,us"
-)
-TILE_128_BY_128 = 12
+SCORE = BUILD / "benchmarks" / "cost_model" / "nybl_plan_score"
 
 
 def output_of(tool, *arguments):
@@ -30,27 +24,22 @@ def test_a_seed_decides_the_random_shapes():
     first, again, other = (output_of("shapes.py", 50, "--seed", seed) for seed in (1, 1, 2))
     assert first == again
     assert not set(first.splitlines()[-50:]) & set(other.splitlines())
-    assert all(re.fullmatch(r"\w+ \w+( \d+){5}", line) for line in first.splitlines())
+    assert all(re.fullmatch(r"\w+ [\w-]+( \d+){5}", line) for line in first.splitlines())
 
 
-@pytest.mark.skipif(not LIBRARY.exists(), reason="needs a build with nvcc and the benchmarks")
-def test_the_fit_learns_what_the_estimate_misses(tmp_path):
-    # The estimate favours a cluster for these shapes, and this card does not.
-    draw = random.Random(0)
-    lines = [HEADER]
-    for shape in range(101):
-        k_blocks = draw.randint(16, 24)
-        for cluster_n, us in ((1, 0.4 * k_blocks), (2, 0.5 * k_blocks)):
-            work = f"{shape},0,0,1024,2048,{k_blocks},1,132,0,0"
-            lines.append(f"{work},{TILE_128_BY_128},1,{cluster_n},1,0,1,4,0,1,0,0,1,16,{us}")
-    sweep, fitted = tmp_path / "sweep.csv", tmp_path / "correction.inc"
-    sweep.write_text("\n".join(lines))
+def shares_near_the_best(sweep):
+    report = subprocess.run([SCORE], input=sweep, check=True, capture_output=True, text=True)
+    found = re.findall(r"Odd shapes, ([^:]+): \d+ products, ([\d.]+)%", report.stdout)
+    return {weights: float(share) for weights, share in found}
 
-    report = output_of("fit.py", LIBRARY, sweep, "--steps", 300, "--out", fitted)
-    assert re.search(r"Without a correction: +0\.0% of 100 ", report)
-    assert re.search(r"Held out: +100\.0% of 10 ", report)
 
-    def outline(path):
-        return re.sub(r"-?\d[\d.]*(e[-+]\d+)?", "0", "".join(path.read_text().split()))
+@pytest.mark.skipif(not SCORE.exists(), reason="needs a build with nvcc and the benchmarks")
+def test_the_planner_is_near_the_best_plan_on_stored_timings():
+    header, *rows = lzma.decompress((TOOLS / "sweep.csv.xz").read_bytes()).decode().splitlines()
+    shares = shares_near_the_best("\n".join([header, *rows]))
+    assert {"bf16", "mxfp4", "fp8", "nvfp4", "int4"} <= set(shares)
+    assert min(shares.values()) >= 92
 
-    assert outline(fitted) == outline(ROOT / "src/hopper/plan/correction.inc")
+    cells = (row.rpartition(",") for row in rows)
+    inverted = [f"{plan},{1 / float(us)}" for plan, _, us in cells]
+    assert shares_near_the_best("\n".join([header, *inverted]))["all"] < 60

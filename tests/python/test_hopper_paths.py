@@ -15,8 +15,8 @@ pytestmark = pytest.mark.gpu
 EXPERTS, D, H = 5, 328, 200
 
 
-def sorts(*arguments, **keywords):
-    return nybl.explain("moe", *arguments, **keywords)[0].kernel.startswith("sort")
+def first_kernel(*arguments, **keywords):
+    return nybl.explain("moe", *arguments, **keywords)[0].kernel
 
 
 def random_call(draw, x_type, weight_type):
@@ -36,19 +36,21 @@ TYPES = [(torch.bfloat16, torch.bfloat16), (torch.bfloat16, "mxfp4"), (torch.flo
 
 
 @pytest.mark.parametrize(("x_type", "weight_type"), TYPES)
-def test_a_layer_without_a_sort_matches_float64(x_type, weight_type):
+def test_a_layer_of_few_tokens_matches_float64(x_type, weight_type):
     draw = random.Random(1)
+    reached = set()
     for _ in range(25):
         x, ffn, ids, routing = random_call(draw, x_type, weight_type)
         call = (x, nybl.pack(ffn), ids, routing)
         config = draw.choice([None, draw.choice(nybl.configs("moe", *call[:2]))])
-        assert not sorts(*call, config=config)
+        reached.add(first_kernel(*call, config=config))
         out = nybl.moe(*call, out=poisoned(*x.shape, device="cuda"), config=config)
         assert_rows_close(out, float64.moe(x, ffn, ids, routing), 6e-3)
+    assert reached == ({"sort", "fused_layer"} if x_type == torch.bfloat16 else {"sort"})
 
 
 @pytest.mark.parametrize(("x_type", "weight_type"), TYPES)
-def test_a_layer_without_a_sort_has_the_bits_of_one_with(x_type, weight_type):
+def test_an_invariant_layer_of_few_tokens_has_the_bits_of_one_of_many(x_type, weight_type):
     draw = random.Random(2)
     for _ in range(25):
         x, ffn, ids, routing = random_call(draw, x_type, weight_type)
@@ -62,7 +64,6 @@ def test_a_layer_without_a_sort_has_the_bits_of_one_with(x_type, weight_type):
             "expert_map": draw.choice([None, expert_map]),
         }
         many = (x.repeat(9, 1), ffn, ids.repeat(9, 1), routing.repeat(9, 1))
-        assert sorts(*many, **options) and not sorts(x, ffn, ids, routing, **options)
         expected = nybl.moe(*many, **options)[: len(x)]
         assert_identical(nybl.moe(x, ffn, ids, routing, **options, out=x), expected)
 

@@ -26,7 +26,7 @@ class LinearEpilogue {
   __device__ __forceinline__ void prepare(typename Tile::Accumulators& acc, const Work&,
                                           ThreadCoord) {
     biases_.widen(params_);
-    if (!Tile::kServesLayers || !params_.has_biases || params_.form != EpilogueForm::full) return;
+    if (!is_weighted() || !params_.has_biases) return;
 #pragma unroll
     for (int i = 0; i < Tile::kSlabs * Tile::kTokens / 2; ++i) {
       acc[i % Tile::kSlabs][i / Tile::kSlabs] +=
@@ -53,11 +53,14 @@ class LinearEpilogue {
 
   template <class Use>
   __device__ __forceinline__ void with_quick_form(Use use) const {
-    if (!Tile::kServesLayers || params_.form == EpilogueForm::plain) return use(Biased{});
-    use(Weighted{});
+    is_weighted() ? use(Weighted{}) : use(Biased{});
   }
 
  private:
+  __device__ bool is_weighted() const {
+    return Tile::kServesLayers && params_.form == EpilogueForm::full;
+  }
+
   struct Biased {
     __device__ __forceinline__ void values(const Inputs& in, float alpha,
                                            float (&out)[kCount]) const {

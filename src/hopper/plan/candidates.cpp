@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "core/backend.h"
-#include "hopper/knob.h"
 #include "hopper/plan/estimate.h"
 #include "hopper/plan/pipeline_size.h"
 
@@ -91,15 +90,6 @@ void add_plans(const Workload& work, Plan plan, std::vector<Plan>& plans) {
   }
 }
 
-/// The correction was fitted on plans that the estimate does not rule out, and not on 8-bit ones.
-void correct_the_likely(const Workload& work, std::vector<Plan>& plans) {
-  constexpr double kSlack = 1.4;
-  const double most = kSlack * std::ranges::min(plans, {}, &Plan::cycles).cycles;
-  std::erase_if(plans, [&](const Plan& plan) { return plan.cycles > most; });
-  if (is_8_bit(work.kind) || knob("NONET", 0)) return;
-  for (Plan& plan : plans) plan.cycles *= correction(Estimate(work, plan).traits(plan.split));
-}
-
 std::vector<Config> enumerate_configs(OperandKind kind, Family family) {
   std::vector<Config> all;
   for_each_shape(kind, family, [&](int, const TileLayout&, Config config) {
@@ -148,17 +138,15 @@ std::vector<Plan> candidates(const Workload& work) {
   for_each_shape(
       work.kind, work.family, [&](int index, const TileLayout& tile, const Config& config) {
         const Cluster cluster = config.cluster.value_or(Cluster{});
-        // Only the correction knows when clusters of four pay, or stacked blocks with packed tiles.
+        // These would multicast nothing.
         const bool loses = (work.is_gathered && cluster.n == 2) ||
-                           (is_8_bit(work.kind) && cluster.m == 2 &&
-                            (cluster.n == 2 || !multicasts_weights(work.kind)));
+                           (!multicasts_weights(work.kind) && cluster.m == 2);
         if (core::agrees(shape, config) &&
             (shape.cluster || (!loses && (work.allows_clusters || cluster == Cluster{}))) &&
             !copies_needlessly(work, tile)) {
           add_plans(work, {.tile_index = index, .tile = tile, .cluster = cluster}, plans);
         }
       });
-  correct_the_likely(work, plans);
   return plans;
 }
 

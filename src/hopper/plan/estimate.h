@@ -1,9 +1,9 @@
-// The cost model's first half: how long a plan takes, from what limits the card.
+// The cost model: how long a plan takes, from what limits the card.
 #pragma once
 
 #include <cmath>
 
-#include "hopper/plan/correction.h"
+#include "hopper/plan/card.h"
 #include "hopper/plan/plan.h"
 
 namespace nybl::hopper {
@@ -16,11 +16,10 @@ int resident_clusters(int sm_count, int size);
 
 class Estimate {
  public:
-  /// `plan` has its tile, its cluster and its pipeline. Both must outlive this.
-  Estimate(const Workload& work, const Plan& plan);
+  /// `plan` has its tile, its cluster and its pipeline. All three must outlive this.
+  Estimate(const Workload& work, const Plan& plan, const Card& card = kH100);
 
-  double cycles(const SplitPolicy& split) const { return run(split).cycles; }
-  Traits traits(const SplitPolicy& split) const;
+  double cycles(const SplitPolicy& split) const;
 
   /// Whether every tile can have this many workers, all at once.
   bool fits_workers(int splits) const { return std::ceil(tiles_ - 1e-6) * splits <= workers_; }
@@ -39,28 +38,19 @@ class Estimate {
     double loops = 0;
     double after = 0;      ///< The reduction.
     double streaming = 0;  ///< From DRAM, beside the loops.
-    double blocks = 0;
-    double splits = 1;  ///< Of a tile.
-    bool is_staggered = false;
-  };
-
-  struct Run {
-    double cycles;
-    double busy;
-    double streaming;
-    double full_waves;
-    Wave last;
   };
 
   void add_groups(double count, double rows);
-  double sm_cycles(double width, double bytes) const;
+  double sm_cycles(double width, double slabs, double bytes) const;
+  double decoding_cycles() const;
   double k_block_cycles(double busy_workers, double l2_rate) const;
   double accumulator_bytes() const;
   double fixup_cycles(int partials) const;
   double start_cycles(const SplitPolicy& split) const;
   Wave wave(std::uint32_t tiles, const SplitPolicy& split) const;
-  Run run(const SplitPolicy& split) const;
+  double epilogue_cycles() const;
 
+  const Card& card_;
   const Workload& work_;
   const Plan& plan_;
   const TileLayout& tile_;
@@ -68,8 +58,7 @@ class Estimate {
   int slabs_;
   int workers_;  ///< Blocks, or clusters of them, that run at once.
   double tiles_ = 0;
-  double busy_groups_ = 0;
-  double weight_bytes_ = 0;
+  double dram_bytes_ = 0;
   // Sums over the tiles, for one k-block.
   double widths_ = 0;
   double sm_cycles_ = 0;

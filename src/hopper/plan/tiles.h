@@ -52,7 +52,7 @@ inline constexpr std::array kTileShapes{
     TileShape{128, 256, 2, kForMxfp4 | kForNibbles},
     TileShape{256, 128, 1,
               kFor16Bit | kForDecoded | kFor8Bit | kForBlockScaled | kForLargeGemms | kForLists},
-    TileShape{256, 64, 1, kForExchange},
+    TileShape{256, 64, 1, kForExchange | kFor16Bit | kFor8Bit | kForMxfp4 | kForLargeGemms},
     TileShape{64, 32, 1, kFor16Bit},
     TileShape{160, 128, 2, kForMxfp4},
 };
@@ -116,9 +116,9 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   tile.features = shape.features;
   tile.k_blocks = shape.k_blocks;
   tile.matrices = family == Family::gated ? 2 : 1;
-  tile.exchange = shape.uses == kForExchange   ? Exchange::between_consumers
-                  : shape.features < kSlabRows ? Exchange::between_warps
-                                               : Exchange::none;
+  tile.exchange = (shape.uses & kForExchange) != 0 ? Exchange::between_consumers
+                  : shape.features < kSlabRows     ? Exchange::between_warps
+                                                   : Exchange::none;
   tile.consumers = tile.exchange == Exchange::between_consumers
                        ? 2
                        : std::clamp(shape.features / kSlabRows, 1, 2);
@@ -162,8 +162,8 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   tile.stages = stages_with(tile.blocks_per_sm);
 
   const unsigned use = family == Family::list ? kForLists : operands.tiles;
-  const bool wanted = (shape.uses & (use | kForExchange)) != 0 &&
-                      (tile.exchange == Exchange::none || family == Family::gated);
+  const bool wanted =
+      (shape.uses & use) != 0 && (tile.exchange == Exchange::none || family == Family::gated);
   tile.exists = wanted && tile.slabs <= 2 && accumulators <= kMaxAccumulators;
   return tile;
 }
