@@ -7,6 +7,7 @@
 #include <cmath>
 #include <iostream>
 #include <map>
+#include <span>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -45,10 +46,11 @@ std::vector<Product> read_sweep(std::istream& in) {
     Timed timed{};
     Plan& p = timed.plan;
     cells >> shape >> kind >> family >> w.tokens >> w.features >> w.k_blocks >> w.groups >>
-        w.sm_count >> w.is_ragged >> w.is_gathered >> w.previous_bytes >> p.tile_index >>
-        p.cluster.m >> p.cluster.n >> p.blocks_per_sm >> p.leaves_room >> p.split.splits >> step >>
-        p.split.in_cluster >> p.split.stream_k_splits >> p.split.stream_k_tiles >>
-        p.split.stream_k_cost >> timed.is_automatic >> calls >> timed.microseconds;
+        w.sm_count >> w.memory_gbps >> w.is_ragged >> w.is_gathered >> w.previous_bytes >>
+        p.tile_index >> p.cluster.m >> p.cluster.n >> p.blocks_per_sm >> p.leaves_room >>
+        p.split.splits >> step >> p.split.in_cluster >> p.split.stream_k_splits >>
+        p.split.stream_k_tiles >> p.split.stream_k_cost >> timed.is_automatic >> calls >>
+        timed.microseconds;
     if (!cells) throw std::runtime_error("expected a row of a sweep, got " + line);
     w.kind = static_cast<OperandKind>(kind);
     w.family = static_cast<Family>(family);
@@ -86,7 +88,7 @@ double slowdown(const Product& product, const Card& card) {
 
 /// The time lost to near choices, and the error of the times, which keeps the constants physical.
 double loss(const Product& product, const Card& card) {
-  constexpr double kNear = 0.012, kErrorWeight = 0.25;
+  constexpr double kNear = 0.012, kErrorWeight = 0.5;
   const std::vector<double> predicted = predict(product, card);
   const double least = std::ranges::min(predicted), best = product.best();
   const auto count = static_cast<double>(predicted.size());
@@ -106,7 +108,7 @@ double loss(const Product& product, const Card& card) {
 
 using Constants = std::array<double, sizeof(Card) / sizeof(double)>;
 
-/// One constant at a time, in ever smaller steps.
+/// One constant at a time, in ever smaller steps. DRAM's and L2's rates are limits, and stay.
 Card calibrate(const std::vector<Product>& products) {
   const auto total = [&](const Constants& constants) {
     double sum = 0;
@@ -116,8 +118,9 @@ Card calibrate(const std::vector<Product>& products) {
   };
   auto constants = std::bit_cast<Constants>(kH100);
   double least = total(constants);
-  for (const double step : {1.3, 1.2, 1.12, 1.12, 1.06, 1.06, 1.03}) {
-    for (double& constant : constants) {
+  for (const double step :
+       {1.5, 1.3, 1.3, 1.2, 1.2, 1.12, 1.12, 1.12, 1.06, 1.06, 1.06, 1.03, 1.03}) {
+    for (double& constant : std::span(constants).subspan(2)) {
       for (const double factor : {step, 1 / step}) {
         constant *= factor;
         const double now = total(constants);
@@ -134,8 +137,9 @@ Card calibrate(const std::vector<Product>& products) {
 
 void report(const char* title, const std::vector<Product>& products, const Card& card) {
   // The format of the weights, in the order of `OperandKind`.
-  constexpr std::array<const char*, kOperandKindCount> kWeights{
-      "bf16", "f16", "mxfp4", "mxfp4", "mxfp4", "mxfp4", "nvfp4", "int4", "int4", "fp8", "fp8", "mxfp4"};
+  constexpr std::array<const char*, kOperandKindCount> kWeights{"bf16",  "f16",   "mxfp4", "mxfp4",
+                                                                "mxfp4", "mxfp4", "nvfp4", "int4",
+                                                                "int4",  "fp8",   "fp8",   "mxfp4"};
   std::map<std::string, std::vector<double>> by_kind;
   for (const Product& product : products) {
     const double each = slowdown(product, card);

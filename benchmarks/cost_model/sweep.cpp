@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <random>
 #include <tuple>
 
 #include "hopper/launch/launcher.h"
@@ -78,33 +79,38 @@ Graph capture(Operands& operands, int calls, cudaStream_t stream) {
   return {ready, cudaGraphExecDestroy};
 }
 
-/// The graphs take turns, since the card's speed drifts.
+/// The graphs take turns in a shuffled order, since the card's speed drifts.
 std::vector<double> median_microseconds(const std::vector<Graph>& graphs, cudaStream_t stream) {
   constexpr std::size_t kRounds = 3;
   static std::vector<cudaEvent_t> marks;
-  const std::size_t turns = kRounds * graphs.size();
-  while (marks.size() <= turns) check(cudaEventCreate(&marks.emplace_back()), "create an event");
+  static std::mt19937 random;
+  std::vector<std::size_t> turns(kRounds * graphs.size());
+  for (std::size_t i = 0; i < turns.size(); ++i) turns[i] = i % graphs.size();
+  std::ranges::shuffle(turns, random);
+  while (marks.size() <= turns.size())
+    check(cudaEventCreate(&marks.emplace_back()), "create an event");
   check(cudaGraphLaunch(graphs.back().get(), stream), "replay a graph");
-  for (std::size_t turn = 0; turn <= turns; ++turn) {
-    check(cudaEventRecord(marks[turn], stream), "record an event");
-    if (turn < turns) check(cudaGraphLaunch(graphs[turn % graphs.size()].get(), stream), "replay");
+  for (std::size_t i = 0; i <= turns.size(); ++i) {
+    check(cudaEventRecord(marks[i], stream), "record an event");
+    if (i < turns.size()) check(cudaGraphLaunch(graphs[turns[i]].get(), stream), "replay");
   }
   check(cudaStreamSynchronize(stream), "run a plan");
+  std::vector<std::vector<float>> milliseconds(graphs.size());
+  for (std::size_t i = 0; i < turns.size(); ++i) {
+    check(cudaEventElapsedTime(&milliseconds[turns[i]].emplace_back(), marks[i], marks[i + 1]),
+          "read time");
+  }
   std::vector<double> medians;
-  for (std::size_t index = 0; index < graphs.size(); ++index) {
-    std::vector<float> milliseconds(kRounds);
-    for (std::size_t round = 0; round < kRounds; ++round) {
-      const std::size_t turn = round * graphs.size() + index;
-      check(cudaEventElapsedTime(&milliseconds[round], marks[turn], marks[turn + 1]), "read time");
-    }
-    std::ranges::sort(milliseconds);
-    medians.push_back(1e3 * milliseconds[kRounds / 2]);
+  for (std::vector<float>& times : milliseconds) {
+    std::ranges::sort(times);
+    medians.push_back(1e3 * times[kRounds / 2]);
   }
   return medians;
 }
 
 constexpr const char* kHeader =
-    "shape,kind,family,tokens,features,k_blocks,groups,sm_count,is_ragged,is_gathered,previous_"
+    "shape,kind,family,tokens,features,k_blocks,groups,sm_count,memory_gbps,is_ragged,is_gathered,"
+    "previous_"
     "bytes,tile,"
     "cluster_m,cluster_n,blocks_per_sm,leaves_room,splits,step,in_cluster,stream_k_splits,"
     "stream_k_tiles,stream_k_cost,"
@@ -114,9 +120,9 @@ void print_row(int shape, const Trial& trial, int calls, double microseconds) {
   const Workload& w = trial.work;
   const Plan& p = trial.plan;
   const hopper::SplitPolicy& s = p.split;
-  fmt::print("{},{},{},{},{},{},{},{},{:d},{:d},{},", shape, static_cast<int>(w.kind),
+  fmt::print("{},{},{},{},{},{},{},{},{},{:d},{:d},{},", shape, static_cast<int>(w.kind),
              static_cast<int>(w.family), w.tokens, w.features, w.k_blocks, w.groups, w.sm_count,
-             w.is_ragged, w.is_gathered, w.previous_bytes);
+             w.memory_gbps, w.is_ragged, w.is_gathered, w.previous_bytes);
   fmt::print("{},{},{},{},{:d},{},{},{:d},{},{},{},{:d},{},{:.3f}\n", p.tile_index, p.cluster.m,
              p.cluster.n, p.blocks_per_sm, p.leaves_room, s.splits, s.step, s.in_cluster,
              s.stream_k_splits, s.stream_k_tiles, s.stream_k_cost, trial.is_automatic, calls,

@@ -15,9 +15,8 @@ namespace nybl {
 /// One kernel of a call. Names other than "gemm" and those of the tiers may change between
 /// releases.
 struct Step {
-  /// "gemm" for every product. An expert layer adds "sort", "gather" or "sort_and_gather", and
-  /// "combine". Hopper may prepare operands with "find_tier", "fold", "round", "pack", "dequantize"
-  /// and "split_f16", and a list with "upload". gfx950 has "relayout" and "reduce".
+  /// "gemm" for every product. An expert layer adds "sort", perhaps "gather", and "combine"; on
+  /// Hopper a small one is "fused_layer" and "combine". Others, such as "pack", prepare operands.
   std::string kernel{};
   /// The type that a "gemm" multiplies in: "f32", "bf16", "f16", "fp8", "int8" or "fp4".
   std::string tier{};

@@ -183,6 +183,10 @@ cudaError_t cudaDriverGetVersion(int* driverVersion) {
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) {
   if (attr == cudaDevAttrMultiProcessorCount) {
     *value = kSms;
+  } else if (attr == cudaDevAttrMemoryClockRate) {
+    *value = 2'619'000;
+  } else if (attr == cudaDevAttrGlobalMemoryBusWidth) {
+    *value = 5120;
   } else if (attr == cudaDevAttrComputeCapabilityMajor) {
     *value = device < kHoppers ? 9 : 8;
   } else {

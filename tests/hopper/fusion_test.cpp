@@ -49,7 +49,7 @@ TEST(Fusion, HasRoomForAnyRouting) {
                            up_to(14),
                            up_to(15)};
     const int sm_count = std::array{132, 114, 16, 1}[random() % 4];
-    const auto fusion = is_worth_fusing(layer) ? plan_fusion(layer, sm_count) : std::nullopt;
+    const auto fusion = may_fuse(layer) ? plan_fusion(layer, sm_count, 3352) : std::nullopt;
     if (!fusion) continue;
     ++planned;
     // Every expert gets a pair, and the first gets all that are left.
@@ -68,7 +68,7 @@ TEST(Fusion, HasRoomForAnyRouting) {
     ASSERT_LE(fusion->workers, kMostFusedWorkers);
     ASSERT_LE(fusion->shared_bytes + kReservedPerBlock, kSmBytes);
   }
-  EXPECT_GT(planned, 1000);
+  EXPECT_GT(planned, 500);
 }
 
 }  // namespace

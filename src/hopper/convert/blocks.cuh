@@ -91,21 +91,6 @@ __device__ __forceinline__ Codes load_codes(const core::Matrix& matrix, BlockInd
   return codes;
 }
 
-/// One of the words that `load_codes` gives.
-__device__ __forceinline__ std::uint32_t load_code_word(const core::Matrix& matrix, BlockIndex at,
-                                                        int word) {
-  const core::Array& values = matrix.values;
-  const std::int64_t first = at.block * core::kBlockBytes + 4 * word;
-  if (matrix.storage == core::Storage::strided && has_vector_rows(values, 1) &&
-      2 * (first + 4) <= matrix.cols) [[likely]] {
-    return *reinterpret_cast<const std::uint32_t*>(static_cast<const std::uint8_t*>(values.data) +
-                                                   values.offset(at.group, at.row, first));
-  }
-  const Codes codes = load_codes(matrix, at);
-  return word < 2 ? (word == 0 ? codes.words[0] : codes.words[1])
-                  : (word == 2 ? codes.words[2] : codes.words[3]);
-}
-
 __device__ __forceinline__ void store_block(const core::Destination& out, std::int64_t cols,
                                             BlockIndex at, const Codes& codes, int scale) {
   static_cast<std::uint8_t*>(out.scales.data)[out.scales.offset(at.group, at.row, at.block)] =

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/text.h"
+#include "hopper/plan/card.h"
 
 namespace nybl::hopper {
 namespace {
@@ -40,6 +41,7 @@ std::string why_no_device(cudaError_t status) {
 }
 
 struct Census {
+  std::vector<int> memory_gbps;
   std::vector<int> sms;
   std::string problem;
 
@@ -58,6 +60,9 @@ struct Census {
       };
       const bool is_hopper = ask(cudaDevAttrComputeCapabilityMajor) == 9;
       sms.push_back(is_hopper ? ask(cudaDevAttrMultiProcessorCount) : 0);
+      const double kilohertz = ask(cudaDevAttrMemoryClockRate);
+      memory_gbps.push_back(
+          static_cast<int>(2 * kilohertz * ask(cudaDevAttrGlobalMemoryBusWidth) / 8e6));
     }
   }
 };
@@ -96,6 +101,10 @@ const Driver& driver() {
 int hopper_sms(int device) {
   const std::vector<int>& sms = census().sms;
   return device >= 0 && device < std::ssize(sms) ? sms[device] : 0;
+}
+
+int memory_gbps(int device) {
+  return hopper_sms(device) > 0 ? census().memory_gbps[device] : kH100MemoryGbps;
 }
 
 BackendInfo describe_devices() {

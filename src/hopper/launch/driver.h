@@ -33,6 +33,8 @@ const Driver& driver();
 /// The SMs of a Hopper at this index, or else 0: the kernels are built for sm_90a and no other.
 /// Like `describe_devices`, it makes no context.
 int hopper_sms(int device);
+/// By its clock and its bus; an H100's where there is no such device.
+int memory_gbps(int device);
 BackendInfo describe_devices();
 
 }  // namespace nybl::hopper

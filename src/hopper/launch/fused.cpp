@@ -40,7 +40,7 @@ std::optional<LayerSizes> sizes_to_fuse(const MoeProblem& problem) {
                          problem.choices.experts,
                          static_cast<int>(up.k()),
                          static_cast<int>(up.n())};
-  return is_worth_fusing(layer) ? std::optional(layer) : std::nullopt;
+  return may_fuse(layer) ? std::optional(layer) : std::nullopt;
 }
 
 PartialSums take_partials(const LayerSizes& layer, core::Arena& arena) {
@@ -80,12 +80,12 @@ std::size_t fused_workspace(const MoeProblem& problem) {
 bool run_fused(const MoeProblem& problem, Buffer workspace, const Launcher& launcher) {
   const auto layer = sizes_to_fuse(problem);
   if (!layer || !can_gather(problem.x)) return false;
-  const auto fusion = plan_fusion(*layer, launcher.sm_count());
+  const auto fusion = plan_fusion(*layer, launcher.sm_count(), launcher.memory_gbps());
   if (!fusion) return false;
   const void* kernel = fused_kernel(layer->kind);
   const Launcher::Shape shape{static_cast<unsigned>(fusion->workers * fusion->cluster),
                               kFusedThreads, fusion->shared_bytes, fusion->cluster};
-  if (shape.cluster > 1 && launcher.resident_clusters(kernel, shape) == 0) return false;
+  if (launcher.resident_clusters(kernel, shape) == 0) return false;
 
   const auto& [up, down] = problem.experts;
   core::Arena arena(workspace);

@@ -4,7 +4,6 @@
 #include <type_traits>
 
 #include "formats/mxfp4.h"
-#include "hopper/knob.h"
 #include "hopper/launch/gemm_call.h"
 #include "hopper/launch/tensor_maps.h"
 #include "hopper/moe/moe.h"
@@ -29,7 +28,6 @@ core::BasicArray<Void> moved(core::BasicArray<Void> array, std::int64_t row, std
 /// Gathering in the producer rules out multicast, and is done again for every tile of features.
 bool gathering_first_pays(const GemmProblem& problem) {
   constexpr std::int64_t kManyFeatures = 2048, kManyRows = 192;
-  if (knob("GATHER", -1) >= 0) return !knob("GATHER", -1);
   return problem.n() >= kManyFeatures && problem.m() >= kManyRows * problem.w.groups;
 }
 

@@ -43,6 +43,7 @@ int stream_k_splits(const GemmParams& params, const Plan& plan, unsigned workers
 
 GemmLaunch::GemmLaunch(Workload work, const Launcher& launcher)
     : launcher_(launcher), kind_(work.kind), family_(work.family) {
+  work.memory_gbps = launcher.memory_gbps();
   if (choose(work)) return;
   work.allows_clusters = false;
   if (!choose(work)) throw Error("config: expected a cluster that fits the SMs of the stream");

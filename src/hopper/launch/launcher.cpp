@@ -63,6 +63,7 @@ Launcher::Launcher(const core::Call& call)
     : stream_(static_cast<cudaStream_t>(call.stream)),
       dry_run_(call.dry_run),
       sm_count_(hopper_sms(call.device.index)),
+      memory_gbps_(hopper::memory_gbps(call.device.index)),
       has_device_(sm_count_ > 0) {
   if (!has_device_) {
     constexpr int kH100Sms = 132;

@@ -35,6 +35,7 @@ class Launcher {
   cudaStream_t stream() const { return stream_; }
   /// Those that the stream has, which in a green context are only some.
   int sm_count() const { return sm_count_; }
+  int memory_gbps() const { return memory_gbps_; }
   std::vector<Step>* dry_run() const { return dry_run_; }
 
   /// How many clusters of this shape can run at once.
@@ -67,6 +68,7 @@ class Launcher {
   cudaStream_t stream_;
   std::vector<Step>* dry_run_;
   int sm_count_;
+  int memory_gbps_;
   bool has_device_;  ///< Only a dry run may have none.
   BorrowedContext borrowed_;
   unsigned long long context_id_ = 0;

@@ -1,6 +1,6 @@
 // The warpgroup that schedules tiles and fills the pipeline. Two warps load activations and two
-// load weights. Whatever they do between "empty" and a copy adds to the latency of memory, so each
-// works out its copies once for a whole work.
+// load weights, unless all must gather. Whatever they do between "empty" and a copy adds to the
+// latency of memory, so each works out its copies once for a whole work.
 #pragma once
 
 #include "hopper/mainloop/pipeline.cuh"
@@ -81,7 +81,7 @@ class Producer {
     if (is_first) ptx::griddepcontrol_wait();
   }
 
-  /// The k-block of this work at which to let it.
+  /// The k-block of this work at which to let the next kernel launch.
   __device__ int start_of_next_kernel(const Work& work, bool is_first, int k_blocks_to_come) const {
     const int left = work.k_blocks + k_blocks_to_come;
     const bool weights_come_late = is_first && !params_.weights_are_settled;

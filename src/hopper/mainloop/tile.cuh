@@ -34,6 +34,7 @@ struct Tile {
   /// The two kinds among which MXFP4 activations divide their rows.
   static constexpr bool kMayScatter =
       kFamily == Family::linear && (kKind == OperandKind::int8 || kKind == OperandKind::mxfp4);
+  /// The type of output that has an unrolled store.
   static constexpr DType kUsualOut = multiplies_f16(kKind) ? DType::f16 : DType::bf16;
   static constexpr bool kTakesXTerms = takes_x_terms(kKind);
   static constexpr int kTokens = kLayout.tokens;
@@ -53,7 +54,7 @@ struct Tile {
   static constexpr Exchange kExchange = kLayout.exchange;
   static constexpr bool kStoresThroughStage = kLayout.stores_through_stage;
   static constexpr bool kMayStoreByTma = kLayout.may_store_by_tma;
-  static constexpr bool kDrainsStages = false;
+  static constexpr bool kDrainsStages = false;  ///< Its wgmmas run on into the next stage.
   static constexpr bool kFitsStages = kLayout.fits_stages;
   static constexpr bool kHasClusters = kLayout.has_clusters;
   static constexpr bool kSplitsInClusters = kLayout.splits_in_clusters;

@@ -19,8 +19,7 @@ __device__ __forceinline__ const float& weight_factor(const GemmParams& params, 
                           min(row, work.bounds.features - 1)];
 }
 
-/// The factors of a tile's tokens. Each lane holds one in 32 and lends it out, which takes far
-/// fewer registers.
+/// The factors of a tile's tokens. Each lane holds one in 32, and lends it out.
 template <class Tile>
 class TokenFactors {
  public:

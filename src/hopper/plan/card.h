@@ -4,62 +4,77 @@
 
 namespace nybl::hopper {
 
+/// By its clock and its bus. An H200 differs in this alone.
+inline constexpr int kH100MemoryGbps = 3352;
+
 struct Card {
   // Bytes a cycle.
-  double dram_rate = 1750;
-  double l2_rate = 6300;
-  double staggered_l2_rate = 3700;  ///< Where neighbours are at different k.
-  double shared_rate = 147;
-  double store_rate = 42;      ///< Of an SM's sums, in FP32,
-  double tma_store_rate = 60;  ///< and the same where TMA takes them away.
-  double flagged_rate = 27;    ///< Of partial sums, for each consumer.
-  double tagged_rate = 26;
-  double cluster_rate = 15;
+  double dram_rate = 1800;  ///< At `kH100MemoryGbps`.
+  double l2_rate = 8000;
+  double staggered_l2_rate = 4140;  ///< Where neighbours are at different k.
+  double sm_load_rate = 74.2;
+  double shared_rate = 169;
+  double store_rate = 37.3;      ///< Of an SM's sums, in FP32,
+  double tma_store_rate = 61.8;  ///< and the same where TMA takes them away.
+  double flagged_rate = 24.1;    ///< Of partial sums, for each consumer.
+  double tagged_rate = 17.3;
+  double cluster_rate = 32.9;
 
   // Cycles in a K loop.
-  double latency = 1700;         ///< From freeing a stage to its being full again,
-  double packed_latency = 3160;  ///< and the same for packed weights.
-  double direct_stage = 35;      ///< What a consumer's loop adds to each stage,
-  double decoding_stage = 115;   ///< and the same where it decodes.
-  double decoding_gap = 56;      ///< Of that, what the other consumer does not hide.
-  double multicast_stage = 20;   ///< For keeping a cluster in step.
-  double gathered_row = 0.5;
+  double latency = 1700;          ///< From freeing a stage to its being full again,
+  double packed_latency = 3160;   ///< and the same for packed weights.
+  double direct_stage = 12.5;     ///< What a consumer's loop adds to each stage,
+  double decoding_stage = 72;     ///< and the same where it decodes.
+  double decoding_gap = 19.1;     ///< Of that, what the other consumer does not hide.
+  double multicast_stage = 5.26;  ///< For keeping a cluster in step.
+  double producer_stage = 200;    ///< The least that its loop takes.
+  double rescaling_stage = 66.7;  ///< Where FP8 sums change units, with no wgmma in flight.
+  double gathered_row = 0.333;
 
   // Cycles of an SM's issue slots, for one k-block of a slab.
   double decode_mxfp4 = 100;
-  double decode_nvfp4 = 110;
-  double decode_int4 = 120;
-  double decode_fp8 = 150;
+  double decode_nvfp4 = 104;
+  double decode_int4 = 134;
+  double decode_fp8 = 62.9;
   double fold_mxfp4 = 200;
   double load_fp8 = 60;
 
   // Cycles for a tile.
-  double each_tile = 850;
-  double exchange = 1400;
-  double flagged_fixup = 2100;
-  double tagged_fixup = 780;
-  double cluster_fixup = 200;
+  double each_tile = 1010;
+  double each_group_tile = 300;  ///< More, to find it among ragged groups.
+  double consumer_exchange = 4260;
+  double warp_exchange = 500;
+  double flagged_fixup = 2520;
+  double tagged_fixup = 672;
+  double cluster_fixup = 231;
   double each_partial = 170;
-  double second_split = 1070;
+  double second_split = 713;
 
   // Cycles for a launch.
-  double launch = 1900;
-  double group_launch = 4700;
-  double cluster_start = 1100;
-  double late_start = 1900;  ///< Where blocks find no room beside the kernel before.
-  double late_second_block = 2850;
-  double late_layer = 3100;
+  double launch = 1700;
+  double group_launch = 3750;
+  double cluster_start = 1230;
+  double late_cluster = 1510;  ///< Of whole SMs, which must all come free in one GPC.
+  double late_start = 2130;    ///< Where blocks find no room beside the kernel before.
+  double late_second_block = 2190;
+  double late_layer = 4010;
 
   // Shares.
   double lone_consumer = 2.4;  ///< How much longer one takes to decode than the SM's slots allow.
-  double dram_loss = 0.28;     ///< See `overlap`.
-  double l2_loss = 0.1;
-  double decoding_loss = 0.7;
-  double lone_wgmma = 0.7;     ///< Of its own wgmmas, what a decoding consumer waits for.
-  double rescaling = 0.3;      ///< Of a k-block's wgmmas, for changing the units of FP8 sums.
-  double group_reread = 0.14;  ///< Of the repeated reads of a group's further tiles.
-  double uneven_groups = 0.1;  ///< Of a wave, while the widest tiles keep the rest waiting.
-  double held_stages = 0.6;    ///< Those that are with the consumers.
+  double dram_loss = 0.264;    ///< See `overlap`.
+  double l2_loss = 0.0513;
+  double decoding_loss = 0.991;
+  double lone_wgmma = 0.84;      ///< Of its own wgmmas, what a decoding consumer waits for.
+  double rescaling = 0.312;      ///< Of a k-block's wgmmas, for changing the units of FP8 sums.
+  double short_reads = 0.0866;   ///< Of DRAM's rate, lost where a stage has 128 bytes of each row.
+  double short_pipeline = 0.05;  ///< The same, for three stages.
+  double guessed_split = 0.05;   ///< Of split-K among groups, which may have too many tiles for it.
+  double crowding = 0.26;        ///< Of a cluster's loops, where nearly as many run as fit.
+  double dense_reread = 0.219;   ///< Of the weights, for a second tile of tokens.
+  double lone_tail = 0.114;      ///< Of a last wave's slack in DRAM, what earlier waves cannot use.
+  double group_reread = 0.273;   ///< Of the repeated reads of a group's further tiles.
+  double uneven_groups = 0.248;  ///< Of a wave, while the widest tiles keep the rest waiting.
+  double held_stages = 0.297;    ///< Those that are with the consumers.
 };
 
 inline constexpr Card kH100{};

@@ -7,13 +7,21 @@
 namespace nybl::hopper {
 namespace {
 
-/// Two things at once take the longer time, and up to `loss` more where they are about even.
+/// Routers favour some experts: these are the octiles of their loads over the mean.
+constexpr std::array kLoads = {0.17, 0.34, 0.5, 0.68, 0.9, 1.2, 1.61, 2.6};
+
+}  // namespace
+
 double overlap(double a, double b, double loss) {
   const auto [shorter, longer] = std::minmax(a, b);
   return longer + loss * shorter * shorter / std::max(longer, 1.0);
 }
 
-}  // namespace
+double experts_in_use(double pairs, int experts) {
+  double in_use = 0;
+  for (const double load : kLoads) in_use += 1 - std::exp(-pairs / experts * load);
+  return in_use * experts / kLoads.size();
+}
 
 int resident_clusters(int sm_count, int size) {
   constexpr std::array<int, kMaxClusterSplits> kOn132Sms = {132, 66, 39, 30, 22, 17, 15, 15};
@@ -33,8 +41,6 @@ Estimate::Estimate(const Workload& work, const Plan& plan, const Card& card)
     add_groups(1, static_cast<double>(work.tokens));
     return;
   }
-  // Routers favour some experts: these are the octiles of their loads over the mean.
-  constexpr std::array kLoads = {0.17, 0.34, 0.5, 0.68, 0.9, 1.2, 1.61, 2.6};
   const double mean = static_cast<double>(work.tokens) / work.groups;
   for (const double load : kLoads) {
     const double busy = 1 - std::exp(-mean * load);
@@ -62,12 +68,12 @@ SplitPolicy Estimate::split_for_any_routing() const {
   const double k_block = k_block_cycles(std::min<double>(workers_, tiles_), card_.l2_rate);
   const double tile = k_block * work_.k_blocks;
   const double each_partial = fixup_cycles(2) - fixup_cycles(1);
-  return {.stream_k_splits =
-              std::clamp(static_cast<int>(std::sqrt(tile / each_partial)), 1, kMaxStreamKSplits),
-          // With this many tiles left DRAM is busy anyway.
-          .stream_k_tiles =
-              static_cast<int>(std::min(tile * card_.dram_rate * tiles_ / dram_bytes_, 1e3)),
-          .stream_k_cost = static_cast<int>(fixup_cycles(1) / (k_block * tile_.k_blocks))};
+  return {
+      .stream_k_splits =
+          std::clamp(static_cast<int>(std::sqrt(tile / each_partial)), 1, kMaxStreamKSplits),
+      // With this many tiles left DRAM is busy anyway.
+      .stream_k_tiles = static_cast<int>(std::min(tile * dram_rate() * tiles_ / dram_bytes_, 1e3)),
+      .stream_k_cost = static_cast<int>(fixup_cycles(1) / (k_block * tile_.k_blocks))};
 }
 
 void Estimate::add_groups(double count, double rows) {
@@ -89,10 +95,14 @@ void Estimate::add_groups(double count, double rows) {
       kKBlockBytes;
   tiles_ += tiles;
   widths_ += tiles * width;
-  sm_cycles_ += tiles * sm_cycles(width, slabs, w_bytes + x_bytes);
+  sm_cycles_[0] += tiles * sm_cycles(width, slabs, w_bytes + x_bytes, 1);
+  sm_cycles_[1] += tiles * sm_cycles(width, slabs, w_bytes + x_bytes, plan_.blocks_per_sm);
   l2_bytes_ += tiles * (w_bytes * cluster_.n * (multicasts_weights(work_.kind) ? 1 : cluster_.m) +
                         x_bytes * cluster_.m * (work_.is_gathered ? cluster_.n : 1));
-  const double reads = work_.groups > 1 ? 1 + card_.group_reread * (down - 1) : 1;
+  double reads = 1 + (work_.groups > 1 ? card_.group_reread * (down - 1)
+                                       : card_.dense_reread * std::min(down - 1, 3.0));
+  if (!is_packed(work_.kind) && tile_.k_blocks == 1) reads *= 1 + card_.short_reads;
+  if (plan_.stages <= 3 && tile_.consumers == 1) reads *= 1 + card_.short_pipeline;
   dram_bytes_ += reads * count * all_slabs * tile_.slab_bytes * work_.k_blocks;
 }
 
@@ -122,14 +132,18 @@ double Estimate::decoding_cycles() const {
 }
 
 /// For one k-block of a block, which loads `bytes`.
-double Estimate::sm_cycles(double width, double slabs, double bytes) const {
+double Estimate::sm_cycles(double width, double slabs, double bytes, int blocks) const {
   const double wgmmas = 2 * width;  // Of one slab.
   double shared_units;              // What the SM's blocks take turns at,
   double alone;                     // and how long one takes by itself.
   double latency = card_.latency;
   if (is_packed(work_.kind)) {
     const bool rescales = work_.kind == OperandKind::w8a16 || work_.kind == OperandKind::w8a8;
-    const double decoding = decoding_cycles() + (rescales ? card_.rescaling * wgmmas : 0);
+    const double decoding =
+        decoding_cycles() +
+        (rescales
+             ? (card_.rescaling * wgmmas + card_.rescaling_stage / tile_.slabs) / tile_.k_blocks
+             : 0);
     shared_units = slabs * overlap(wgmmas, decoding, card_.decoding_loss) +
                    card_.decoding_gap / tile_.k_blocks;
     alone = tile_.slabs * (decoding * card_.lone_consumer + wgmmas * card_.lone_wgmma) +
@@ -141,20 +155,24 @@ double Estimate::sm_cycles(double width, double slabs, double bytes) const {
     shared_units = std::max(slabs * wgmmas, (operand_bytes + bytes) / card_.shared_rate);
     alone = shared_units / tile_.consumers + card_.direct_stage / tile_.k_blocks;
   }
+  shared_units = std::max(shared_units, bytes / card_.sm_load_rate);
   if (work_.is_gathered) shared_units += width * card_.gathered_row;
   const double pipeline = latency / ((plan_.stages - card_.held_stages) * tile_.k_blocks);
-  return std::max({plan_.blocks_per_sm * shared_units, alone, pipeline}) +
+  return std::max({blocks * shared_units, alone, pipeline, card_.producer_stage / tile_.k_blocks}) +
          (cluster_ != Cluster{} ? card_.multicast_stage / tile_.k_blocks : 0);
 }
 
 double Estimate::k_block_cycles(double busy_workers, double l2_rate) const {
-  return overlap(sm_cycles_, l2_bytes_ * busy_workers / l2_rate, card_.l2_loss) / tiles_;
+  const bool shares_sm = busy_workers > work_.sm_count;
+  return overlap(sm_cycles_[shares_sm ? 1 : 0], l2_bytes_ * busy_workers / l2_rate, card_.l2_loss) /
+         tiles_;
 }
 
 double Estimate::epilogue_cycles() const {
-  return card_.each_tile +
+  return card_.each_tile + (work_.groups > 1 ? card_.each_group_tile : 0) +
          accumulator_bytes() / (plan_.stores_by_tma ? card_.tma_store_rate : card_.store_rate) +
-         (tile_.exchange != Exchange::none ? card_.exchange : 0);
+         (tile_.exchange == Exchange::between_consumers ? card_.consumer_exchange : 0) +
+         (tile_.exchange == Exchange::between_warps ? card_.warp_exchange : 0);
 }
 
 double Estimate::accumulator_bytes() const {
@@ -170,8 +188,10 @@ double Estimate::fixup_cycles(int partials) const {
 
 /// Blocks that find no room beside the kernel before cannot get ready while it ends.
 double Estimate::start_cycles(const SplitPolicy& split) const {
+  const bool has_whole_sms = plan_.blocks_per_sm == 1 && !plan_.leaves_room;
   const double launch = (work_.groups > 1 ? card_.group_launch : card_.launch) +
-                        (cluster_ != Cluster{} ? card_.cluster_start : 0);
+                        (cluster_ != Cluster{} ? card_.cluster_start : 0) +
+                        (split.in_cluster && has_whole_sms ? card_.late_cluster : 0);
   const bool is_layer = work_.family == Family::gated || work_.previous_bytes > 0;
   if (plan_.leaves_room || (!is_layer && 2 * busy_blocks(split) <= work_.sm_count)) return launch;
   return launch + (plan_.blocks_per_sm == 2 ? card_.late_second_block
@@ -197,10 +217,16 @@ Estimate::Wave Estimate::wave(std::uint32_t tiles, const SplitPolicy& split) con
   if (partials > 0) wave.after = fixup_cycles(partials);
   if (is_serial) wave.after = (split.splits - 1) * fixup_cycles(1);
   if (split.in_cluster) {
+    // Blocks of half an SM then land two to one, while others idle.
+    const double full =
+        tiles / std::max<double>(resident_clusters(work_.sm_count, split.splits), 1);
+    if (tile_.blocks_per_sm == 2 && (plan_.leaves_room || plan_.blocks_per_sm == 2)) {
+      wave.loops *= 1 + card_.crowding * std::pow(std::min(full, 1.0), 4);
+    }
     wave.after = card_.cluster_fixup + split.splits * card_.each_partial +
                  accumulator_bytes() / card_.cluster_rate;
   }
-  wave.streaming = dram_bytes_ * tiles / tiles_ / card_.dram_rate;
+  wave.streaming = dram_bytes_ * tiles / tiles_ / dram_rate();
   return wave;
 }
 
@@ -213,7 +239,11 @@ double Estimate::cycles(const SplitPolicy& split) const {
   double busy = full_waves * (full.loops + full.after) + last.loops + last.after;
   if (work_.groups > 1) busy += card_.uneven_groups * std::max(full.loops, last.loops);
   const double streaming = full_waves * full.streaming + last.streaming + last.after;
-  return overlap(busy, streaming, card_.dram_loss) + start_cycles(split);
+  const double spare = std::min(std::max(last.loops - last.streaming, 0.0),
+                                std::max(full.streaming - full.loops, 0.0) * full_waves);
+  const double risk = work_.groups > 1 && split.splits > 1 ? 1 + card_.guessed_split : 1;
+  return risk * overlap(busy, streaming + card_.lone_tail * spare, card_.dram_loss) +
+         start_cycles(split);
 }
 
 }  // namespace nybl::hopper

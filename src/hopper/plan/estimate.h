@@ -11,6 +11,12 @@ namespace nybl::hopper {
 inline constexpr int kMaxStreamKSplits = 16;
 inline constexpr int kMaxClusterSplits = 8;
 
+/// Two things at once take the longer time, and up to `loss` more where they are about even.
+double overlap(double a, double b, double loss);
+
+/// Under a usual router.
+double experts_in_use(double pairs, int experts);
+
 /// At one block to an SM. A cluster stays within a GPC, so large ones leave some SMs idle.
 int resident_clusters(int sm_count, int size);
 
@@ -41,13 +47,14 @@ class Estimate {
   };
 
   void add_groups(double count, double rows);
-  double sm_cycles(double width, double slabs, double bytes) const;
+  double sm_cycles(double width, double slabs, double bytes, int blocks) const;
   double decoding_cycles() const;
   double k_block_cycles(double busy_workers, double l2_rate) const;
   double accumulator_bytes() const;
   double fixup_cycles(int partials) const;
   double start_cycles(const SplitPolicy& split) const;
   Wave wave(std::uint32_t tiles, const SplitPolicy& split) const;
+  double dram_rate() const { return card_.dram_rate * work_.memory_gbps / kH100MemoryGbps; }
   double epilogue_cycles() const;
 
   const Card& card_;
@@ -61,7 +68,7 @@ class Estimate {
   double dram_bytes_ = 0;
   // Sums over the tiles, for one k-block.
   double widths_ = 0;
-  double sm_cycles_ = 0;
+  double sm_cycles_[2] = {};  ///< With an SM to itself, and with the plan's share of one.
   double l2_bytes_ = 0;
 };
 

@@ -1,32 +1,78 @@
 #include "hopper/plan/fusion.h"
-#include "hopper/knob.h"
+
+#include <algorithm>
+#include <cmath>
+
 #include "hopper/plan/estimate.h"
 
 namespace nybl::hopper {
+namespace {
 
-bool is_worth_fusing(const LayerSizes& layer) {
-  return serves(layer.kind, kFused) && layer.tokens <= knob("FT", 32) && layer.pairs() <= 1280 &&
-         layer.experts <= 1024;
+// Cycles, measured on layers of 1 to 32 tokens.
+constexpr double kEachSlice = 760;  ///< For the exchange of sums and the activation.
+constexpr double kEachSlabOfDown = 30;
+constexpr double kStepsSaved = 17'000;  ///< By not sorting, and not pausing between GEMMs.
+constexpr double kDramLoss = 0.09;
+
+/// For an SM to take in and multiply 64 × 64 weights, fused or not.
+double tile_cycles(OperandKind kind) {
+  if (!is_packed(kind)) return 130;
+  return kind == OperandKind::mxfp4 ? 140 : kind == OperandKind::w8a16 ? 185 : 160;
 }
 
-std::optional<Fusion> plan_fusion(const LayerSizes& layer, int sm_count) {
+/// None unless it has room for any routing.
+std::optional<Fusion> lay_out(const LayerSizes& layer, int cluster, int sm_count) {
   // The rest is for a block of add_partials.cu.
   constexpr int kRoom = kSmBytes - 2 * kReservedPerBlock - (5 << 10);
-  Fusion fusion{};
-  fusion.cluster = knob("FC", 2);
-  fusion.workers = std::min(resident_clusters(sm_count, fusion.cluster), kMostFusedWorkers);
-  if (fusion.workers == 0) return std::nullopt;
+  const int workers = std::min(resident_clusters(sm_count, cluster), kMostFusedWorkers);
+  if (workers == 0) return std::nullopt;
   const int in_use = std::min(layer.experts, layer.pairs());
   const int most_groups = in_use + (layer.pairs() - in_use) / layer.group_tokens();
   const int slices = core::ceil_div(layer.h, kSlabRows);
-  const int span = SliceSchedule(most_groups, slices, fusion.workers).span();
-  fusion.hidden_slices = std::min(span, slices);
-  const int fixed_bytes = kFusedFixedBytes + fusion.hidden_slices * kGroupTileBytes;
+  const int span = SliceSchedule(most_groups, slices, workers).span();
+  const int hidden_slices = std::min(span, slices);
+  const int fixed_bytes = kFusedFixedBytes + hidden_slices * kGroupTileBytes;
   const int stage_bytes = FusedStage(layer.kind).bytes();
-  fusion.stages = std::min((kRoom - fixed_bytes) / stage_bytes, knob("FS", kMaxStages));
-  fusion.shared_bytes = fixed_bytes + fusion.stages * stage_bytes;
-  if (fusion.stages < 4 || span / slices + 2 > kMostRuns) return std::nullopt;
-  return fusion;
+  const int stages = std::min((kRoom - fixed_bytes) / stage_bytes, kMaxStages);
+  if (stages < 4 || span / slices + 2 > kMostRuns) return std::nullopt;
+  return Fusion{cluster, workers, hidden_slices, stages, fixed_bytes + stages * stage_bytes};
+}
+
+}  // namespace
+
+bool may_fuse(const LayerSizes& layer) {
+  constexpr int kMostTokens = 32, kMostExperts = 1024, kMostFeatures = 1 << 16;
+  return serves(layer.kind, kFused) && layer.tokens <= kMostTokens &&
+         layer.experts <= kMostExperts && std::max(layer.d, layer.h) <= kMostFeatures;
+}
+
+std::optional<Fusion> plan_fusion(const LayerSizes& layer, int sm_count, int memory_gbps) {
+  const double groups = std::max<double>(experts_in_use(layer.pairs(), layer.experts),
+                                         std::min(layer.top_k, layer.experts));
+  const int slices = core::ceil_div(layer.h, kSlabRows);
+  const int slabs = core::ceil_div(layer.d, kSlabRows);
+  const double tiles = 3 * groups * slices * slabs;
+  const double streaming =
+      tiles * traits_of(layer.kind).slab_bytes / (kH100.dram_rate * memory_gbps / kH100MemoryGbps);
+
+  std::optional<Fusion> best;
+  double least =
+      overlap(streaming, tiles * tile_cycles(layer.kind) / sm_count, kDramLoss) + kStepsSaved;
+  for (const int cluster : {2, 3, 4}) {
+    const std::optional<Fusion> fusion = lay_out(layer, cluster, sm_count);
+    if (!fusion) continue;
+    // With several tokens the number of groups is a guess, and so is the rounding.
+    const double share = groups * slices / fusion->workers;
+    const double span = layer.tokens == 1 ? std::ceil(share) : std::max(share + 0.5, 1.0);
+    const int own_slabs = core::ceil_div(slabs, cluster);
+    const double busy = span * (3 * own_slabs * tile_cycles(layer.kind) + kEachSlice) +
+                        (span / slices + 1) * own_slabs * kEachSlabOfDown;
+    if (const double cycles = overlap(streaming, busy, kDramLoss); cycles < least) {
+      least = cycles;
+      best = fusion;
+    }
+  }
+  return best;
 }
 
 }  // namespace nybl::hopper

@@ -28,12 +28,12 @@ struct Fusion {
 };
 
 /// The workspace has rows of partial sums for this many.
-inline constexpr int kMostFusedWorkers = 144;
+inline constexpr int kMostFusedWorkers = 72;
 
 /// From the sizes alone. More tokens would write more partial sums than the steps saved are worth.
-bool is_worth_fusing(const LayerSizes& layer);
+bool may_fuse(const LayerSizes& layer);
 
-/// None if some routing would not fit the shared memory of that many SMs.
-std::optional<Fusion> plan_fusion(const LayerSizes& layer, int sm_count);
+/// None if separate GEMMs would be faster, or if some routing would not fit the shared memory.
+std::optional<Fusion> plan_fusion(const LayerSizes& layer, int sm_count, int memory_gbps);
 
 }  // namespace nybl::hopper

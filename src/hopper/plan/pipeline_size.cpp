@@ -1,7 +1,6 @@
 #include "hopper/plan/pipeline_size.h"
 
 #include <algorithm>
-#include "hopper/knob.h"
 
 namespace nybl::hopper {
 namespace {
@@ -25,6 +24,13 @@ int room_for(const Workload& work, const Plan& plan) {
                                                                         : even;
 }
 
+/// The tiles of ragged groups are taken to be half full.
+bool has_several_waves(const Workload& work, const TileLayout& tile) {
+  const std::int64_t down =
+      core::ceil_div(work.tokens, work.is_ragged ? tile.tokens / 2 : tile.tokens);
+  return down * core::ceil_div(work.features, tile.features) > work.sm_count;
+}
+
 /// About what DRAM delivers between two kernels. More, or the same weights asked for by several
 /// blocks, would hold up the kernel before.
 int prefetch_k_blocks(const Workload& work, const Plan& plan) {
@@ -45,25 +51,24 @@ void size_pipeline(const Workload& work, Plan& plan) {
   plan.stage_tokens = fits ? core::round_up(plan.share(work.tokens), kTokenStep) : tile.tokens;
   const int stage_bytes = tile.stage_bytes_for(plan.stage_tokens);
   const int room = room_for(work, plan);
-  const auto tiles = core::ceil_div(work.tokens, work.is_ragged ? tile.tokens / 2 : tile.tokens) *
-                     core::ceil_div(work.features, tile.features);
-  plan.stores_by_tma = tile.may_store_by_tma && tiles > work.sm_count && knob("STORE", 4) > 0;
-  const auto fixed_bytes = [&] {
-    return tile.fixed_bytes + tile.consumers * (plan.staging_bytes - tile.staging_bytes);
+  const auto fixed_bytes = [&](int staging_bytes) {
+    return tile.fixed_bytes + tile.consumers * (staging_bytes - tile.staging_bytes);
   };
-  const auto stages = [&] { return std::min((room - fixed_bytes()) / stage_bytes, kMaxStages); };
+  const auto stages = [&](int staging_bytes) {
+    return std::min((room - fixed_bytes(staging_bytes)) / stage_bytes, kMaxStages);
+  };
+
+  // A store can overlap only the block's next tile. Then it is worth stages to stage all of it.
+  plan.stores_by_tma = tile.may_store_by_tma && has_several_waves(work, tile);
   plan.staging_bytes = tile.staging_bytes;
-  const int parts = tile.tokens / kTokenStep * tile.slabs / tile.matrices;
-  const int all_parts = tile.exchange == Exchange::none ? parts : tile.tokens / kTokenStep / 2;
-  while (plan.stores_by_tma && tile.blocks_per_sm == 1 &&
-         plan.staging_bytes < std::min(all_parts, knob("BUF", 8)) * kStoreBufferBytes) {
+  const int output_bytes = tile.tokens * tile.features * 2 / tile.consumers;
+  const int fewest_stages = tile.k_blocks == 1 ? 4 : 3;
+  while (plan.stores_by_tma && tile.blocks_per_sm == 1 && plan.staging_bytes < output_bytes &&
+         stages(2 * plan.staging_bytes) >= fewest_stages) {
     plan.staging_bytes *= 2;
-    if (stages() >= (tile.k_blocks == 1 ? 4 : knob("MINSTAGES", 3))) continue;
-    plan.staging_bytes /= 2;
-    break;
   }
-  plan.stages = stages();
-  plan.shared_bytes = fixed_bytes() + plan.stages * stage_bytes;
+  plan.stages = stages(plan.staging_bytes);
+  plan.shared_bytes = fixed_bytes(plan.staging_bytes) + plan.stages * stage_bytes;
   if (room > kHalfSm) plan.shared_bytes = std::max(plan.shared_bytes, std::min(room, kSmBytes / 2));
 }
 

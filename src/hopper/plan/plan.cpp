@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <unordered_map>
 
-#include "hopper/knob.h"
 #include "hopper/plan/candidates.h"
 
 namespace nybl::hopper {
@@ -33,7 +32,6 @@ Plan plan(const Workload& workload) {
   constexpr std::size_t kMostRemembered = 4096;
   thread_local std::unordered_map<Workload, Plan, HashSizes> remembered;
   const Workload work = with_rough_tokens(workload);
-  if (knob("NOCACHE", 0)) return std::ranges::min(candidates(work), {}, &Plan::cycles);
   if (const auto found = remembered.find(work); found != remembered.end()) return found->second;
   if (remembered.size() == kMostRemembered) remembered.clear();
   const Plan best = std::ranges::min(candidates(work), {}, &Plan::cycles);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "hopper/plan/card.h"
 #include "hopper/plan/tiles.h"
 #include "hopper/scheduler/schedule.h"
 #include "nybl/options.h"
@@ -24,6 +25,7 @@ struct Workload {
   bool is_gathered = false;  ///< Whether x is, and so cannot be multicast.
   bool has_transposed_operand = false;
   int previous_bytes = 0;  ///< Of an SM's shared memory, if this follows its layer's first GEMM.
+  int memory_gbps = kH100MemoryGbps;
   bool allows_clusters = true;  ///< Some parts of a GPU have too few SMs in any one GPC.
 
   bool operator==(const Workload&) const = default;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "hopper/knob.h"
 #include "hopper/operands/fold_packed.h"
 #include "hopper/plan/candidates.h"
 
@@ -43,8 +42,7 @@ bool rounding_pays(const GemmProblem& problem, std::int64_t rows_per_expert) {
   const std::int64_t min_features = problem.grouped && problem.gated ? 384 : 1536;
   return problem.options.precision == Precision::fast && problem.k() <= kMaxK &&
          problem.n() * matrix_count(problem) >= min_features &&
-         is_large(problem, problem.grouped ? knob("MINROWS", rows_per_expert) : 256,
-                  problem.grouped ? 5e9 : 2e10);
+         is_large(problem, problem.grouped ? rows_per_expert : 256, problem.grouped ? 5e9 : 2e10);
 }
 
 std::optional<Tiers> tiers_for_mxfp4(const GemmProblem& problem) {

@@ -20,9 +20,6 @@ inline constexpr int kMaxStages = 12;
 /// Activations are loaded, and outputs stored, this many tokens at a time.
 inline constexpr int kTokenStep = 32;
 
-/// That many tokens of a slab's 16-bit outputs.
-inline constexpr int kStoreBufferBytes = kTokenStep * kSlabRows * 2;
-
 struct TileShape {
   int tokens;
   int features;
