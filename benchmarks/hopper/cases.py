@@ -40,17 +40,18 @@ LAYERS = {
     "Qwen3-Next": Layer(512, 10, 2048, 512),
     "Qwen3-235B, one rank of 8": Layer(128, 8, 4096, 192),
 }
+LAYER_RIVALS = {"mxfp4": ("humming",), "fp8": ("vllm",), torch.bfloat16: ("vllm", "compile")}
 
 
 def _layers() -> Iterator[Case]:
     for model, layer in LAYERS.items():
-        rivals = {"mxfp4": ("humming",), torch.bfloat16: ("vllm", "compile")}.get(layer.dtype, ())
+        rivals = LAYER_RIVALS.get(layer.dtype, ())
         for tokens in (1, 16, 128, 1024, 8192):
             name = f"{model}, T={tokens}"
             yield Case("layers", name, tokens, workloads.expert_layer, (layer,), rivals)
         for tokens in (1024, 8192) if layer.dtype in ("mxfp4", "fp8") else ():
             name = f"{model}, fast, T={tokens}"
-            yield Case("layers", name, tokens, workloads.expert_layer, (layer, "fast"), ())
+            yield Case("layers", name, tokens, workloads.expert_layer, (layer, "fast"), rivals)
 
 
 def _swiglu() -> Iterator[Case]:

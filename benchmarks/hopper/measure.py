@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 
 import random_data
-import rivals
 import torch
 from cases import Case
 from timing import Graph, microseconds_per_call
@@ -63,7 +62,7 @@ def measure(case: Case, work: Work, wanted_rivals: list[str]) -> dict:
             rival = work.rivals[name]()
             graph = Graph(rival.call, work.copies, _least_calls(work))
             entry["error"] = work.error_of(rival.finish(graph.fresh_result()))
-            if entry["error"] > rivals.TOLERANCE:
+            if entry["error"] > rival.tolerance:
                 raise ArithmeticError(f"wrong result: error {entry['error']:.2e}")
         except Exception as failure:  # A rival that will not run must not cost the other figures.
             entry["failed"] = describe_failure(failure)

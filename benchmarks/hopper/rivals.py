@@ -19,7 +19,6 @@ NAMES = {
     "humming": "Humming",
     "vllm": "vLLM's Triton layer",
 }
-TOLERANCE = 2e-2  # Rivals round more often than nybl; this only shows that they do the same work.
 
 Routing = tuple[Tensor, Tensor]
 """The ids and the weights of one call."""
@@ -31,6 +30,8 @@ class Contender:
     """Takes the number of a copy of the weights."""
     finish: Callable[[Tensor], Tensor] = lambda result: result
     """Untimed work that makes the result comparable."""
+    tolerance: float = 2e-2
+    """Rivals round more often than nybl; this only shows that they do the same work."""
 
 
 def cublas(x: float64.Matrix, ws: list[float64.Matrix]) -> Contender:
@@ -102,15 +103,26 @@ def compiled_moe(x: Tensor, ffns: list[nybl.FeedForward], routings: list[Routing
 
 
 def vllm_moe(x: Tensor, ffns: list[nybl.FeedForward], routings: list[Routing]) -> Contender:
+    """Against FP8 weights it rounds the activations to FP8."""
+    from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
-    matrices = _stacked(ffns)
+    def both(ffn: nybl.FeedForward, part: str) -> tuple[Tensor, Tensor]:
+        gate, up, down = (getattr(w, part) for w in (ffn.gate, ffn.up, ffn.down))
+        return torch.cat([gate, up], -2), down
+
+    is_fp8 = isinstance(ffns[0].down, nybl.FP8)
+    matrices = [both(ffn, "values") for ffn in ffns] if is_fp8 else _stacked(ffns)
+    configs = [
+        fp8_w8a8_moe_quant_config(*both(ffn, "scales"), block_shape=[128, 128]) if is_fp8 else None
+        for ffn in ffns
+    ]
 
     def call(copy: int) -> Tensor:
-        ids, weights = routings[copy]
-        return fused_experts(x, *matrices[copy % len(ffns)], weights, ids)
+        (ids, weights), which = routings[copy], copy % len(ffns)
+        return fused_experts(x, *matrices[which], weights, ids, quant_config=configs[which])
 
-    return Contender(call)
+    return Contender(call, tolerance=8e-2) if is_fp8 else Contender(call)
 
 
 def _humming_layer(matrices: list[nybl.MXFP4], biases: list[Tensor | None]) -> torch.nn.Module:

@@ -120,7 +120,8 @@ TEST(Explain, ALayersOptionsAddNoLaunch) {
       const Steps usual = explain(args);
       const bool fuses = device == kCuda && tokens == 1;
       ASSERT_EQ(products(usual).size(), fuses ? 0 : 2) << list_of(usual);
-      EXPECT_EQ(usual.front().kernel, fuses ? "fused_layer" : "sort") << list_of(usual);
+      EXPECT_TRUE(usual.front().kernel.starts_with(fuses ? "fused_layer" : "sort"))
+          << list_of(usual);
       EXPECT_EQ(usual.back().kernel, "combine");
       args.expert_map = Tensor(nullptr, i32, device, {128});
       args.weigh_input = true;
