@@ -83,7 +83,10 @@ def main() -> None:
     parser.add_argument("--models", action="store_true", help="put those of known models first")
     options = parser.parse_args()
     drawn = random_shapes(options.seed)
-    for shape in (*(model_shapes() if options.models else ()), *(next(drawn) for _ in range(options.count))):
+    for shape in (
+        *(model_shapes() if options.models else ()),
+        *(next(drawn) for _ in range(options.count)),
+    ):
         print(*shape)
 
 

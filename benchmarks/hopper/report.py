@@ -132,5 +132,3 @@ def markdown(results: dict) -> str:
         }
     )
     return "\n".join(lines + [f"- {note}" for note in notes]) + "\n"
-
-

@@ -112,11 +112,12 @@ class FusedConsumer {
     return biases;
   }
 
-  /// Each warp tells every block of the cluster that it has come this far.
+  /// Every thread arrives here. The cluster's other blocks hear from one lane of each warp.
   __device__ __forceinline__ void tell_cluster(ptx::Mbarrier& barrier) const {
     ptx::fence_release_shared();
+    barrier.arrive();
     __syncwarp();
-    const bool tells = coord_.lane < params_.cluster;
+    const bool tells = coord_.lane < params_.cluster && coord_.lane != __clusterRelativeBlockRank();
     ptx::Mbarrier::arrive_remote_if(barrier.mapa(tells ? coord_.lane : 0), tells);
   }
 

@@ -75,8 +75,8 @@ __global__ void __maxnreg__(80) fused_layer(const __grid_constant__ FusedParams 
     shared.empty[threadIdx.x].init(kFusedConsumers * kWarpgroupThreads);
   }
   if (threadIdx.x == 0) {
-    shared.sums_written.init(4 * kFusedConsumers * params.cluster);
-    shared.sums_read.init(4 * kFusedConsumers * params.cluster);
+    shared.sums_written.init(4 * kFusedConsumers * (32 + params.cluster - 1));
+    shared.sums_read.init(4 * kFusedConsumers * (32 + params.cluster - 1));
   }
   if (threadIdx.x < kMostRuns) shared.groups[threadIdx.x].size = 0;
   if (!Tile::kIsPacked && threadIdx.x < 3) ptx::prefetch_tensormap(params.maps + threadIdx.x);

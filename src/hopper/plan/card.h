@@ -24,7 +24,7 @@ struct Card {
   double latency = 1700;          ///< From freeing a stage to its being full again,
   double packed_latency = 3160;   ///< and the same for packed weights.
   double direct_stage = 12.5;     ///< What a consumer's loop adds to each stage,
-  double decoding_stage = 72;     ///< and the same where it decodes.
+  double decoding_stage = 86.4;   ///< and the same where it decodes.
   double decoding_gap = 19.1;     ///< Of that, what the other consumer does not hide.
   double multicast_stage = 5.26;  ///< For keeping a cluster in step.
   double producer_stage = 200;    ///< The least that its loop takes.
@@ -34,8 +34,8 @@ struct Card {
   // Cycles of an SM's issue slots, for one k-block of a slab.
   double decode_mxfp4 = 100;
   double decode_nvfp4 = 104;
-  double decode_int4 = 134;
-  double decode_fp8 = 62.9;
+  double decode_int4 = 120;
+  double decode_fp8 = 66.7;
   double fold_mxfp4 = 200;
   double load_fp8 = 60;
 
@@ -44,8 +44,8 @@ struct Card {
   double each_group_tile = 300;  ///< More, to find it among ragged groups.
   double consumer_exchange = 4260;
   double warp_exchange = 500;
-  double flagged_fixup = 2520;
-  double tagged_fixup = 672;
+  double flagged_fixup = 2250;
+  double tagged_fixup = 712;
   double cluster_fixup = 231;
   double each_partial = 170;
   double second_split = 713;
@@ -61,15 +61,16 @@ struct Card {
 
   // Shares.
   double lone_consumer = 2.4;  ///< How much longer one takes to decode than the SM's slots allow.
+  double wide_decoding = 0.1;  ///< More, in tiles with no registers to decode 64 k at once.
   double dram_loss = 0.264;    ///< See `overlap`.
   double l2_loss = 0.0513;
-  double decoding_loss = 0.991;
-  double lone_wgmma = 0.84;      ///< Of its own wgmmas, what a decoding consumer waits for.
-  double rescaling = 0.312;      ///< Of a k-block's wgmmas, for changing the units of FP8 sums.
+  double decoding_loss = 0.935;
+  double lone_wgmma = 0.66;      ///< Of its own wgmmas, what a decoding consumer waits for.
+  double rescaling = 0.26;       ///< Of a k-block's wgmmas, for changing the units of FP8 sums.
   double short_reads = 0.0866;   ///< Of DRAM's rate, lost where a stage has 128 bytes of each row.
   double short_pipeline = 0.05;  ///< The same, for three stages.
   double guessed_split = 0.05;   ///< Of split-K among groups, which may have too many tiles for it.
-  double crowding = 0.26;        ///< Of a cluster's loops, where nearly as many run as fit.
+  double crowding = 0.276;       ///< Of a cluster's loops, where nearly as many run as fit.
   double dense_reread = 0.219;   ///< Of the weights, for a second tile of tokens.
   double lone_tail = 0.114;      ///< Of a last wave's slack in DRAM, what earlier waves cannot use.
   double group_reread = 0.273;   ///< Of the repeated reads of a group's further tiles.

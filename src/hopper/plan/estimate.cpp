@@ -140,7 +140,7 @@ double Estimate::sm_cycles(double width, double slabs, double bytes, int blocks)
   if (is_packed(work_.kind)) {
     const bool rescales = work_.kind == OperandKind::w8a16 || work_.kind == OperandKind::w8a8;
     const double decoding =
-        decoding_cycles() +
+        decoding_cycles() * (tile_.tokens > 64 ? 1 + card_.wide_decoding : 1) +
         (rescales
              ? (card_.rescaling * wgmmas + card_.rescaling_stage / tile_.slabs) / tile_.k_blocks
              : 0);
