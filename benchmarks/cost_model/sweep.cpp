@@ -110,11 +110,8 @@ std::vector<double> median_microseconds(const std::vector<Graph>& graphs, cudaSt
 
 constexpr const char* kHeader =
     "shape,kind,family,tokens,features,k_blocks,groups,sm_count,memory_gbps,is_ragged,is_gathered,"
-    "previous_"
-    "bytes,tile,"
-    "cluster_m,cluster_n,blocks_per_sm,leaves_room,splits,step,in_cluster,stream_k_splits,"
-    "stream_k_tiles,stream_k_cost,"
-    "is_automatic,calls,us";
+    "previous_bytes,tile,cluster_m,cluster_n,blocks_per_sm,leaves_room,splits,step,in_cluster,"
+    "stream_k_splits,stream_k_tiles,stream_k_cost,is_automatic,calls,us";
 
 void print_row(int shape, const Trial& trial, int calls, double microseconds) {
   const Workload& w = trial.work;

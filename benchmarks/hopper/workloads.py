@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -88,17 +88,13 @@ def _bytes_of(elements: float, dtype: torch.dtype | str) -> float:
     return elements * {"mxfp4": 4.25, "nvfp4": 4.5, "int4": 4.5, "fp8": 8}.get(dtype, 16) / 8
 
 
-def mxfp4_gemm(
-    bench: Bench, m: int, n: int, k: int, lowest_scale: int = 124, precision: str = "full"
+def _mxfp4_product(
+    bench: Bench, x: nybl.MXFP4, plain: list[nybl.MXFP4], ws: list, precision: str, exact: bool
 ) -> Work:
-    """MXFP4 × MXFP4, both unpacked."""
-    m, n, k = bench.tokens(m), bench.features(n), bench.features(k)
-    make = partial(random_data.mxfp4, device=bench.device, scales=(lowest_scale, 127))
-    x = make(m, k)
-    ws = [make(n, k) for _ in range(bench.copies(_bytes_of(n * k, "mxfp4")))]
+    """nybl multiplies by `ws`, and the rivals by `plain`, which has the same values."""
+    (m, k), n = x.shape, plain[0].shape[0]
     rows = bench.sample(m)
-    expected = float64.gemm(float64.select(x, rows), ws[0])
-    exact = lowest_scale >= 124 and precision == "full"
+    expected = float64.gemm(float64.select(x, rows), plain[0])
     return Work(
         call=lambda copy, config=None: nybl.gemm(x, ws[copy], precision=precision, config=config),
         configs=lambda: nybl.configs("gemm", x, ws[0]),
@@ -109,8 +105,23 @@ def mxfp4_gemm(
         flops=2 * m * n * k,
         bytes=_bytes_of((m + n) * k, "mxfp4") + 2 * m * n,
         peak_flops=FLOPS_8_BIT if exact or precision == "fast" else FLOPS_16_BIT,
-        rivals={"cublas": lambda: rivals.cublas(x, ws), "triton": lambda: rivals.triton(x, ws)},
+        rivals={
+            "cublas": lambda: rivals.cublas(x, plain),
+            "triton": lambda: rivals.triton(x, plain),
+        },
     )
+
+
+def mxfp4_gemm(
+    bench: Bench, m: int, n: int, k: int, lowest_scale: int = 124, precision: str = "full"
+) -> Work:
+    """MXFP4 × MXFP4, both unpacked."""
+    m, n, k = bench.tokens(m), bench.features(n), bench.features(k)
+    make = partial(random_data.mxfp4, device=bench.device, scales=(lowest_scale, 127))
+    x = make(m, k)
+    ws = [make(n, k) for _ in range(bench.copies(_bytes_of(n * k, "mxfp4")))]
+    exact = lowest_scale >= 124 and precision == "full"
+    return _mxfp4_product(bench, x, ws, ws, precision, exact)
 
 
 def real_gemm(bench: Bench, m: int, n: int, k: int, path: Path) -> Work:
@@ -124,19 +135,8 @@ def real_gemm(bench: Bench, m: int, n: int, k: int, path: Path) -> Work:
 
     x, w = tiled(saved["x"], m), tiled(saved["w"], n)
     packed = [nybl.pack(w) for _ in range(bench.copies(_bytes_of(n * k, "mxfp4")))]
-    rows = bench.sample(m)
-    return Work(
-        call=lambda copy, config=None: nybl.gemm(x, packed[copy], config=config),
-        configs=lambda: nybl.configs("gemm", x, packed[0]),
-        copies=len(packed),
-        rows=rows,
-        expected=float64.gemm(float64.select(x, rows), w),
-        tolerance=BF16_GEMM_ERROR,
-        flops=2 * m * n * k,
-        bytes=_bytes_of((m + n) * k, "mxfp4") + 2 * m * n,
-        peak_flops=FLOPS_8_BIT,
-        rivals={"cublas": lambda: rivals.cublas(x, [w] * len(packed))},
-    )
+    work = _mxfp4_product(bench, x, [w] * len(packed), packed, "full", exact=False)
+    return replace(work, peak_flops=FLOPS_8_BIT)  # Nearly all real rows fit INT8.
 
 
 def gemm(bench: Bench, m: int, n: int, k: int, dtype: torch.dtype | str = "mxfp4") -> Work:

@@ -14,6 +14,11 @@ inline constexpr int kMaxClusterSplits = 8;
 /// Two things at once take the longer time, and up to `loss` more where they are about even.
 double overlap(double a, double b, double loss);
 
+/// Bytes a cycle, on a card with this memory.
+inline double dram_rate_of(const Card& card, int memory_gbps) {
+  return card.dram_rate * memory_gbps / kH100MemoryGbps;
+}
+
 /// Under a usual router.
 double experts_in_use(double pairs, int experts);
 
@@ -54,7 +59,7 @@ class Estimate {
   double fixup_cycles(int partials) const;
   double start_cycles(const SplitPolicy& split) const;
   Wave wave(std::uint32_t tiles, const SplitPolicy& split) const;
-  double dram_rate() const { return card_.dram_rate * work_.memory_gbps / kH100MemoryGbps; }
+  double dram_rate() const { return dram_rate_of(card_, work_.memory_gbps); }
   double epilogue_cycles() const;
 
   const Card& card_;

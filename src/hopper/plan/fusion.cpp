@@ -53,7 +53,7 @@ std::optional<Fusion> plan_fusion(const LayerSizes& layer, int sm_count, int mem
   const int slabs = core::ceil_div(layer.d, kSlabRows);
   const double tiles = 3 * groups * slices * slabs;
   const double streaming =
-      tiles * traits_of(layer.kind).slab_bytes / (kH100.dram_rate * memory_gbps / kH100MemoryGbps);
+      tiles * traits_of(layer.kind).slab_bytes / dram_rate_of(kH100, memory_gbps);
 
   std::optional<Fusion> best;
   double least =
