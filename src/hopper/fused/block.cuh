@@ -39,6 +39,11 @@ struct FusedTile {
   }
 };
 
+/// Which of a group's tokens a thread's sum `i` is for.
+__device__ __forceinline__ int token_of_sum(int i, int lane) {
+  return i / 4 * 8 + lane % 4 * 2 + i % 2;
+}
+
 struct Group {
   int expert;
   int size;
@@ -49,13 +54,13 @@ struct Group {
 
 /// The start of a block's shared memory. A run's h follows, and then the stages.
 struct alignas(1024) FusedStorage {
-  /// Each consumer's sums for a slice. The padding spreads a warp's tokens over the banks.
-  float sums[kFusedConsumers][kGroupTokens][kSlabRows + 4];
+  /// For each token that this block owns, every block's and every consumer's sums of a slice.
+  float2 sums[kGroupTokens + 2][kFusedConsumers][kSlabRows / 2];
   Group groups[kMostRuns];  ///< From the worker's first on.
   ptx::Mbarrier full[kMaxStages];
   ptx::Mbarrier empty[kMaxStages];
-  ptx::Mbarrier sums_written;  ///< By the whole cluster,
-  ptx::Mbarrier sums_read;     ///< and so h is written.
+  ptx::Mbarrier sums_arrived;
+  ptx::Mbarrier h_arrived;
 
   __device__ std::byte* hidden(int slice) {
     return reinterpret_cast<std::byte*>(this + 1) + slice * kGroupTileBytes;

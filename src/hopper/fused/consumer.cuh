@@ -3,7 +3,7 @@
 #pragma once
 
 #include "hopper/epilogue/activation.cuh"
-#include "hopper/fused/block.cuh"
+#include "hopper/fused/exchange.cuh"
 #include "hopper/mainloop/policies.cuh"
 #include "hopper/ptx/element.cuh"
 
@@ -17,26 +17,25 @@ class FusedConsumer {
         shared_(shared),
         coord_(coord),
         pipeline_(shared, params),
-        walk_(params, coord.warpgroup) {}
+        walk_(params, coord.warpgroup),
+        exchange_(shared, params.cluster, coord) {}
 
   __device__ __forceinline__ void run(const Group& group, Run run) {
     const int size = ptx::uniform(group.size);
     walk_.for_each_product(run, [&](const SlabProduct& product) {
       Biases biases{};
       if (params_.has_biases && !product.is_down()) biases = load_biases(group, product.slab);
-      if (product.is_down()) wait_for_readers();
+      if (product.is_down()) exchange_.wait_for_h();
       typename Tile::Accumulators acc;
       multiply(acc, product);
       if (!product.is_down()) {
-        share_sums(acc[0], size);
-        if (own_token() < size) write_h(group, product.slab, run, biases);
-        tell_cluster(shared_.sums_read);
-        has_readers_ = true;
+        exchange_.send_sums(acc[0], size);
+        if (exchange_.owns_token(size)) make_h(group, product.slab, run, biases);
       } else if (product.offset == 0) {
         store(acc[0], group, size, run, product.slab);
       }
     });
-    wait_for_readers();  // Also a block with no part of D must outlive them.
+    exchange_.wait_for_h();  // Also a block with no part of D must outlive the stores to it.
   }
 
  private:
@@ -47,8 +46,6 @@ class FusedConsumer {
     float of[2][2];
   };
 
-  __device__ int own_token() const { return coord_.warpgroup * 4 + coord_.warp; }
-  __device__ int token_of(int sum) const { return sum / 4 * 8 + coord_.lane % 4 * 2 + sum % 2; }
   __device__ int row_of(int sum) const { return coord_.row() + sum / 2 % 2 * 8; }
 
   __device__ __forceinline__ void multiply(typename Tile::Accumulators& acc,
@@ -101,7 +98,7 @@ class FusedConsumer {
 
   __device__ __forceinline__ Biases load_biases(const Group& group, int slice) const {
     Biases biases{};
-    if (own_token() >= group.size) return biases;
+    if (!exchange_.owns_token(group.size)) return biases;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const core::Array& bias = params_.biases[i / 2];
@@ -112,47 +109,11 @@ class FusedConsumer {
     return biases;
   }
 
-  /// Every thread arrives here. The cluster's other blocks hear from one lane of each warp.
-  __device__ __forceinline__ void tell_cluster(ptx::Mbarrier& barrier) const {
-    ptx::fence_release_shared();
-    barrier.arrive();
-    __syncwarp();
-    const bool tells = coord_.lane < params_.cluster && coord_.lane != __clusterRelativeBlockRank();
-    ptx::Mbarrier::arrive_remote_if(barrier.mapa(tells ? coord_.lane : 0), tells);
-  }
-
-  __device__ __forceinline__ void wait_for_readers() {
-    if (has_readers_) shared_.sums_read.wait(phase_ ^ 1);
-    has_readers_ = false;
-  }
-
-  __device__ __forceinline__ void share_sums(const Sums& sums, int size) {
-    wait_for_readers();
-#pragma unroll
-    for (int i = 0; i < kGroupTokens / 2; ++i) {
-      if (token_of(i) < size) shared_.sums[coord_.warpgroup][token_of(i)][row_of(i)] = sums[i];
-    }
-    tell_cluster(shared_.sums_written);
-    shared_.sums_written.wait(phase_);
-    phase_ ^= 1;
-  }
-
-  /// Every block of the cluster adds the same sums in the same order, and so has the same h.
-  __device__ __forceinline__ void write_h(const Group& group, int slice, Run run,
-                                          const Biases& biases) const {
-    const int token = own_token();
+  __device__ __forceinline__ void make_h(const Group& group, int slice, Run run,
+                                         const Biases& biases) const {
+    const int token = exchange_.own_token();
     float sums[2][2] = {};
-#pragma unroll 2
-    for (int rank = 0; rank < params_.cluster; ++rank) {
-      const auto& theirs = *static_cast<FusedStorage*>(__cluster_map_shared_rank(&shared_, rank));
-#pragma unroll
-      for (int consumer = 0; consumer < kFusedConsumers; ++consumer) {
-        const float2 part =
-            reinterpret_cast<const float2*>(theirs.sums[consumer][token])[coord_.lane];
-        sums[consumer % 2][0] += part.x;
-        sums[consumer % 2][1] += part.y;
-      }
-    }
+    exchange_.receive_sums(sums);
     const float weight = params_.weighs_input ? group.weights[token] : 1;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -162,10 +123,8 @@ class FusedConsumer {
     activate_gates<2>(params_.activation, h);
     multiply_by_up<2>(params_.activation, h, sums[kUpMatrix]);
     const int features = params_.h - slice * kSlabRows - 2 * coord_.lane;
-    std::byte* row = shared_.hidden(slice - run.first_slice) + token * kKBlockBytes;
-    *reinterpret_cast<std::uint32_t*>(row + (4 * coord_.lane ^ token % 8 * 16)) =
-        narrow_pair(features > 0 ? h[0] : 0, features > 1 ? h[1] : 0, params_.x.dtype);
-    ptx::fence_proxy_async();
+    exchange_.send_h(narrow_pair(features > 0 ? h[0] : 0, features > 1 ? h[1] : 0, params_.x.dtype),
+                     slice - run.first_slice);
   }
 
   /// Eight lanes write a whole sector, so the sums need no staging.
@@ -175,7 +134,7 @@ class FusedConsumer {
     const int own_rows = partials.pairs + __clusterIdx().x * partials.group_tokens;
 #pragma unroll
     for (const int i : {0, 1, 4, 5}) {
-      const int token = token_of(i);
+      const int token = token_of_sum(i, coord_.lane);
       if (token >= size) break;
       const int row = run.first_slice == 0 ? group.pairs[token] : own_rows + token;
       const float weight = params_.weighs_input ? 1 : group.weights[token];
@@ -192,8 +151,7 @@ class FusedConsumer {
   ThreadCoord coord_;
   FusedPipeline<Tile> pipeline_;
   RunWalk<Tile> walk_;
-  std::uint32_t phase_ = 0;   ///< Of the next slice's two barriers.
-  bool has_readers_ = false;  ///< Whether the last slice's sums may still be in use.
+  SliceExchange exchange_;
 };
 
 }  // namespace nybl::hopper

@@ -47,7 +47,7 @@ __device__ __forceinline__ SliceSchedule find_groups(const FusedParams& params,
   return schedule;
 }
 
-/// The first sums are still far off, so these loads delay nothing.
+/// The first stage takes longer to arrive, so these loads delay nothing.
 __device__ __forceinline__ void load_routing_weights(const FusedParams& params,
                                                      FusedStorage& shared) {
   static_assert(kMostRuns * kGroupTokens <= kFusedConsumers * kWarpgroupThreads);
@@ -75,8 +75,8 @@ __global__ void __maxnreg__(80) fused_layer(const __grid_constant__ FusedParams 
     shared.empty[threadIdx.x].init(kFusedConsumers * kWarpgroupThreads);
   }
   if (threadIdx.x == 0) {
-    shared.sums_written.init(4 * kFusedConsumers * (32 + params.cluster - 1));
-    shared.sums_read.init(4 * kFusedConsumers * (32 + params.cluster - 1));
+    shared.sums_arrived.init(1);
+    shared.h_arrived.init(1);
   }
   if (threadIdx.x < kMostRuns) shared.groups[threadIdx.x].size = 0;
   if (!Tile::kIsPacked && threadIdx.x < 3) ptx::prefetch_tensormap(params.maps + threadIdx.x);
@@ -106,6 +106,7 @@ __global__ void __maxnreg__(80) fused_layer(const __grid_constant__ FusedParams 
   }
   load_routing_weights(params, shared);
   __syncwarp();
+  ptx::bar_sync_consumers<kFusedConsumers * kWarpgroupThreads>();
   work(FusedConsumer<Tile, OperandsOf<Tile>>(params, shared, coord));
 }
 

@@ -10,7 +10,7 @@ namespace nybl::hopper {
 inline constexpr int kFusedConsumers = 4;
 inline constexpr int kFusedThreads = (kFusedConsumers + 1) * kWarpgroupThreads;
 inline constexpr int kMostRuns = 16;
-inline constexpr int kFusedFixedBytes = 21 << 10;
+inline constexpr int kFusedFixedBytes = 22 << 10;
 /// A k-block of a group's activations, or a slice of its h.
 inline constexpr int kGroupTileBytes = kGroupTokens * kKBlockBytes;
 

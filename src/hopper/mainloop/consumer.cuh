@@ -26,7 +26,7 @@ class Consumer {
     ptx::warm_constants(params_, offsetof(GemmParams, inputs));
     const ClusterPlace place = cluster_place<Tile>(params_);
     if (coord_.lane > 0 && coord_.lane < place.size()) {
-      peer_empty_ = shared_.empty[0].mapa(place.rank ^ coord_.lane);
+      peer_empty_ = ptx::mapa(shared_.empty, place.rank ^ coord_.lane);
     }
     for (shared_.first_work.wait(0);; pipeline_.wait_until_full()) {
       const Work work = pipeline_.work().uniform();

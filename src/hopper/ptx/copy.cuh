@@ -49,6 +49,23 @@ __device__ __forceinline__ void cp_async_bulk_multicast(void* target, const void
                            full.handle(), receivers);
 }
 
+/// Stores to the same place in block `rank` of the cluster, and counts the bytes on its `arrived`.
+__device__ __forceinline__ void st_async(void* target, int rank, std::uint32_t value,
+                                         Mbarrier& arrived) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                   mapa(target, rank)),
+               "r"(value), "r"(mapa(&arrived, rank))
+               : "memory");
+}
+
+__device__ __forceinline__ void st_async(void* target, int rank, float2 value, Mbarrier& arrived) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(
+          mapa(target, rank)),
+      "f"(value.x), "f"(value.y), "r"(mapa(&arrived, rank))
+      : "memory");
+}
+
 /// From shared to global memory. The caller commits it to a group.
 __device__ __forceinline__ void cp_async_bulk_tensor_store(const void* map,
                                                            const std::int32_t (&corner)[3],

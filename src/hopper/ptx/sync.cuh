@@ -12,6 +12,15 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// The address of the same place in block `rank` of the cluster.
+__device__ __forceinline__ std::uint32_t mapa(const void* pointer, int rank) {
+  std::uint32_t remote;
+  asm volatile("mapa.shared::cluster.u32 %0, %1, %2;"
+               : "=r"(remote)
+               : "r"(shared_address(pointer)), "r"(rank));
+  return remote;
+}
+
 /// Tells the compiler that all lanes hold this value, which lets it use the uniform registers.
 template <class T>
 __device__ __forceinline__ T uniform(T value) {
@@ -94,15 +103,6 @@ class Mbarrier {
         : "memory");
   }
 
-  /// The address of the same barrier in block `rank` of the cluster.
-  __device__ std::uint32_t mapa(int rank) const {
-    std::uint32_t remote;
-    asm volatile("mapa.shared::cluster.u32 %0, %1, %2;"
-                 : "=r"(remote)
-                 : "r"(shared_address(&state_)), "r"(rank));
-    return remote;
-  }
-
   /// Unlike cuda::ptx's form it has no cluster-wide fence, which freeing a stage does not need.
   static __device__ void arrive_remote_if(std::uint32_t remote, bool active) {
     asm volatile(
@@ -134,14 +134,10 @@ __device__ __forceinline__ void barrier_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-/// Before an arrival, lets the cluster read what this thread wrote to its shared memory. The
-/// arrival's own ordering would cover global memory too, at the cost of a trip to L2.
-__device__ __forceinline__ void fence_release_shared() {
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-}
-
+/// Lets the cluster read what this thread wrote to its shared memory. The barrier's own ordering
+/// would cover global memory too, at the cost of a trip to L2.
 __device__ __forceinline__ void barrier_cluster_release() {
-  fence_release_shared();
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
