@@ -7,7 +7,7 @@
 #include <cmath>
 #include <iostream>
 #include <map>
-#include <span>
+#include <random>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -108,38 +108,35 @@ double loss(const Product& product, const Card& card) {
 
 using Constants = std::array<double, sizeof(Card) / sizeof(double)>;
 
-/// One constant at a time, in ever smaller steps. DRAM's and L2's rates are limits, and stay.
-Card calibrate(const std::vector<Product>& products) {
+/// A random search, a few constants at a time. DRAM's and L2's rates are limits, and stay.
+Card calibrate(const std::vector<Product>& products, int trials) {
   const auto total = [&](const Constants& constants) {
     double sum = 0;
 #pragma omp parallel for reduction(+ : sum) schedule(dynamic, 16)
     for (const Product& product : products) sum += loss(product, std::bit_cast<Card>(constants));
     return sum;
   };
-  auto constants = std::bit_cast<Constants>(kH100);
-  double least = total(constants);
-  for (const double step :
-       {1.5, 1.3, 1.3, 1.2, 1.2, 1.12, 1.12, 1.12, 1.06, 1.06, 1.06, 1.03, 1.03}) {
-    for (double& constant : std::span(constants).subspan(2)) {
-      for (const double factor : {step, 1 / step}) {
-        constant *= factor;
-        const double now = total(constants);
-        if (now < least * 0.9995) {
-          least = now;
-          break;
-        }
-        constant /= factor;
-      }
+  std::mt19937 random(1);
+  auto best = std::bit_cast<Constants>(kH100);
+  double least = total(best);
+  for (int trial = 0; trial < trials; ++trial) {
+    std::lognormal_distribution<> factor(0, std::lerp(0.3, 0.04, 1.0 * trial / trials));
+    Constants constants = best;
+    for (int i = 0; i <= trial % 3; ++i)
+      constants.at(2 + random() % (best.size() - 2)) *= factor(random);
+    if (const double now = total(constants); now < least * 0.99995) {
+      least = now;
+      best = constants;
     }
   }
-  return std::bit_cast<Card>(constants);
+  return std::bit_cast<Card>(best);
 }
 
-void report(const char* title, const std::vector<Product>& products, const Card& card) {
+void report(const std::vector<Product>& products, const Card& card) {
   // The format of the weights, in the order of `OperandKind`.
-  constexpr std::array<const char*, kOperandKindCount> kWeights{"bf16",  "f16",   "mxfp4", "mxfp4",
-                                                                "mxfp4", "mxfp4", "nvfp4", "int4",
-                                                                "int4",  "fp8",   "fp8",   "mxfp4"};
+  constexpr std::array<const char*, kOperandKindCount> kWeights{
+      "bf16", "f16",  "mxfp4", "mxfp4", "mxfp4", "mxfp4", "nvfp4",
+      "int4", "int4", "fp8",   "fp8",   "mxfp4", "mxfp4"};
   std::map<std::string, std::vector<double>> by_kind;
   for (const Product& product : products) {
     const double each = slowdown(product, card);
@@ -150,8 +147,8 @@ void report(const char* title, const std::vector<Product>& products, const Card&
     const auto count = static_cast<double>(all.size());
     double sum = 0, near = 0;
     for (const double each : all) sum += each, near += each <= 1.1 ? 1 : 0;
-    fmt::print("{}, {}: {} products, {:.1f}% within 10%, mean {:.3f}, worst {:.2f}\n", title, kind,
-               all.size(), 100 * near / count, sum / count, std::ranges::max(all));
+    fmt::print("{}: {} products, {:.1f}% within 10%, mean {:.3f}, worst {:.2f}\n", kind, all.size(),
+               100 * near / count, sum / count, std::ranges::max(all));
   }
 }
 
@@ -160,15 +157,12 @@ void report(const char* title, const std::vector<Product>& products, const Card&
 
 int main(int argc, char** argv) try {
   using namespace nybl::hopper;
-  const bool calibrates = argc == 2 && std::string(argv[1]) == "--calibrate";
-  if (argc > 1 && !calibrates) throw std::runtime_error("usage: [--calibrate] < sweep.csv");
-  std::vector<Product> halves[2];
-  for (Product& product : read_sweep(std::cin))
-    halves[product.shape % 2].push_back(std::move(product));
-  const Card card = calibrates ? calibrate(halves[0]) : kH100;
+  const bool calibrates = argc == 3 && std::string(argv[1]) == "--calibrate";
+  if (argc > 1 && !calibrates) throw std::runtime_error("usage: [--calibrate TRIALS] < sweep.csv");
+  const std::vector<Product> products = read_sweep(std::cin);
+  const Card card = calibrates ? calibrate(products, std::stoi(argv[2])) : kH100;
   if (calibrates) fmt::print("Card{{{:.3g}}}\n", fmt::join(std::bit_cast<Constants>(card), ", "));
-  report("Even shapes, which calibrate", halves[0], card);
-  report("Odd shapes", halves[1], card);
+  report(products, card);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -6,8 +6,8 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
-MOST_PRODUCTS = 2e11
-MOST_WEIGHTS = 1e9
+MOST_PRODUCTS = 3e11
+MOST_WEIGHTS = 1.5e9
 WEIGHTS = {"bf16": 4, "mxfp4": 4, "fp8": 2, "nvfp4": 2, "int4": 2, "mxfp4-fast": 1, "fp8-fast": 1}
 LAYERS = (
     (("mxfp4", "nvfp4", "int4"), (2880, 2880, 32, 4)),
@@ -58,6 +58,17 @@ def model_shapes() -> Iterator[Shape]:
             yield Shape("grouped_gemm", "bf16", tokens, *sizes)
 
 
+def served_shape(draw: random.Random, weights: str) -> Shape:
+    """In the range of served models: large, and often with many experts."""
+    tokens = round(2 ** draw.uniform(9 if weights.endswith("-fast") else 4, 13))
+    d = 64 * draw.randint(32, 112)
+    if draw.random() < 0.3:
+        return Shape("gemm", weights, tokens, 64 * draw.randint(32, 192), d)
+    h = 32 * round(2 ** draw.uniform(2.5, 6.6))
+    experts = draw.choice((32, 64, 128, 128, 256, 512))
+    return Shape("moe", weights, tokens, h, d, experts, draw.choice((4, 6, 8, 10)))
+
+
 def random_shapes(seed: int) -> Iterator[Shape]:
     draw = random.Random(seed)
     while True:
@@ -66,7 +77,9 @@ def random_shapes(seed: int) -> Iterator[Shape]:
         tokens = round(2 ** draw.uniform(9 if weights.endswith("-fast") else 0, 13))
         low, high = draw.choices(((4, 8), (2, 9)), (6, 1))[0]
         n, k = (round(2 ** draw.uniform(low, high)) for _ in range(2))
-        if operation in ("gemm", "swiglu"):
+        if draw.random() < 0.4:
+            shape = served_shape(draw, weights)
+        elif operation in ("gemm", "swiglu"):
             shape = Shape(operation, weights, tokens, 64 * n, 64 * k)
         else:
             experts = draw.choice((8, 16, 32, 64, 128, 256))

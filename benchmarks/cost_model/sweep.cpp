@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <random>
+#include <span>
 #include <tuple>
 
 #include "hopper/launch/launcher.h"
@@ -79,14 +80,17 @@ Graph capture(Operands& operands, int calls, cudaStream_t stream) {
   return {ready, cudaGraphExecDestroy};
 }
 
-/// The graphs take turns in a shuffled order, since the card's speed drifts.
-std::vector<double> median_microseconds(const std::vector<Graph>& graphs, cudaStream_t stream) {
-  constexpr std::size_t kRounds = 3;
+/// The graphs take turns in a shuffled order, and each gives its second-best time. The power limit
+/// slows some replays by a tenth, and the best may have found its weights in L2.
+std::vector<double> microseconds_of(const std::vector<Graph>& graphs, cudaStream_t stream) {
+  constexpr std::size_t kRounds = 5;
   static std::vector<cudaEvent_t> marks;
   static std::mt19937 random;
   std::vector<std::size_t> turns(kRounds * graphs.size());
   for (std::size_t i = 0; i < turns.size(); ++i) turns[i] = i % graphs.size();
-  std::ranges::shuffle(turns, random);
+  for (std::size_t round = 0; round < kRounds; ++round) {
+    std::ranges::shuffle(std::span(turns).subspan(round * graphs.size(), graphs.size()), random);
+  }
   while (marks.size() <= turns.size())
     check(cudaEventCreate(&marks.emplace_back()), "create an event");
   check(cudaGraphLaunch(graphs.back().get(), stream), "replay a graph");
@@ -100,12 +104,12 @@ std::vector<double> median_microseconds(const std::vector<Graph>& graphs, cudaSt
     check(cudaEventElapsedTime(&milliseconds[turns[i]].emplace_back(), marks[i], marks[i + 1]),
           "read time");
   }
-  std::vector<double> medians;
+  std::vector<double> microseconds;
   for (std::vector<float>& times : milliseconds) {
     std::ranges::sort(times);
-    medians.push_back(1e3 * times[kRounds / 2]);
+    microseconds.push_back(1e3 * times[1]);
   }
-  return medians;
+  return microseconds;
 }
 
 constexpr const char* kHeader =
@@ -146,7 +150,7 @@ void sweep(int index, Operands& operands, cudaStream_t stream) {
                  is_8_bit(trials[0].work.kind) || is_8_bit(trials.back().work.kind));
     graphs.push_back(capture(operands, calls, stream));
   }
-  const std::vector<double> times = median_microseconds(graphs, stream);
+  const std::vector<double> times = microseconds_of(graphs, stream);
   for (std::size_t i = 0; i < trials.size(); ++i)
     print_row(index, trials[i], calls, times[i] / calls);
   std::fflush(stdout);

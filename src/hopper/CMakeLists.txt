@@ -2,7 +2,7 @@ option(NYBL_TRAP_ON_HANG "Make Hopper kernels trap at a barrier that waits too l
 
 add_library(nybl_hopper OBJECT
   backend.cpp
-  convert/fold.cu convert/pack.cu convert/pack_scaled.cu convert/quantize.cu
+  convert/fold.cu convert/interleave.cu convert/pack.cu convert/pack_scaled.cu convert/quantize.cu
   convert/quantize_scaled.cu convert/round.cu convert/spans.cu convert/wide_columns.cu
   fused/add_partials.cu fused/kernel.cu
   launch/driver.cpp launch/fused.cpp launch/gemm.cpp launch/gemm_call.cpp launch/kernels.cpp
@@ -16,7 +16,8 @@ foreach(kernels IN ITEMS mxfp4_linear mxfp4_gated bf16_linear bf16_gated bf16_li
                          f16_linear f16_gated f16_list int8_linear fp8_linear
                          w4a8_linear w4a8_gated nvfp4_linear nvfp4_gated int4_linear int4_gated
                          int4_f16_linear int4_f16_gated w8a16_linear w8a16_gated
-                         w8a8_linear w8a8_gated mxfp4_f16_linear mxfp4_f16_gated)
+                         w8a8_linear w8a8_gated mxfp4_f16_linear mxfp4_f16_gated
+                         mxfp4_plain_linear)
   string(REGEX REPLACE "_([a-z]+)$" ", Family::\\1" arguments "OperandKind::${kernels}")
   file(CONFIGURE OUTPUT ${kernels}.cu CONTENT [[
 #include "hopper/mainloop/instantiate.cuh"

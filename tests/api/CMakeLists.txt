@@ -4,7 +4,8 @@ add_executable(nybl_api_tests
   gemm_edges_test.cpp gemm_list_test.cpp gemm_test.cpp grouped_gemm_test.cpp
   models_test.cpp overlap_test.cpp promises_test.cpp reference_test.cpp route_test.cpp
   sanitize_test.cpp scaled_errors_test.cpp scaled_feed_forward_test.cpp scaled_formats_test.cpp
-  scaled_gemm_test.cpp scaled_rules_test.cpp scales_test.cpp tuning_test.cpp)
+  scaled_gemm_test.cpp scaled_rules_test.cpp scales_test.cpp tuning_test.cpp
+  unpacked_weights_test.cpp)
 target_link_libraries(nybl_api_tests PRIVATE nybl_test_support GTest::gtest_main)
 
 # tests/cpu runs */cpu, once for each instruction set.

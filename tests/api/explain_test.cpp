@@ -244,7 +244,8 @@ TEST_F(ExplainHopper, FewTokensPrepareOnlyWhatTheyMust) {
   }
   GemmArgs unpacked = product(kCuda, bf16, mxfp4, sizes);
   unpacked.w = plain(kCuda, mxfp4, 4096, 4096);
-  EXPECT_EQ(kernels(explain(unpacked)), (Names{"pack", "gemm"}));
+  EXPECT_EQ(kernels(explain(unpacked)), (Names{"interleave", "gemm"}));
+  EXPECT_EQ(kernels(explain(unpacked, {.batch_invariant = true})), (Names{"pack", "gemm"}));
 }
 
 TEST_F(ExplainHopper, LargeProductsLaunchEveryTierThatThePrecisionAllows) {

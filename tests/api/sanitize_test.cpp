@@ -51,7 +51,7 @@ TEST_P(Sanitize, KCutAmongAClustersBlocks) {
   GemmCase test(device(), {.m = 59, .n = 168, .k = sized(160, 4128), .out = bf16});
   EXPECT_TRUE(test.passes());
   if (on_gpu()) {
-    const Options eight_ways{.config = {.tile_m = 64, .tile_n = 128, .split_k = 8}};
+    const Options eight_ways{.config = {.tile_m = 128, .tile_n = 128, .split_k = 8}};
     EXPECT_TRUE(test.launches({.reduction = "cluster"}, eight_ways));
     EXPECT_TRUE(test.passes(eight_ways));
   }

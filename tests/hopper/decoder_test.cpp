@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "hopper/convert/scaled_tiles.cuh"
+#include "hopper/operands/mxfp4_decoder.cuh"
 #include "nybl/reference.h"
 
 namespace nybl::hopper {
@@ -224,6 +225,29 @@ TEST_F(Decoders, Fp8TakesTheRarePathWithNarrowBlocksOrLargeScales) {
   EXPECT_GT(fp8({32, 32}, -20, 0), 0.5);
   EXPECT_GT(fp8({64, 64}, -20, 0), 0.25);
   EXPECT_GT(fp8({128, 128}, 8, 100), 0.5);
+}
+
+template <int kTiles>
+void expect_rare_above_128(std::mt19937& random) {
+  for (int trial = 0; trial < 512; ++trial) {
+    alignas(16) std::byte tiles[kTiles][kPackedTileBytes] = {};
+    for (auto& tile : tiles) {
+      std::generate(tile + kPackedCodeBytes, std::end(tile),
+                    [&] { return static_cast<std::byte>(random() % 129); });
+    }
+    tiles[random() % kTiles][kPackedCodeBytes + random() % 128] = static_cast<std::byte>(trial);
+    bool is_rare = false;
+    for (unsigned lane = 0; lane < 32; ++lane) {
+      is_rare |= Mxfp4Decoder::has_rare_scale(Mxfp4Decoder::load_scales<kTiles>(tiles[0], lane));
+    }
+    EXPECT_EQ(is_rare, trial % 256 > 128) << kTiles << " tiles, trial " << trial;
+  }
+}
+
+TEST_F(Decoders, AnMxfp4StageIsRareForAnyScaleAbove128) {
+  expect_rare_above_128<1>(random_);
+  expect_rare_above_128<2>(random_);
+  expect_rare_above_128<4>(random_);
 }
 
 TEST_F(Decoders, Nvfp4IsExact) {

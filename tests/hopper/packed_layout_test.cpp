@@ -40,6 +40,22 @@ TEST(PackedLayout, FourPairsShareAWordWithoutLoss) {
   }
 }
 
+TEST(PlainWeights, EveryCodeMeetsItsOwnActivation) {
+  std::mt19937 random(5);
+  for (int word = 0; word < 32; ++word) {
+    const std::uint32_t codes = random();
+    for (int p = 0; p < 4; ++p) {
+      const std::uint32_t pair = plain_pair(codes, p);
+      EXPECT_EQ(std::ldexp(value_of_bf16(pair & 0xFFFF), 126), value_of_code(codes >> 4 * p & 15));
+      EXPECT_EQ(std::ldexp(value_of_bf16(pair >> 16), 126),
+                value_of_code(codes >> 4 * (p + 4) & 15));
+      // Thread t of a quad has block t, and a word of it fills two wgmmas of 16 k.
+      const int stage = word / 16, thread = word / 4 % 4, wgmma = 2 * (word % 4) + p / 2;
+      EXPECT_EQ(2 * interleaved_pair(word, p), 128 * stage + 16 * wgmma + 8 * (p % 2) + 2 * thread);
+    }
+  }
+}
+
 double value_of_e4m3(std::uint32_t bits) {
   const int exponent = static_cast<int>(bits >> 3 & 15);
   const double magnitude =

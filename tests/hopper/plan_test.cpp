@@ -13,10 +13,11 @@
 namespace nybl::hopper {
 namespace {
 
-constexpr OperandKind kKinds[] = {OperandKind::bf16,  OperandKind::f16,  OperandKind::mxfp4,
-                                  OperandKind::int8,  OperandKind::fp8,  OperandKind::w4a8,
-                                  OperandKind::nvfp4, OperandKind::int4, OperandKind::int4_f16,
-                                  OperandKind::w8a16, OperandKind::w8a8, OperandKind::mxfp4_f16};
+constexpr OperandKind kKinds[] = {
+    OperandKind::bf16,       OperandKind::f16,   OperandKind::mxfp4, OperandKind::int8,
+    OperandKind::fp8,        OperandKind::w4a8,  OperandKind::nvfp4, OperandKind::int4,
+    OperandKind::int4_f16,   OperandKind::w8a16, OperandKind::w8a8,  OperandKind::mxfp4_f16,
+    OperandKind::mxfp4_plain};
 static_assert(std::size(kKinds) == kOperandKindCount);
 
 Workload random_workload(std::mt19937& random, OperandKind kind, Family family) {
@@ -97,6 +98,7 @@ TEST(Plan, ItsPipelineFitsAnSmAndItsTokensWhateverRanBefore) {
     if (family == Family::linear && random() % 4 != 0) work.previous_bytes = random() % kSmBytes;
     work.is_ragged = work.groups > 1 || random() % 2 == 0;
     const std::vector<Config>& all = configs(kind, family);
+    if (all.empty()) continue;
     if (random() % 2 == 0) work.wanted = all[random() % all.size()];
     const Plan chosen = plan(work);
     const TileLayout& tile = chosen.tile;

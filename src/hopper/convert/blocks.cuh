@@ -13,6 +13,10 @@ struct Codes {
   std::uint32_t words[4] = {};
 
   __device__ std::uint32_t byte(int i) const { return words[i / 4] >> i % 4 * 8 & 0xFF; }
+  /// For an index that is not a constant.
+  __device__ std::uint32_t word(unsigned i) const {
+    return i < 2 ? (i == 0 ? words[0] : words[1]) : (i == 2 ? words[2] : words[3]);
+  }
   __device__ bool is_zero() const {
     return ((words[0] | words[1] | words[2] | words[3]) & 0x77777777U) == 0;
   }

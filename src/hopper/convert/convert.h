@@ -50,6 +50,10 @@ void unpack(const core::Matrix& packed, const core::Destination& out, const Laun
 void split_into_bf16(const core::Matrix& x, std::int64_t first_row, const core::MutableArray& terms,
                      TierGate gate, const Launcher& launcher);
 
+/// Writes BF16 or MXFP4 rows, whose length is a multiple of 128, as dense BF16 rows in the order of
+/// `interleaved_pair`.
+void interleave(const core::Matrix& x, void* rows, const Launcher& launcher);
+
 // Those above hand FP8, NVFP4 and INT4 on to these, which have no tiers and so no gate.
 void quantize_scaled(const core::Matrix& x, const core::Destination& out, const Launcher& launcher);
 void dequantize_scaled(const core::Matrix& q, const core::MutableArray& out,

@@ -164,11 +164,7 @@ __global__ void __launch_bounds__(Runs::kThreads, 4)
       [&](core::Index at) {
         const BlockIndex block{at.group, params.rows.at(at.row), at.col >> 5};
         if (block.row < 0 || at.col >= q.cols) return;
-        const Codes codes = load_codes(q, block);
-        const std::uint32_t* words = codes.words;
-        const bool is_odd = threadIdx.x % 2 == 1;
-        const std::uint32_t word =
-            threadIdx.x % 4 < 2 ? (is_odd ? words[1] : words[0]) : (is_odd ? words[3] : words[2]);
+        const std::uint32_t word = load_codes(q, block).word(threadIdx.x % 4);
         float values[8];
         widen_eight(dequantize_eight({word, load_scale(q, block)}), DType::bf16, values);
         store_eight(out, out.offset(at.group, at.row, at.col), q.cols - at.col, values);

@@ -26,6 +26,11 @@ void with_packing(core::Format format, Use use) {
   core::unknown_case();
 }
 
+template <class Packing>
+inline constexpr bool kMovesSigns = requires(const core::Matrix& w, core::Index at) {
+  Packing::moved_signs(w, at);
+};
+
 template <class Visit>
 __device__ __forceinline__ void for_each_pair(TileThread place, Visit visit) {
 #pragma unroll
@@ -42,7 +47,10 @@ __device__ void pack_share(std::byte* tile, const core::Matrix& w, TileThread pl
     return core::load_code(w.values, Packing::kCodeBits, clamped(w, at));
   };
   for_each_pair(place, [&](int half, int row, int p, core::Index at) {
-    Packing::put_pair(words, half, row, p, code(at), code({at.group, at.row, at.col + 1}));
+    std::uint32_t sign = 0;
+    if constexpr (kMovesSigns<Packing>) sign = Packing::moved_signs(w, at) & 0xF;
+    Packing::put_pair(words, half, row, p, code(at) ^ sign,
+                      code({at.group, at.row, at.col + 1}) ^ sign);
   });
 #pragma unroll
   for (int i = 0; i < Packing::kCodeBits; i += 4) {
@@ -62,7 +70,8 @@ __device__ void unpack_share(const std::byte* tile, const core::Matrix& w, TileT
         reinterpret_cast<const uint4*>(tile + i / 4 * kPackedCodeBytes)[place.thread], i % 4);
   }
   for_each_pair(place, [&](int half, int row, int p, core::Index at) {
-    const std::uint32_t pair = Packing::get_pair(words, half, row, p);
+    std::uint32_t pair = Packing::get_pair(words, half, row, p);
+    if constexpr (kMovesSigns<Packing>) pair ^= Packing::moved_signs(tile, place, half, row, p);
     if (!is_inside(w, at)) return;
     if (Packing::kCodeBits == 4) at.col /= 2;
     core::element<std::uint8_t>(out.values, at) = pair;

@@ -21,10 +21,10 @@ class GatedEpilogue {
   __device__ GatedEpilogue(const GemmParams& params, const Work& work, ThreadCoord coord)
       : params_(params), biases_(params, work, coord) {}
 
+  __device__ void prepare() { biases_.widen(params_); }
+
   /// Few models weigh their input, so those weights get no registers during the K loop.
-  __device__ void prepare(typename Tile::Accumulators&, const Work& work, ThreadCoord coord) {
-    biases_.widen(params_);
-    if (has_quick_form()) return;
+  __device__ void prepare_any_form(const Work& work, ThreadCoord coord) {
     weights_.load(params_, work, Tile::first_token_of(coord.warpgroup, coord.row()), coord);
   }
 
@@ -36,15 +36,12 @@ class GatedEpilogue {
 
   __device__ __forceinline__ void values(const Inputs& in, float, float (&out)[kCount]) const {
     float up[kCount];
-    for_each_weight<kCount>(params_.row_weights != nullptr ? in.lane_weight : 1,
-                            [&](int i, float weight) {
-                              out[i] = in.gate.biased(i, weight);
-                              up[i] = in.up.biased(i, weight);
-                            });
+    for_each_weight<kCount>(in.lane_weight, [&](int i, float weight) {
+      out[i] = in.gate.biased(i, weight);
+      up[i] = in.up.biased(i, weight);
+    });
     activate<true>(params_.activation, out, up);
   }
-
-  __device__ bool has_quick_form() const { return params_.form != EpilogueForm::general; }
 
   template <class Use>
   __device__ __forceinline__ void with_quick_form(Use use) const {

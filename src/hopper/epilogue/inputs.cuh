@@ -39,13 +39,15 @@ class Biases {
     }
   }
 
+  /// Without a branch, which would take longer.
   __device__ __forceinline__ void widen(const GemmParams& params) {
-    if (!params.has_biases) return;
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       const DType dtype = params.biases[Tile::matrix(slab)].dtype;
-      if (dtype != DType::bf16 && dtype != DType::f16) continue;
-      for (std::uint32_t& bits : bits_[slab]) bits = __float_as_uint(widen_pair(bits, dtype).x);
+      for (std::uint32_t& bits : bits_[slab]) {
+        const std::uint32_t from_f16 = __float_as_uint(ptx::cvt_f32_f16(bits));
+        bits = dtype == DType::f16 ? from_f16 : bits << (dtype == DType::bf16 ? 16 : 0);
+      }
     }
   }
 
@@ -61,7 +63,10 @@ class RowWeights {
  public:
   __device__ __forceinline__ void load(const GemmParams& params, const Work& work, int first_token,
                                        ThreadCoord coord) {
-    if (params.row_weights == nullptr) return;
+    if (params.row_weights == nullptr) {
+      for (float& weight : of_lane_) weight = 1;
+      return;
+    }
     ptx::griddepcontrol_wait();  // They may then come from L1: a short K would not hide L2.
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {

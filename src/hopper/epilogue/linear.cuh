@@ -20,18 +20,13 @@ class LinearEpilogue {
 
   __device__ LinearEpilogue(const GemmParams& params, const Work& work, ThreadCoord coord)
       : params_(params), biases_(params, work, coord) {
-    if (Tile::kServesLayers) weights_.load(params, work, 0, coord);
+    if (kWeighsQuickly) weights_.load(params, work, 0, coord);
   }
 
-  __device__ __forceinline__ void prepare(typename Tile::Accumulators& acc, const Work&,
-                                          ThreadCoord) {
-    biases_.widen(params_);
-    if (!is_weighted() || !params_.has_biases) return;
-#pragma unroll
-    for (int i = 0; i < Tile::kSlabs * Tile::kTokens / 2; ++i) {
-      acc[i % Tile::kSlabs][i / Tile::kSlabs] +=
-          biases_.of(i % Tile::kSlabs, i / Tile::kSlabs / 2 % 2);
-    }
+  __device__ void prepare() { biases_.widen(params_); }
+
+  __device__ void prepare_any_form(const Work& work, ThreadCoord coord) {
+    if (Tile::kServesLayers && !kWeighsQuickly) weights_.load(params_, work, 0, coord);
   }
 
   __device__ __forceinline__ Inputs inputs(const typename Tile::Accumulators& acc, int slab,
@@ -41,25 +36,23 @@ class LinearEpilogue {
 
   __device__ __forceinline__ void values(const Inputs& in, float alpha,
                                          float (&out)[kCount]) const {
-    if (has_quick_form()) return with_quick_form([&](auto form) { form.values(in, alpha, out); });
-    for_each_weight<kCount>(params_.row_weights != nullptr ? in.lane_weight : 1,
+    if (!Tile::kServesLayers) return Biased{}.values(in, alpha, out);
+    if (params_.form != EpilogueForm::general) return Weighted{}.values(in, alpha, out);
+    for_each_weight<kCount>(in.lane_weight,
                             [&](int i, float weight) { out[i] = in.step.biased(i, weight); });
     activate<false>(params_.activation, out, out);
   }
 
-  __device__ bool has_quick_form() const {
-    return !Tile::kServesLayers || params_.form != EpilogueForm::general;
-  }
-
   template <class Use>
   __device__ __forceinline__ void with_quick_form(Use use) const {
-    is_weighted() ? use(Weighted{}) : use(Biased{});
+    if constexpr (kWeighsQuickly) {
+      if (params_.form == EpilogueForm::full) return use(Weighted{});
+    }
+    use(Biased{});
   }
 
  private:
-  __device__ bool is_weighted() const {
-    return Tile::kServesLayers && params_.form == EpilogueForm::full;
-  }
+  static constexpr bool kWeighsQuickly = Tile::kServesLayers && Tile::kUsualOut == DType::f16;
 
   struct Biased {
     __device__ __forceinline__ void values(const Inputs& in, float alpha,
@@ -69,12 +62,11 @@ class LinearEpilogue {
     }
   };
 
-  /// Its biases are in the sums already. Before the rounding, so that FP16 overflows only where the
-  /// weighted value does.
+  /// Before the rounding, so that FP16 overflows only where the weighted value does.
   struct Weighted {
     __device__ __forceinline__ void values(const Inputs& in, float, float (&out)[kCount]) const {
       for_each_weight<kCount>(in.lane_weight,
-                              [&](int i, float weight) { out[i] = in.step.sums[i] * weight; });
+                              [&](int i, float weight) { out[i] = in.step.biased(i) * weight; });
     }
   };
 

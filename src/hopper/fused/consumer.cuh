@@ -79,8 +79,7 @@ class FusedConsumer {
                                ptx::describe_tile(ptx::tile_start(tile)),
                                reinterpret_cast<decltype(Stage<Tile>::slabs)>(tile),
                                Tile::kKBlocks == 1 ? 1 : min(k_blocks, Tile::kKBlocks)};
-        operands.template multiply<KLoop<kGroupTokens, false, false>>(
-            bits, part, [] {}, [&] { return part; });
+        multiply_part(operands, bits, part);
       }
       ptx::wgmma_wait_group<0>();
       pipeline_.empty().arrive();
@@ -94,6 +93,21 @@ class FusedConsumer {
       acc[0][i] = __uint_as_float(bits[0][i]);
     }
     operands.finish(acc, Work{{product.slab}});
+  }
+
+  static __device__ __forceinline__ void multiply_part(Operands& operands,
+                                                       typename Tile::AccumulatorBits& bits,
+                                                       const Stage<Tile>& part) {
+    using Loop = KLoop<kGroupTokens, false, false>;
+    const auto same = [&] { return part; };
+    operands.look_at(part);
+    if constexpr (Operands::kHasRareStages) {
+      if (operands.is_rare(part))
+        return operands.template multiply_rare<Loop>(
+            bits, part, [] {}, same);
+    }
+    operands.template multiply<Loop>(
+        bits, part, [] {}, same);
   }
 
   __device__ __forceinline__ Biases load_biases(const Group& group, int slice) const {

@@ -23,7 +23,7 @@ struct FusedStage {
   constexpr explicit FusedStage(OperandKind kind)
       : k_blocks(is_packed(kind) ? 2 : 1),
         slab_bytes(traits_of(kind).slab_bytes),
-        has_factors(kind == OperandKind::nvfp4 || kind == OperandKind::w8a16) {}
+        has_factors(has_row_factors(kind)) {}
 
   constexpr int weights(int consumer) const {
     return k_blocks * (2 * kGroupTileBytes + consumer * slab_bytes);

@@ -47,6 +47,7 @@ class Gemm {
       gather(*pairs_, {}, launcher_);
       pairs_ = nullptr;
     }
+    if (reads_plain_weights(problem_)) return run_plain();
     if (!scratch_.tiers) {
       pack_weights({});
       return run_16_bit({});
@@ -73,6 +74,15 @@ class Gemm {
       if (scratch_.packed_tiles[i] == nullptr) continue;
       pack(weights(problem_, i), scratch_.packed_tiles[i], groups_in_use(), gate, launcher_);
     }
+  }
+
+  int run_plain() const {
+    interleave(problem_.x, scratch_.packed_tiles[0], launcher_);
+    GemmParams params = call_.params({});
+    params.inputs[kX] = {scratch_.packed_tiles[0], DType::bf16, 0, problem_.k(), 1};
+    params.inputs[kW] = problem_.w.values;
+    params.inputs[kPlainScales] = problem_.w.scales;
+    return call_.launch(params, OperandKind::mxfp4_plain);
   }
 
   const int* span_of_packed_weights() const {

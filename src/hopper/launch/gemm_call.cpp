@@ -28,6 +28,16 @@ EpilogueForm epilogue_form(const GemmProblem& p) {
   return is_plain ? EpilogueForm::plain : EpilogueForm::full;
 }
 
+void make_maps(GemmParams& params, OperandKind kind, Family family, const Plan& plan) {
+  const bool maps_output = plan.tile.stores_by_tma && params.has_usual_output;
+  const bool takes_last_map = maps_output && out_map_index(kind, family) == kLastX;
+  if (maps_output)
+    (takes_last_map ? params.last_x_map : params.maps[kUp]) = make_output_map(params);
+  if (params.k_blocks == 0) return;
+  map_activations(params, plan, !takes_last_map);
+  map_weights(params, kind, plan.tile);
+}
+
 }  // namespace
 
 core::Array GemmCall::weight_input(int index) const {
@@ -92,17 +102,16 @@ int GemmCall::launch(const GemmParams& given, OperandKind kind) const {
   work.previous_bytes = scratch_.tiers ? 0 : layer_.previous_bytes;
   const GemmLaunch gemm(work, launcher_);
   const Plan& chosen = gemm.plan();
-  if (params.k_blocks > 0 && launcher_.dry_run() == nullptr) {
-    if (chosen.stores_by_tma) map_output(params);
-    map_activations(params, chosen);
-    if (!is_packed(kind)) map_weights(params, chosen.tile);
-  }
+  params.has_usual_output = has_usual_output(params, kind, family);
+  if (launcher_.dry_run() == nullptr) make_maps(params, kind, family, chosen);
   // An expert layer's second GEMM starts only once its first has waited for the sort.
   params.schedules_early = !work.is_ragged || (problem_.grouped && layer_.previous_bytes > 0);
   params.prefetches_maps = params.k_blocks > 0 && params.x_path != LoadPath::non_tma &&
                            params.w_path != LoadPath::non_tma;
+  const bool has_packed_here =
+      scratch_.packed_tiles[0] != nullptr && kind != OperandKind::mxfp4_plain;
   const bool prefetches = params.prefetches_maps && params.schedules_early &&
-                          !params.gate.is_conditional() && scratch_.packed_tiles[0] == nullptr;
+                          !params.gate.is_conditional() && !has_packed_here;
   params.prefetch_k_blocks = prefetches ? chosen.prefetch_k_blocks : 0;
   params.weights_are_settled = prefetches && layer_.previous_bytes > 0;
   gemm.launch(params);

@@ -1,6 +1,7 @@
 #include "hopper/launch/moe.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "hopper/launch/fused.h"
 #include "hopper/launch/gemm.h"
@@ -17,11 +18,15 @@ std::size_t moe_workspace(const core::Backend& backend, const MoeProblem& proble
 void run_moe(const core::Backend& backend, const MoeProblem& problem, const core::Call& call) {
   const Launcher launcher(call);
   if (run_fused(problem, call.workspace, launcher)) return;
-  const core::MoeSteps steps(backend, problem, call.workspace);
+  core::MoeSteps steps(backend, problem, call.workspace);
+  // Weighing costs combine nothing, and down a sixth of its store. But FP16 could overflow first.
+  const float* weights = problem.x.format == core::Format::bf16
+                             ? std::exchange(steps.experts.down.out_weights, nullptr)
+                             : nullptr;
   const core::BlockSteps experts(backend, steps.experts, steps.scratch);
   sort(steps.dispatch, experts.up.w, launcher);
   run_block(experts, launcher, &steps.dispatch);
-  combine(steps.combine, launcher);
+  combine(steps.combine, weights, launcher);
 }
 
 }  // namespace nybl::hopper

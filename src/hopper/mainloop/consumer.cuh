@@ -33,10 +33,7 @@ class Consumer {
       if (work.k_blocks == kNoMoreWork) break;
       const int first_feature = Tile::first_feature(Tile::slab_of(coord_.warpgroup, 0));
       if (first_feature >= work.bounds.features || work.bounds.tokens == 0) {
-        pipeline_.wait_until_full();
-        for_each_stage<false>(
-            work, [](const Stage<Tile>&, auto release, auto) { release(); }, [] {});
-        release();
+        skip_stages(work);
       } else {
         compute(work);
       }
@@ -74,8 +71,8 @@ class Consumer {
       if (Tile::kConsumers > 1) staging += coord_.warpgroup * staging_bytes;
       if (!kPreparesStore) tile_store = prepare_store(work);
       auto& sums = reinterpret_cast<typename Stored::Accumulators&>(acc);
-      epilogue.prepare(sums, work, coord_.afresh());
-      tile_store.store(sums, epilogue, staging, staging_bytes);
+      epilogue.prepare();
+      tile_store.store(sums, epilogue, work, staging, staging_bytes);
     }
     __syncwarp();
     if (Tile::kStoresThroughStage && !work.is_last) {
@@ -90,13 +87,7 @@ class Consumer {
     pin<Tile::kTokens>(bits);
     const auto k_loop = [&]<class Loop>(Loop) {
       pipeline_.wait_until_full();
-      if constexpr (Operands::kLooksAhead) operands.look_ahead(stage_at(pipeline_, work.k_blocks));
-      for_each_stage<Operands::kLooksAhead>(
-          work,
-          [&](const Stage<Tile>& stage, auto release_previous, auto next) {
-            operands.template multiply<Loop>(bits, stage, release_previous, next);
-          },
-          [] { ptx::wgmma_wait_group<0>(); });
+      multiply_stages<Loop>(operands, bits, work.k_blocks);
       pin<Loop::kWidth>(bits);
     };
     if (work.k_blocks == 0) {
@@ -134,32 +125,75 @@ class Consumer {
             Tile::kKBlocks == 1 ? 1 : min(k_blocks_left, Tile::kKBlocks)};
   }
 
-  /// A stage's wgmmas run on into the next stage, so `step` says when the one before is free.
-  /// If it looks ahead, it also waits for the next; the last stage is its own next. The first stage
-  /// is full already, and the last stays held.
-  template <bool kLooksAhead, class Step, class Drain>
-  __device__ __forceinline__ void for_each_stage(const Work& work, Step step, Drain drain) {
-    held_ = kNoStage;
-#pragma unroll 1
-    for (int left = work.k_blocks;;) {
-      step(
-          stage_at(pipeline_, left), [&] { release(); },
-          [&] {
-            const auto next = pipeline_.next_if(left > Tile::kKBlocks);
-            next.wait_until_full();
-            return stage_at(next, left - Tile::kKBlocks);
-          });
+  /// A stage's wgmmas run on into the next stage, so `operands` say when the one before is free.
+  /// If they look ahead, they also wait for the next; the last stage is its own next. The first
+  /// stage is full already, and the last stays held.
+  template <class Loop>
+  __device__ __forceinline__ void multiply_stages(Operands& operands,
+                                                  typename Tile::AccumulatorBits& bits, int left) {
+    const auto stage = [&] { return stage_at(pipeline_, left); };
+    const auto release_previous = [&] { release(); };
+    const auto wait_for_next = [&] {
+      const auto next = pipeline_.next_if(left > Tile::kKBlocks);
+      next.wait_until_full();
+      return stage_at(next, left - Tile::kKBlocks);
+    };
+    const auto move_on = [&] {
       hold();
-      if ((left -= Tile::kKBlocks) <= 0) break;
-      if (kLooksAhead || (kReleasesEarly && pipeline_.is_full())) continue;
-      if (kReleasesEarly) {
-        drain();
-        release();
-        held_ = kNoStage;
+      if ((left -= Tile::kKBlocks) <= 0) return false;
+      if (!Operands::kLooksAhead) {
+        wait_for_stage();
+        operands.look_at(stage());
       }
-      pipeline_.wait_until_full();
+      return true;
+    };
+    const auto multiply_usual = [&] {
+      operands.template multiply<Loop>(bits, stage(), release_previous, wait_for_next);
+      return move_on();
+    };
+    held_ = kNoStage;
+    operands.look_at(stage());
+    if constexpr (Operands::kHasRareStages) {
+#pragma unroll 1
+      for (bool has_more = true; has_more;) {
+        if (operands.is_rare(stage())) {
+          operands.template multiply_rare<Loop>(bits, stage(), release_previous, wait_for_next);
+          has_more = move_on();
+          continue;
+        }
+        // In a loop of their own, usual stages take one branch and not three.
+#pragma unroll 1
+        do {
+          has_more = multiply_usual();
+        } while (has_more & !operands.is_rare(stage()));
+      }
+    } else {
+#pragma unroll 1
+      while (multiply_usual()) {
+      }
     }
-    drain();
+    ptx::wgmma_wait_group<0>();
+  }
+
+  __device__ __forceinline__ void wait_for_stage() {
+    if constexpr (kReleasesEarly) {
+      if (pipeline_.is_full()) return;
+      ptx::wgmma_wait_group<0>();
+      release();
+      held_ = kNoStage;
+    }
+    pipeline_.wait_until_full();
+  }
+
+  /// For a consumer with no part in this work.
+  __device__ __forceinline__ void skip_stages(const Work& work) {
+    int left = work.k_blocks;
+#pragma unroll 1
+    do {
+      pipeline_.wait_until_full();
+      hold();
+      release();
+    } while ((left -= Tile::kKBlocks) > 0);
   }
 
   __device__ __forceinline__ void hold() {

@@ -61,13 +61,19 @@ enum class EpilogueForm : std::uint8_t {
 };
 
 inline constexpr int kX = 0, kW = 1, kUp = 2, kLastX = 3;
+/// The input that holds the scales of unpacked weights.
+inline constexpr int kPlainScales = kUp;
+
+/// Which of the maps is for the output: up's, unless that is in use.
+constexpr int out_map_index(OperandKind kind, Family family) {
+  return family == Family::gated && !is_packed(kind) ? kLastX : kUp;
+}
 
 /// Past 1 KiB, a small feed-forward block measures about 2% slower.
 struct GemmParams {
   CUtensorMap maps[3];  ///< Indexed by kX, kW and kUp, like `inputs`.
   union {
     CUtensorMap last_x_map{};  ///< For a dense GEMM. It follows `maps`, as if at kLastX.
-    CUtensorMap out_map;       ///< Where `stores_by_tma`.
     ListParams list;
   };
   core::Array inputs[3];
@@ -93,8 +99,8 @@ struct GemmParams {
   bool weights_are_settled = false;  ///< Whether they may be read before it ends.
   bool streams_weights = false;      ///< Whether L2 may drop them first.
   bool prefetches_maps = false;
-  bool stores_by_tma = false;
-  int prefetch_k_blocks = 0;  ///< Of weights, to ask L2 for while the previous kernel ends.
+  bool has_usual_output = false;  ///< See `Output::is_usual`.
+  int prefetch_k_blocks = 0;      ///< Of weights, to ask L2 for while the previous kernel ends.
   int stages = 0;
   int stage_tokens = 0;   ///< What a stage of one k-block has room for.
   int staging_bytes = 0;  ///< For each consumer, in a tile that may store by TMA.

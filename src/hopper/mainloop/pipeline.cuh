@@ -29,7 +29,7 @@ class Pipeline {
 
   __device__ Pipeline(Memory& shared, const GemmParams& params)
       : shared_(shared),
-        staging_bytes_(Tile::kMayStoreByTma ? params.staging_bytes : kLeastStaging),
+        staging_bytes_(Tile::kStoresByTma ? params.staging_bytes : kLeastStaging),
         stages_(params.stages),
         x_bytes_(Tile::kFitsStages ? params.stage_tokens * kKBlockBytes
                                    : sizeof(typename Tile::StageX)) {}

@@ -29,16 +29,13 @@ concept StageLoader = std::constructible_from<Loader, const LoadJob&> &&
 
 /// How operands reach a stage, and the tensor cores from there. A consumer makes one for each work.
 template <class Operands, class Tile>
-concept OperandPolicy = StageLoader<typename Operands::Activations, typename Tile::StageX> &&
+concept OperandPolicy = std::derived_from<Operands, OperandDefaults> &&
+    StageLoader<typename Operands::Activations, typename Tile::StageX> &&
     StageLoader<typename Operands::Weights, typename Tile::StageW> &&
     std::constructible_from<Operands, const GemmParams&, const Work&, ThreadCoord> &&
     requires(Operands operands, typename Tile::AccumulatorBits& bits,
              typename Tile::Accumulators& acc, const Stage<Tile>& stage, const Work& work,
              void (*release_previous)(), Stage<Tile> (*wait_for_next)()) {
-  Operands::kMapsWeights;  ///< Whether its weights have tensor maps.
-  Operands::kAnyXPath;     ///< Whether x may be MN-major, or copied without TMA,
-  Operands::kAnyWPath;     ///< and the same for w.
-  Operands::kLooksAhead;   ///< Whether it has `look_ahead(stage)`, and calls `wait_for_next`.
   /// Starts a stage's wgmmas, and frees the stage before once that one's have ended.
   operands.template multiply<KLoop<Tile::kTokens, false, false>>(bits, stage, release_previous,
                                                                  wait_for_next);
@@ -77,12 +74,13 @@ concept EpiloguePolicy =
              typename Epilogue::Inputs inputs, float (&values)[Tile::kTokenStep / 2]) {
   Epilogue::kOutputSlabs;
   /// After the K loop.
-  epilogue.prepare(acc, work, coord);
+  epilogue.prepare();
   /// Picks the registers for one step of tokens, so `slab` and `step` are constants.
   { epilogue.inputs(acc, slab, step) } -> std::same_as<typename Epilogue::Inputs>;
+  /// For any form, after `prepare_any_form`. Where `Output::is_usual`, `with_quick_form(use)` gives
+  /// `use` an object whose `values` is the same, but short.
   epilogue.values(inputs, alpha, values);
-  /// If so, `with_quick_form(use)` gives `use` an object whose `values` is the same, but short.
-  { epilogue.has_quick_form() } -> std::same_as<bool>;
+  epilogue.prepare_any_form(work, coord);
 };
 
 // clang-format on

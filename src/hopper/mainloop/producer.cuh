@@ -65,6 +65,7 @@ class Producer {
   static constexpr int kLeadKBlocks = 16;
 
   __device__ bool uses_map(int which) const {
+    if (Tile::kStoresByTma && which == Tile::kOutMap) return params_.has_usual_output;
     if (which == kLastX) return params_.last_x_box_rows > 0;
     if (which == kX) return params_.x_path != LoadPath::gathered;
     return Operands::kMapsWeights && which <= Tile::kMatrices;
@@ -118,10 +119,11 @@ class Producer {
       return fill_without_tma(job.work,
                               [&](int k_block) { Activations::copy(pipeline_.x(), job, k_block); });
     }
-    fill_by_tma(job.work, [&](int k_block) {
+    for_each_stage(job.work, [&](int k_block) {
+      if (!ptx::elect_sync()) return;
       const int bytes = activations.load(pipeline_.x(), k_block, pipeline_.full());
       if (k_block >= next_starts_at) ptx::griddepcontrol_launch_dependents();
-      return bytes;
+      pipeline_.full().arrive_expect_tx(bytes);
     });
   }
 
@@ -137,16 +139,12 @@ class Producer {
                                 [&](int k_block) { Weights::copy(pipeline_.w(), job, k_block); });
       }
     }
-    fill_by_tma(job.work, [&](int k_block) {
-      return weights.load(pipeline_.w(), k_block, pipeline_.full());
-    });
-  }
-
-  /// `load(k_block)` starts this warp's copies for a stage, and returns the bytes it answers for.
-  template <class Load>
-  __device__ __forceinline__ void fill_by_tma(const Work& work, Load load) {
-    for_each_stage(work, [&](int k_block) {
-      if (ptx::elect_sync()) pipeline_.full().arrive_expect_tx(load(k_block));
+    for_each_stage(job.work, [&](int k_block) {
+      if constexpr (requires { &Weights::load_with_warp; }) {
+        weights.load_with_warp(pipeline_.w(), k_block, pipeline_.full());
+      }
+      if (!ptx::elect_sync()) return;
+      pipeline_.full().arrive_expect_tx(weights.load(pipeline_.w(), k_block, pipeline_.full()));
     });
   }
 

@@ -1,7 +1,7 @@
 // A row of the tile table as a type, and the shape of its stages.
 #pragma once
 
-#include "hopper/plan/tiles.h"
+#include "hopper/mainloop/params.h"
 #include "hopper/ptx/wgmma.cuh"
 
 namespace nybl::hopper {
@@ -11,7 +11,7 @@ namespace nybl::hopper {
 /// tokens.
 template <class Shape, int kFeatures, Exchange kAfter, bool kByTma>
 struct StoredTile : Shape {
-  static constexpr bool kMayStoreByTma = kByTma;
+  static constexpr bool kStoresByTma = kByTma;
 
   static __device__ int feature_of(int row) {
     return kAfter == Exchange::between_warps ? row % kFeatures : row;
@@ -35,7 +35,8 @@ struct Tile {
   static constexpr bool kMayScatter =
       kFamily == Family::linear && (kKind == OperandKind::int8 || kKind == OperandKind::mxfp4);
   /// The type of output that has an unrolled store.
-  static constexpr DType kUsualOut = multiplies_f16(kKind) ? DType::f16 : DType::bf16;
+  static constexpr DType kUsualOut = usual_out(kKind);
+  static constexpr int kOutMap = out_map_index(kKind, kFamily);
   static constexpr bool kTakesXTerms = takes_x_terms(kKind);
   static constexpr int kTokens = kLayout.tokens;
   static constexpr int kFeatures = kLayout.features;
@@ -53,7 +54,7 @@ struct Tile {
   static constexpr int kBlocksPerSm = kLayout.blocks_per_sm;
   static constexpr Exchange kExchange = kLayout.exchange;
   static constexpr bool kStoresThroughStage = kLayout.stores_through_stage;
-  static constexpr bool kMayStoreByTma = kLayout.may_store_by_tma;
+  static constexpr bool kStoresByTma = kLayout.stores_by_tma;
   static constexpr bool kDrainsStages = false;  ///< Its wgmmas run on into the next stage.
   static constexpr bool kFitsStages = kLayout.fits_stages;
   static constexpr bool kHasClusters = kLayout.has_clusters;
@@ -72,7 +73,7 @@ struct Tile {
   using Stored =
       StoredTile<Tile<kKind, kFamily,
                       kExchange == Exchange::none ? kIndex : tile_index(kTokens / 2, kSlabRows)>,
-                 kFeatures, kExchange, kMayStoreByTma>;
+                 kFeatures, kExchange, kStoresByTma>;
 
   /// Which of all slabs is a consumer's `own`.
   static __device__ int slab_of(int warpgroup, int own) {

@@ -45,8 +45,25 @@ struct Output {
   core::MutableArray array;
   float alpha;
   float beta;
-  const CUtensorMap* map = nullptr;    ///< To store through, if any.
+  /// Whether it is aligned rows of the tile's usual type, with no beta, and a quick form serves.
+  bool is_usual;
+  const CUtensorMap* map = nullptr;    ///< To store through.
   const std::int32_t* rows = nullptr;  ///< As `GemmParams::out_rows`.
+};
+
+/// What an operand policy need not say.
+struct OperandDefaults {
+  static constexpr bool kMapsWeights = false;  ///< Whether its weights have tensor maps.
+  static constexpr bool kAnyXPath = false;  ///< Whether x may be MN-major, or copied without TMA,
+  static constexpr bool kAnyWPath = false;  ///< and the same for w.
+  /// Whether `multiply` itself waits for the next stage and looks at it.
+  static constexpr bool kLooksAhead = false;
+  /// Whether it has `multiply_rare`, for stages of which `is_rare` holds.
+  static constexpr bool kHasRareStages = false;
+
+  /// Starts the loads that a full stage's first wgmma waits for.
+  template <class Tile>
+  static __device__ void look_at(const Stage<Tile>&) {}
 };
 
 /// A thread's place in its warpgroup.

@@ -8,26 +8,31 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kWarpFeatures = 32 * 8;
+constexpr int kAhead = 4;
 
-__host__ __device__ std::int64_t tasks_per_token(const core::CombineProblem& problem) {
-  return core::ceil_div(problem.features, kWarpFeatures);
-}
+struct Params {
+  core::CombineProblem problem;
+  const float* weights;
+  unsigned tasks_per_token;
+};
 
 /// A warp takes 256 features of a token, and lane j fetches choice j's row for all.
-__global__ void __launch_bounds__(32 * kWarps) combine_kernel(const core::CombineProblem problem) {
-  constexpr int kAhead = 4;
+__global__ void __launch_bounds__(32 * kWarps) combine_kernel(const Params params) {
   ptx::griddepcontrol_launch_dependents();
-  ptx::warm_constants(problem);
+  ptx::warm_constants(params);
+  const core::CombineProblem& problem = params.problem;
   const int lane = threadIdx.x % 32;
   const core::Array& y = problem.sorted_y;
-  const auto per_token = static_cast<unsigned>(tasks_per_token(problem));
-  for (unsigned task = blockIdx.x * kWarps + threadIdx.x / 32; task < problem.tokens * per_token;
-       task += gridDim.x * kWarps) {
-    const std::int64_t token = task / per_token;
-    const std::int64_t feature = std::int64_t{task % per_token} * kWarpFeatures + 8 * lane;
+  for (unsigned task = blockIdx.x * kWarps + threadIdx.x / 32;
+       task < problem.tokens * params.tasks_per_token; task += gridDim.x * kWarps) {
+    const std::int64_t token = task / params.tasks_per_token;
+    const std::int64_t feature =
+        std::int64_t{task % params.tasks_per_token} * kWarpFeatures + 8 * lane;
     const bool chooses = lane < problem.top_k;
-    const int own_row = chooses ? __ldcg(problem.sorted_row + token * problem.top_k + lane) : -1;
     // The GEMM before lets this kernel start only once it has itself waited for the sort.
+    const int own_row = chooses ? __ldcg(problem.sorted_row + token * problem.top_k + lane) : -1;
+    const float own_weight =
+        params.weights != nullptr && own_row >= 0 ? __ldcg(params.weights + own_row) : 1;
     ptx::griddepcontrol_wait();
     float sums[8] = {};
     for (int first = 0; first < problem.top_k; first += kAhead) {
@@ -37,16 +42,17 @@ __global__ void __launch_bounds__(32 * kWarps) combine_kernel(const core::Combin
         const int row = __shfl_sync(ptx::kAllLanes, own_row, first + i);
         // Rows are padded to whole vectors, and what lies in the padding is never stored.
         if (row >= 0 && feature < problem.features) {
-          bits[i] = *reinterpret_cast<const uint4*>(static_cast<const std::uint16_t*>(y.data) +
-                                                    row * y.row_stride + feature);
+          bits[i] = __ldcs(reinterpret_cast<const uint4*>(
+              static_cast<const std::uint16_t*>(y.data) + row * y.row_stride + feature));
         }
       }
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
+        const float weight = __shfl_sync(ptx::kAllLanes, own_weight, first + i);
         float values[8];
         widen_eight(bits[i], y.dtype, values);
 #pragma unroll
-        for (int j = 0; j < 8; ++j) sums[j] += values[j];
+        for (int j = 0; j < 8; ++j) sums[j] = fmaf(values[j], weight, sums[j]);
       }
     }
     store_eight(problem.out, problem.out.offset(0, token, feature), problem.features - feature,
@@ -56,10 +62,10 @@ __global__ void __launch_bounds__(32 * kWarps) combine_kernel(const core::Combin
 
 }  // namespace
 
-void combine(const core::CombineProblem& problem, const Launcher& launcher) {
-  launcher.launch_tasks("combine", combine_kernel,
-                        core::ceil_div(problem.tokens * tasks_per_token(problem), kWarps),
-                        32 * kWarps, problem);
+void combine(const core::CombineProblem& problem, const float* weights, const Launcher& launcher) {
+  const auto each = static_cast<unsigned>(core::ceil_div(problem.features, kWarpFeatures));
+  launcher.launch_tasks("combine", combine_kernel, core::ceil_div(problem.tokens * each, kWarps),
+                        32 * kWarps, {problem, weights, each});
 }
 
 }  // namespace nybl::hopper

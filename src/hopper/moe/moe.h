@@ -12,6 +12,7 @@ void sort(const core::DispatchProblem& problem, const core::Matrix& weights,
           const Launcher& launcher);
 /// After `sort`, writes `sorted_x`.
 void gather(const core::DispatchProblem& problem, TierGate gate, const Launcher& launcher);
-void combine(const core::CombineProblem& problem, const Launcher& launcher);
+/// Each sorted row is multiplied by its one of `weights`, unless that is null.
+void combine(const core::CombineProblem& problem, const float* weights, const Launcher& launcher);
 
 }  // namespace nybl::hopper

@@ -41,14 +41,11 @@ class SumUnit {
 };
 
 template <class Tile>
-class BlockScaledOperands {
+class BlockScaledOperands : public OperandDefaults {
  public:
   using Activations = SwizzledActivations<Tile, 128>;
   using Weights = PackedWeights<Tile>;
-  static constexpr bool kMapsWeights = false;
   static constexpr bool kLooksAhead = true;
-  static constexpr bool kAnyXPath = false;
-  static constexpr bool kAnyWPath = false;
 
   __device__ __forceinline__ BlockScaledOperands(const GemmParams& params, const Work& work,
                                                  ThreadCoord coord)
@@ -62,7 +59,7 @@ class BlockScaledOperands {
     }
   }
 
-  __device__ __forceinline__ void look_ahead(const Stage<Tile>& stage) {
+  __device__ __forceinline__ void look_at(const Stage<Tile>& stage) {
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       const uint2 scale =
@@ -100,7 +97,7 @@ class BlockScaledOperands {
           acc[slab], fragments[step][slab], ptx::advance_k<false>(stage.x_tile(0), step));
     });
     ptx::wgmma_commit_group();
-    look_ahead(next());
+    look_at(next());
     ptx::wgmma_wait_group<0>();
   }
 
@@ -108,7 +105,8 @@ class BlockScaledOperands {
     if (work.group < 0) return;
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kSlabs; ++i) w_factors_[i / 2][i % 2] *= units_[i / 2].value();
-    x_factors_.apply(acc, w_factors_, [&](int slab, int i) { return acc[slab][i]; });
+    x_factors_.apply(acc, w_factors_, work.bounds.tokens,
+                     [&](int slab, int i) { return acc[slab][i]; });
   }
 
  private:

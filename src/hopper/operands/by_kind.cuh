@@ -12,6 +12,7 @@
 #include "hopper/operands/mxfp4_decoder.cuh"
 #include "hopper/operands/mxfp4_f16_decoder.cuh"
 #include "hopper/operands/nvfp4_decoder.cuh"
+#include "hopper/operands/plain_mxfp4.cuh"
 #include "hopper/operands/row_scaled.cuh"
 
 namespace nybl::hopper {
@@ -24,7 +25,8 @@ using AllOperands =
                RowScaledOperands<Tile, ptx::MmaType::e4m3>, FoldedOperands<Tile>,
                DecodedOperands<Tile, Nvfp4Decoder>, DecodedOperands<Tile, Int4Decoder<false>>,
                DecodedOperands<Tile, Int4Decoder<true>>, DecodedOperands<Tile, Fp8Decoder>,
-               BlockScaledOperands<Tile>, DecodedOperands<Tile, Mxfp4F16Decoder>>;
+               BlockScaledOperands<Tile>, DecodedOperands<Tile, Mxfp4F16Decoder>,
+               PlainMxfp4Operands<Tile>>;
 
 static_assert(std::tuple_size_v<AllOperands<void>> == kOperandKindCount);
 

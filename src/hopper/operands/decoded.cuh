@@ -9,14 +9,13 @@
 namespace nybl::hopper {
 
 template <class Tile, DecoderPolicy Decoder>
-class DecodedOperands {
+class DecodedOperands : public OperandDefaults {
  public:
   using Activations = SwizzledActivations<Tile, 64>;
   using Weights = PackedWeights<Tile>;
-  static constexpr bool kMapsWeights = false;
   static constexpr bool kLooksAhead = Tile::kTokens >= 32 && Tile::kBlocksPerSm == 1;
   static constexpr bool kAnyXPath = true;
-  static constexpr bool kAnyWPath = false;
+  static constexpr bool kHasRareStages = true;
 
   __device__ __forceinline__ DecodedOperands(const Int4Layout& int4, ThreadCoord coord)
       : coord_(coord), tile_bytes_(packed_tile_bytes<Tile>(int4)), decoder_(make_decoder(int4)) {}
@@ -39,25 +38,32 @@ class DecodedOperands {
     sum_scales_.load_rows(factor_of);
   }
 
-  /// Starts the loads that a stage's first wgmma waits for. Every warp looks at all the scales,
-  /// since a warpgroup must agree on its wgmmas.
-  __device__ __forceinline__ void look_ahead(const Stage<Tile>& stage) {
+  /// Every warp looks at all the scales, since a warpgroup must agree on its wgmmas.
+  __device__ __forceinline__ void look_at(const Stage<Tile>& stage) {
     share_ = load_share(stage, 0, 0);
     scales_ = Decoder::template load_scales<kPackedTiles>(stage.slabs[0][0], coord_.lane);
+  }
+
+  /// Of the stage last looked at.
+  __device__ __forceinline__ bool is_rare(const Stage<Tile>& stage) const {
+    const bool has_rare_scale = decoder_.has_rare_scale(scales_);
+    return (Decoder::kLoadsScales ? __any_sync(ptx::kAllLanes, has_rare_scale) : has_rare_scale) |
+           !is_whole(stage);
   }
 
   template <class Loop, class Release, class Next>
   __device__ __forceinline__ void multiply(typename Tile::AccumulatorBits& acc,
                                            const Stage<Tile>& stage, Release release_previous,
                                            Next next) {
-    if (!kLooksAhead) look_ahead(stage);
-    // Registers take turns, so a stage can be cut short only if none stay in flight after it.
-    const bool is_whole = Tile::kDrainsStages || stage.k_blocks == Tile::kKBlocks;
-    if (!has_rare_scale() && is_whole) [[likely]] {
-      return multiply_whole<Loop, false>(acc, stage, release_previous, next);
-    }
+    multiply_whole<Loop, false>(acc, stage, release_previous, next);
+  }
+
+  template <class Loop, class Release, class Next>
+  __device__ __forceinline__ void multiply_rare(typename Tile::AccumulatorBits& acc,
+                                                const Stage<Tile>& stage, Release release_previous,
+                                                Next next) {
     if constexpr (kUnrollsRareScales) {
-      if (is_whole) return multiply_whole<Loop, true>(acc, stage, release_previous, next);
+      if (is_whole(stage)) return multiply_whole<Loop, true>(acc, stage, release_previous, next);
     }
     const int log_terms = decoder_.terms() - 1;
 #pragma unroll 1
@@ -76,7 +82,7 @@ class DecodedOperands {
       }
     }
     release_previous();
-    if (kLooksAhead) look_ahead(next());
+    if (kLooksAhead) look_at(next());
   }
 
   __device__ void finish(typename Tile::Accumulators& acc, const Work& work) {
@@ -118,15 +124,9 @@ class DecodedOperands {
                                 sum_scales_.rows(slab));
   }
 
-  __device__ bool has_rare_scale() const {
-    const bool is_rare = decoder_.has_rare_scale(scales_);
-    if (!Decoder::kLoadsScales) return is_rare;
-    if (!__any_sync(ptx::kAllLanes, is_rare)) [[likely]]
-      return false;
-    if constexpr (requires { Decoder::confirms_rare_scale(scales_); }) {
-      return __any_sync(ptx::kAllLanes, Decoder::confirms_rare_scale(scales_));
-    }
-    return true;
+  /// Registers take turns, so a stage can be cut short only if none stay in flight after it.
+  static __device__ bool is_whole(const Stage<Tile>& stage) {
+    return Tile::kDrainsStages || stage.k_blocks == Tile::kKBlocks;
   }
 
   template <class Loop>
@@ -148,7 +148,7 @@ class DecodedOperands {
         if (i + 1 < kPackedTiles) {
           share_ = load_share(stage, (i + 1) / kSlabs, (i + 1) % kSlabs);
         } else if (kLooksAhead) {
-          look_ahead(next());
+          look_at(next());
         }
       };
       multiply_packed<Loop, kAnyScale, false>(acc[i % kSlabs], share_, stage.x_tile(i / kSlabs), {},

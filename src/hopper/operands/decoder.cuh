@@ -61,8 +61,7 @@ __device__ __forceinline__ std::uint32_t word_of(uint4 words, int index) {
 
 /// Bytes 1 and 3, or 0 and 2, as a BF16 pair that is 2^120 too small. NaN comes out finite.
 __device__ __forceinline__ std::uint32_t e4m3_pair(std::uint32_t word, bool even_bytes) {
-  if (even_bytes) return (word << 8 & 0x80008000U) | (word << 4 & 0x07F007F0U);
-  return (word & 0x80008000U) | (word >> 4 & 0x07F007F0U);
+  return ptx::widen_signed_bytes(word, even_bytes ? 0 : 1) << 4 & 0x87F087F0U;
 }
 
 /// 2^exponent as a BF16.

@@ -24,12 +24,11 @@ __device__ __forceinline__ void multiply_from_shared(typename Tile::AccumulatorB
 }
 
 template <class Tile, ptx::MmaType kType>
-class DirectOperands {
+class DirectOperands : public OperandDefaults {
  public:
   using Activations = SwizzledActivations<Tile, 64>;
   using Weights = SwizzledWeights<Tile, 64>;
   static constexpr bool kMapsWeights = true;
-  static constexpr bool kLooksAhead = false;
   static constexpr bool kAnyXPath = true;
   static constexpr bool kAnyWPath = true;
 

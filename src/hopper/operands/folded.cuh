@@ -10,14 +10,10 @@
 namespace nybl::hopper {
 
 template <class Tile>
-class FoldedOperands {
+class FoldedOperands : public OperandDefaults {
  public:
   using Activations = SwizzledActivations<Tile, 128>;
   using Weights = PackedWeights<Tile>;
-  static constexpr bool kMapsWeights = false;
-  static constexpr bool kLooksAhead = false;
-  static constexpr bool kAnyXPath = false;
-  static constexpr bool kAnyWPath = false;
 
   __device__ __forceinline__ FoldedOperands(const GemmParams& params, const Work& work,
                                             ThreadCoord coord)
@@ -78,7 +74,8 @@ class FoldedOperands {
     for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
       w_factors[i / 2][i % 2] = __uint_as_float((kLevelOfFactor - to_level_[i / 2][i % 2]) << 23);
     }
-    x_factors_.apply(acc, w_factors, [&](int slab, int i) { return acc[slab][i]; });
+    x_factors_.apply(acc, w_factors, work.bounds.tokens,
+                     [&](int slab, int i) { return acc[slab][i]; });
   }
 
  private:

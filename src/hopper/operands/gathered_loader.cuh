@@ -17,30 +17,31 @@ class GatheredActivations {
     const int unit = thread % 8;
     const int row = thread / 8;
     const int done = job.work.first_k_block * kKBlockBytes + 16 * unit;
-    source_ = static_cast<const uint4*>(job.x.array.data) + done / 16;
-    const auto row_units = static_cast<std::uint32_t>(job.x.array.row_stride * kElementBytes / 16);
+    source_ = static_cast<const std::byte*>(job.x.array.data) + done;
+    row_bytes_ = static_cast<std::uint32_t>(job.x.array.row_stride * kElementBytes);
     bytes_left_ = job.x.k * kElementBytes - done;
     target_ = row * kKBlockBytes + (unit ^ row % 8) * 16;
     const std::int32_t* rows = job.params.x_rows + job.work.bounds.token;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      rows_[i] = __ldcg(rows + max(min(row + 16 * i, tokens_ - 1), 0)) * row_units;
+      rows_[i] = __ldcg(rows + max(min(row + 16 * i, tokens_ - 1), 0));
     }
   }
 
   /// For each stage in turn. `full` then waits for these copies too.
   __device__ __forceinline__ void load(typename Tile::StageX& stage, ptx::Mbarrier& full) {
 #pragma unroll
-    for (int c = 0; c < Tile::kKBlocks; ++c) {
+    for (int i = 0; i < kCopies; ++i) {
+      if (i > 0 && (i == 2 || i % 4 == 0) && 16 * i >= tokens_) break;
+      const std::byte* row = ptx::mad_wide(rows_[i], row_bytes_, source_);
 #pragma unroll
-      for (int i = 0; i < kCopies; ++i) {
-        if (i > 0 && (i == 1 || i == 2 || i % 4 == 0) && 16 * i >= tokens_) break;
-        ptx::cp_async_16(stage[c] + target_ + 16 * i * kKBlockBytes, source_ + rows_[i],
-                         bytes_left_ > 0);
+      for (int c = 0; c < Tile::kKBlocks; ++c) {
+        ptx::cp_async_16(stage[c] + target_ + 16 * i * kKBlockBytes, row + c * kKBlockBytes,
+                         bytes_left_ > c * kKBlockBytes);
       }
-      source_ += kKBlockBytes / 16;
-      bytes_left_ -= kKBlockBytes;
     }
+    source_ += Tile::kKBlocks * kKBlockBytes;
+    bytes_left_ -= Tile::kKBlocks * kKBlockBytes;
     ptx::cp_async_mbarrier_arrive(full);
   }
 
@@ -48,10 +49,11 @@ class GatheredActivations {
   static constexpr int kCopies = Tile::kTokens / 16;
 
   int tokens_;
-  const uint4* source_;  ///< In row 0.
+  const std::byte* source_;  ///< In row 0.
+  std::uint32_t row_bytes_;
   int bytes_left_;
   int target_;
-  std::uint32_t rows_[kCopies];  ///< From `source_`. Past the last token they repeat it.
+  std::uint32_t rows_[kCopies];  ///< Past the last token they repeat it.
 };
 
 }  // namespace nybl::hopper

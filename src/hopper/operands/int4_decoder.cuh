@@ -86,9 +86,7 @@ class Int4Decoder : public DecoderDefaults {
   template <bool kAnyScale>
   __device__ __forceinline__ void decode(Fragment* fragments, const Share& share, int half,
                                          int term) const {
-    const std::uint32_t zeros = layout_.has_zeros
-                                    ? share.zeros[half] & core::int4::kZeroMask * 0x0101U
-                                    : core::int4::kSymmetricZero * 0x0101U;
+    const std::uint32_t zeros = share.zeros[half];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const std::uint32_t scale = ptx::repeat_half(share.scales[half], row);
@@ -109,11 +107,15 @@ class Int4Decoder : public DecoderDefaults {
  private:
   /// Below a float whose last bit is worth 1, an integer needs no conversion.
   template <bool kF16>
-  static __device__ __forceinline__ std::uint32_t weights(std::uint32_t codes, std::uint32_t zeros,
-                                                          int row, std::uint32_t scale) {
+  __device__ __forceinline__ std::uint32_t weights(std::uint32_t codes, std::uint32_t zeros,
+                                                   int row, std::uint32_t scale) const {
     constexpr std::uint32_t kUnits = kF16 ? 0x64006400U : 0x43004300U;
-    const std::uint32_t pair = ptx::and_or(codes, 0x000F000FU, kUnits);
-    const std::uint32_t zero = __byte_perm(zeros, kUnits, 0x5050 + 0x0101 * row);
+    constexpr std::uint32_t kBoth = 0x00010001U;
+    const std::uint32_t pair = ptx::and_or(codes, 0xF * kBoth, kUnits);
+    const std::uint32_t both_rows = ptx::and_or(
+        __byte_perm(zeros, 0, 0x4140), layout_.has_zeros ? core::int4::kZeroMask * kBoth : 0,
+        kUnits | (layout_.has_zeros ? 0 : core::int4::kSymmetricZero * kBoth));
+    const std::uint32_t zero = ptx::repeat_half(both_rows, row);
     return kF16 ? ptx::mul_f16x2(ptx::sub_f16x2(pair, zero), scale)
                 : ptx::mul_bf16x2(ptx::sub_bf16x2(pair, zero), scale);
   }

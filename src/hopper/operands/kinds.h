@@ -15,6 +15,8 @@ inline constexpr int kKBlockBytes = 128;
 /// Weights are wgmma's A operand, which comes in slabs of 64 rows.
 inline constexpr int kSlabRows = 64;
 inline constexpr int kDirectSlabBytes = kSlabRows * kKBlockBytes;
+/// What a stage has of each row of unpacked MXFP4 codes.
+inline constexpr int kPlainRowBytes = 64;
 
 /// `mxfp4` is packed weights against BF16 activations, and `w4a8` the same against FP8. Those after
 /// it are packed too: `w8a16` and `w8a8` are FP8 weights, and those that end in f16 have FP16 x.
@@ -30,14 +32,17 @@ enum class OperandKind : std::uint8_t {
   int4_f16,
   w8a16,
   w8a8,
-  mxfp4_f16
+  mxfp4_f16,
+  mxfp4_plain  ///< Weights that are not packed, though they are decoded in registers.
 };
 
-/// Sets of rows in the table of tiles. Other packed weights get fewer than MXFP4, to keep the build
-/// short. Those of a byte each have no registers for wide stages of two k-blocks.
+/// Sets of rows in the table of tiles. FP16 gets fewer than BF16, and other packed weights fewer
+/// than MXFP4, to keep the build short. Those of a byte each have no registers for wide stages of
+/// two k-blocks.
 inline constexpr unsigned kFor16Bit = 1, kFor8Bit = 2, kForMxfp4 = 4;
 inline constexpr unsigned kForNibbles = 8, kForF16Nibbles = 16, kForBytes = 32;
-inline constexpr unsigned kForBlockScaled = 64, kForLargeGemms = 128;
+inline constexpr unsigned kForBlockScaled = 64, kForLargeGemms = 128, kForPlain = 256,
+                          kForBf16 = 512;
 inline constexpr unsigned kForScaled = kForNibbles | kForF16Nibbles | kForBytes;
 inline constexpr unsigned kForDecoded = kForMxfp4 | kForScaled;
 
@@ -56,7 +61,7 @@ inline constexpr unsigned kLayers = 1, kFused = 2 | kLayers, kLists = 4;
 
 /// In the order of `OperandKind`.
 inline constexpr std::array kOperandTraits{
-    OperandTraits{"bf16", 64, kDirectSlabBytes, false, 224, kFor16Bit, kFused | kLists},
+    OperandTraits{"bf16", 64, kDirectSlabBytes, false, 224, kFor16Bit | kForBf16, kFused | kLists},
     OperandTraits{"f16", 64, kDirectSlabBytes, false, 224, kFor16Bit, kFused | kLists},
     OperandTraits{"bf16", 64, kPackedTileBytes, true, 224, kForMxfp4, kFused},
     OperandTraits{"int8", 128, kDirectSlabBytes, false, 224, kFor8Bit, 0},
@@ -68,6 +73,7 @@ inline constexpr std::array kOperandTraits{
     OperandTraits{"bf16", 64, kFp8TileBytes, true, 224, kForBytes, kFused},
     OperandTraits{"fp8", 128, 2 * kFp8TileBytes, true, 224, kForBlockScaled, kLayers},
     OperandTraits{"f16", 64, kPackedTileBytes, true, 224, kForLargeGemms, kLayers},
+    OperandTraits{"bf16", 64, kPackedTileBytes, true, 224, kForPlain, 0},
 };
 inline constexpr int kOperandKindCount = kOperandTraits.size();
 
@@ -85,6 +91,14 @@ constexpr int k_block_elements(OperandKind kind) { return traits_of(kind).k_bloc
 constexpr bool is_8_bit(OperandKind kind) { return k_block_elements(kind) == kKBlockBytes; }
 constexpr bool multiplies_f16(OperandKind kind) {
   return traits_of(kind).tier == std::string_view("f16");
+}
+constexpr DType usual_out(OperandKind kind) {
+  return multiplies_f16(kind) ? DType::f16 : DType::bf16;
+}
+/// Whether its kernels read the factors that follow packed tiles.
+constexpr bool has_row_factors(OperandKind kind) {
+  return is_packed(kind) && !is_int4(kind) && kind != OperandKind::mxfp4 &&
+         kind != OperandKind::mxfp4_plain;
 }
 /// Where weights are decoded to BF16, other activations may come as a sum of two BF16 terms.
 constexpr bool takes_x_terms(OperandKind kind) {

@@ -23,21 +23,19 @@ struct Mxfp4Decoder : DecoderDefaults {
   template <int kTiles>
   static __device__ __forceinline__ uint4 load_scales(const std::byte* tiles, unsigned lane) {
     static_assert(kTiles <= 4, "a warp reads them with one load");
-    return ptx::ld_shared_v4(tiles + lane / 8 % kTiles * kPackedTileBytes + kPackedCodeBytes +
-                             lane % 8 * 16);
+    constexpr unsigned kLanes = 32 / kTiles;
+    const std::byte* own =
+        tiles + lane / kLanes * kPackedTileBytes + kPackedCodeBytes + lane % kLanes * 4 * kTiles;
+    if constexpr (kTiles == 4) return ptx::ld_shared_v4(own);
+    if constexpr (kTiles == 1) return {ptx::ld_shared(own), 0, 0, 0};
+    const uint2 eight = ptx::ld_shared_v2(own);
+    return {eight.x, eight.y, 0, 0};
   }
 
+  /// Only a byte above 128 loses its top bit when 127 is added.
   static __device__ bool has_rare_scale(uint4 scales) {
-    return ((scales.x | scales.y | scales.z | scales.w) & 0x80808080U) != 0;
-  }
-
-  /// That quick test also takes byte 128 to be rare.
-  static __device__ bool confirms_rare_scale(uint4 scales) {
-    const auto above_128 = [](std::uint32_t four) {
-      return ((four & 0x7F7F7F7FU) + 0x7F7F7F7FU) & four;
-    };
-    return has_rare_scale(
-        {above_128(scales.x), above_128(scales.y), above_128(scales.z), above_128(scales.w)});
+    const auto lost = [](std::uint32_t four) { return four & ~(four + 0x7F7F7F7FU); };
+    return ((lost(scales.x) | lost(scales.y) | lost(scales.z) | lost(scales.w)) & 0x80808080U) != 0;
   }
 
   /// Extracted pairs are 2^126 too small. Up to byte 128 a scale has room to make up for that, so

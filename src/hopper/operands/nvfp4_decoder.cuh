@@ -1,7 +1,8 @@
 // Packed NVFP4. Codes lie as MXFP4's do. Each quad of threads then has a word of scales for each
 // half of k, whose byte 2s + h is for its row h and the half's block s.
 //
-// Code times scale is exact in BF16. The global scale is the row's factor.
+// A scale's sign is moved to its codes, which halves the work of widening it. Code times scale is
+// exact in BF16. The global scale is the row's factor.
 #pragma once
 
 #include "hopper/operands/decoder.cuh"
@@ -24,6 +25,16 @@ struct Nvfp4Packing {
     return byte_of_pair(extract_pair(words[2 * half + row], p));
   }
 
+  /// What a pair of codes differs by from the format's own, given the matrix or given the tile.
+  static __device__ std::uint32_t moved_signs(const core::Matrix& w, core::Index at) {
+    return signs_for(core::element<std::byte>(w.scales, core::block_of(w.scaling, clamped(w, at))));
+  }
+
+  static __device__ std::uint32_t moved_signs(const std::byte* tile, TileThread place, int half,
+                                              int row, int p) {
+    return signs_for(tile[kPackedCodeBytes + 8 * place.quad() + 4 * half + p / 2 * 2 + row]);
+  }
+
   static __device__ void put_scales(std::byte* tile, const core::Matrix& w, TileThread place) {
     for_each_scale(place, [&](int offset, core::Index at) {
       tile[offset] = core::element<std::byte>(w.scales, core::block_of(w.scaling, clamped(w, at)));
@@ -43,6 +54,10 @@ struct Nvfp4Packing {
   }
 
  private:
+  static __device__ std::uint32_t signs_for(std::byte scale) {
+    return std::to_integer<unsigned>(scale) >> 7 == 0 ? 0 : 0x88;
+  }
+
   template <class Visit>
   static __device__ void for_each_scale(TileThread place, Visit visit) {
     for (int row = 0; row < 2; ++row) {
@@ -71,7 +86,8 @@ struct Nvfp4Decoder : DecoderDefaults {
     constexpr std::uint32_t kStep = bf16_power((120 + 126 - kNvfp4Headroom) / 2) * 0x10001U;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const std::uint32_t scales = e4m3_pair(half == 0 ? share.scales.x : share.scales.y, row == 0);
+      const std::uint32_t four = half == 0 ? share.scales.x : share.scales.y;
+      const std::uint32_t scales = (row == 0 ? four << 4 : four >> 4) & 0x07F007F0U;
       const std::uint32_t factors = ptx::mul_bf16x2(ptx::mul_bf16x2(scales, kStep), kStep);
 #pragma unroll
       for (int p = 0; p < 4; ++p) {

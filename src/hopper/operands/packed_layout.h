@@ -75,6 +75,16 @@ NYBL_HOST_DEVICE constexpr std::uint32_t pair_of_byte(std::uint32_t byte) {
   return (byte * 0x1001U & 0x000F000FU) * 0x1040U & kPairBits;
 }
 
+/// The pair for codes `p` and `p + 4` of a plain word.
+NYBL_HOST_DEVICE constexpr std::uint32_t plain_pair(std::uint32_t word, int p) {
+  return (word >> p / 2 * 8 & 0x000F000FU << p % 2 * 4) * (0x1040U >> p % 2 * 4) & kPairBits;
+}
+
+/// Which pair of a row of activations meets that pair of a row's `word`; see plain_mxfp4.cuh.
+NYBL_HOST_DEVICE constexpr std::int64_t interleaved_pair(std::int64_t word, int p) {
+  return word / 16 * 64 + word % 4 * 16 + 4 * p + word / 4 % 4;
+}
+
 NYBL_HOST_DEVICE constexpr std::uint32_t byte_of_pair(std::uint32_t pair) {
   const std::uint32_t codes = (pair >> 6 | pair >> 12) & 0x000F000FU;
   return (codes | codes >> 12) & 0xFFU;

@@ -30,6 +30,10 @@ class PackedWeights {
     row_ = static_cast<const std::byte*>(w.data) +
            w.offset(job.weight_group, feature / kPackedSide, 0);
     slab_pair_bytes_ = w.row_stride * (2 / Tile::kMatrices);
+    // The FP16 tier is for large GEMMs only, and its producer has no registers to spare.
+    if constexpr (has_row_factors(Tile::kKind) && Tile::kKind != OperandKind::mxfp4_f16) {
+      prefetch_factors(job);
+    }
   }
 
   __device__ __forceinline__ int load(typename Tile::StageW& stage, int first_k_block,
@@ -60,6 +64,16 @@ class PackedWeights {
   static constexpr int kTilesPerKBlock = k_block_elements(Tile::kKind) / kPackedSide;
   static constexpr bool kMulticasts = multicasts_weights(Tile::kKind);
   static_assert(Tile::kKBlocks * kTilesPerKBlock <= 2);
+
+  /// Or a consumer would wait for DRAM in every work. L1 is not coherent, but folding always has a
+  /// gate, which has waited for whatever wrote them.
+  __device__ __forceinline__ void prefetch_factors(const LoadJob& job) const {
+    if (job.lane / 2 >= slabs_) return;
+    const int row = job.work.bounds.feature + Tile::first_feature(job.lane / 2 * 2 + half_);
+    ptx::prefetch<Tile::kKind == OperandKind::w4a8>(
+        job.params.w_factors[Tile::matrix(half_)] +
+        job.weight_group * (job.w.array.group_stride / 4) + row + job.lane % 2 * 32);
+  }
 
   __device__ int first_tile(int k_block) const { return (k_block >> log_terms_) * kTilesPerKBlock; }
 

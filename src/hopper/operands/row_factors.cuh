@@ -32,13 +32,14 @@ class TokenFactors {
     }
   }
 
-  /// Sets each sum to `value(slab, i)` times its two factors.
+  /// Sets each sum of the first `tokens` to `value(slab, i)` times its two factors.
   template <class Value>
   __device__ __forceinline__ void apply(typename Tile::Accumulators& acc,
-                                        const float (&w_factors)[Tile::kSlabs][2],
+                                        const float (&w_factors)[Tile::kSlabs][2], int tokens,
                                         Value value) const {
 #pragma unroll
     for (int i = 0; i < Tile::kTokens / 2; ++i) {
+      if (i > 0 && i % 32 == 0 && 2 * i >= tokens) break;
       const float x_factor = lent_value(of_lane_[i / 16], i % 16);
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab) {

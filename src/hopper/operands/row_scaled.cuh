@@ -7,14 +7,11 @@
 namespace nybl::hopper {
 
 template <class Tile, ptx::MmaType kType>
-class RowScaledOperands {
+class RowScaledOperands : public OperandDefaults {
  public:
   using Activations = SwizzledActivations<Tile, 128>;
   using Weights = SwizzledWeights<Tile, 128>;
   static constexpr bool kMapsWeights = true;
-  static constexpr bool kLooksAhead = false;
-  static constexpr bool kAnyXPath = false;
-  static constexpr bool kAnyWPath = false;
 
   // The consumers promote at different times, so that one of them keeps the tensor cores busy.
   __device__ RowScaledOperands(const GemmParams& params, const Work&, ThreadCoord coord)
@@ -43,7 +40,7 @@ class RowScaledOperands {
     }
     TokenFactors<Tile> x_factors;
     x_factors.load(params_, work, coord);
-    x_factors.apply(acc, w_factors, [&](int slab, int i) {
+    x_factors.apply(acc, w_factors, work.bounds.tokens, [&](int slab, int i) {
       const float sum = acc[slab][i];
       return kPromotes ? sum + promoted(slab, i) : __int2float_rn(__float_as_int(sum));
     });

@@ -74,6 +74,8 @@ void add_plans(const Workload& work, Plan plan, std::vector<Plan>& plans) {
   for (const auto& [blocks_per_sm, leaves_room] : {std::pair{1, true}, {2, false}, {1, false}}) {
     const bool halves_sm = leaves_room || blocks_per_sm == 2;
     if (halves_sm && plan.tile.blocks_per_sm == 1) continue;
+    // One dense wave of unpacked weights measures a quarter slower on halves of SMs.
+    if (halves_sm && work.kind == OperandKind::mxfp4_plain && work.groups == 1) continue;
     if (blocks_per_sm == 2 && plan.cluster != Cluster{}) continue;
     plan.blocks_per_sm = blocks_per_sm;
     plan.leaves_room = leaves_room;
@@ -138,9 +140,9 @@ std::vector<Plan> candidates(const Workload& work) {
   for_each_shape(
       work.kind, work.family, [&](int index, const TileLayout& tile, const Config& config) {
         const Cluster cluster = config.cluster.value_or(Cluster{});
-        // These would multicast nothing.
+        // These would multicast nothing. But an even number of tiles may fill a dense GEMM's waves.
         const bool loses = (work.is_gathered && cluster.n == 2) ||
-                           (!multicasts_weights(work.kind) && cluster.m == 2);
+                           (!multicasts_weights(work.kind) && cluster.m == 2 && work.groups > 1);
         if (core::agrees(shape, config) &&
             (shape.cluster || (!loses && (work.allows_clusters || cluster == Cluster{}))) &&
             !copies_needlessly(work, tile)) {

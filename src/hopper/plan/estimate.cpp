@@ -95,8 +95,8 @@ void Estimate::add_groups(double count, double rows) {
       kKBlockBytes;
   tiles_ += tiles;
   widths_ += tiles * width;
-  sm_cycles_[0] += tiles * sm_cycles(width, slabs, w_bytes + x_bytes, 1);
-  sm_cycles_[1] += tiles * sm_cycles(width, slabs, w_bytes + x_bytes, plan_.blocks_per_sm);
+  sm_cycles_[0] += tiles * sm_cycles(width, slabs, w_bytes + x_bytes, 1, down);
+  sm_cycles_[1] += tiles * sm_cycles(width, slabs, w_bytes + x_bytes, plan_.blocks_per_sm, down);
   l2_bytes_ += tiles * (w_bytes * cluster_.n * (multicasts_weights(work_.kind) ? 1 : cluster_.m) +
                         x_bytes * cluster_.m * (work_.is_gathered ? cluster_.n : 1));
   double reads = 1 + (work_.groups > 1 ? card_.group_reread * (down - 1)
@@ -110,6 +110,7 @@ double Estimate::decoding_cycles() const {
   switch (work_.kind) {
     case OperandKind::mxfp4:
     case OperandKind::mxfp4_f16:
+    case OperandKind::mxfp4_plain:
       return card_.decode_mxfp4;
     case OperandKind::nvfp4:
       return card_.decode_nvfp4;
@@ -131,12 +132,14 @@ double Estimate::decoding_cycles() const {
   return 0;
 }
 
-/// For one k-block of a block, which loads `bytes`.
-double Estimate::sm_cycles(double width, double slabs, double bytes, int blocks) const {
+/// For one k-block of a block, which loads `bytes`. Its weights have this many `readers`.
+double Estimate::sm_cycles(double width, double slabs, double bytes, int blocks,
+                           double readers) const {
   const double wgmmas = 2 * width;  // Of one slab.
   double shared_units;              // What the SM's blocks take turns at,
   double alone;                     // and how long one takes by itself.
-  double latency = card_.latency;
+  double latency = card_.latency + card_.dram_latency / readers;
+  double multicast = card_.multicast_stage;
   if (is_packed(work_.kind)) {
     const bool rescales = work_.kind == OperandKind::w8a16 || work_.kind == OperandKind::w8a8;
     const double decoding =
@@ -144,11 +147,12 @@ double Estimate::sm_cycles(double width, double slabs, double bytes, int blocks)
         (rescales
              ? (card_.rescaling * wgmmas + card_.rescaling_stage / tile_.slabs) / tile_.k_blocks
              : 0);
-    shared_units = slabs * overlap(wgmmas, decoding, card_.decoding_loss) +
-                   card_.decoding_gap / tile_.k_blocks;
-    alone = tile_.slabs * (decoding * card_.lone_consumer + wgmmas * card_.lone_wgmma) +
+    const double slowness = tile_.consumers == 1 ? card_.only_consumer : card_.lone_consumer;
+    shared_units = slabs * overlap(wgmmas, decoding, card_.decoding_loss);
+    alone = tile_.slabs * (decoding * slowness + wgmmas * card_.lone_wgmma) +
             card_.decoding_stage / tile_.k_blocks;
     latency = card_.packed_latency;
+    multicast = card_.packed_multicast_stage;
   } else {
     // Narrow wgmmas wait on shared memory, which the copies write as well.
     const double operand_bytes = slabs * (kSlabRows + width) * kKBlockBytes;
@@ -156,21 +160,34 @@ double Estimate::sm_cycles(double width, double slabs, double bytes, int blocks)
     alone = shared_units / tile_.consumers + card_.direct_stage / tile_.k_blocks;
   }
   shared_units = std::max(shared_units, bytes / card_.sm_load_rate);
-  if (work_.is_gathered) shared_units += width * card_.gathered_row;
   const double pipeline = latency / ((plan_.stages - card_.held_stages) * tile_.k_blocks);
-  return std::max({blocks * shared_units, alone, pipeline, card_.producer_stage / tile_.k_blocks}) +
-         (cluster_ != Cluster{} ? card_.multicast_stage / tile_.k_blocks : 0);
+  const double consuming = overlap(blocks * shared_units, alone, card_.issue_loss);
+  const double least_stage = work_.is_gathered ? card_.gathering_stage : card_.producer_stage;
+  const double producing = std::max(pipeline, least_stage / tile_.k_blocks);
+  return overlap(consuming, producing, card_.latency_loss) +
+         (cluster_ != Cluster{} ? multicast / tile_.k_blocks : 0);
 }
 
 double Estimate::k_block_cycles(double busy_workers, double l2_rate) const {
   const bool shares_sm = busy_workers > work_.sm_count;
-  return overlap(sm_cycles_[shares_sm ? 1 : 0], l2_bytes_ * busy_workers / l2_rate, card_.l2_loss) /
+  const double own = shares_sm ? sm_cycles_[1] * (1 + card_.second_block) : sm_cycles_[0];
+  const double streaming = (shares_sm ? 2 : 1) * dram_bytes_ / card_.sm_dram_rate /
+                           (std::max(work_.k_blocks, 1) * cluster_.m * cluster_.n);
+  return overlap(std::max(own, streaming), l2_bytes_ * busy_workers / l2_rate, card_.l2_loss) /
          tiles_;
 }
 
+/// Only the bytes that several workers read are slowed.
+double Estimate::staggered_l2_rate() const {
+  const double shared = std::max(1 - dram_bytes_ / (l2_bytes_ * work_.k_blocks + 1), 0.0);
+  return 1 / std::lerp(1 / card_.l2_rate, 1 / card_.staggered_l2_rate, shared);
+}
+
 double Estimate::epilogue_cycles() const {
-  return card_.each_tile + (work_.groups > 1 ? card_.each_group_tile : 0) +
-         accumulator_bytes() / (plan_.stores_by_tma ? card_.tma_store_rate : card_.store_rate) +
+  const bool ends_in_stage = is_packed(work_.kind) && work_.k_blocks % tile_.k_blocks != 0;
+  return card_.each_tile +
+         tile_.slabs * (card_.each_slab + (ends_in_stage ? card_.half_stage : 0)) +
+         accumulator_bytes() / (tile_.stores_by_tma ? card_.tma_store_rate : card_.store_rate) +
          (tile_.exchange == Exchange::between_consumers ? card_.consumer_exchange : 0) +
          (tile_.exchange == Exchange::between_warps ? card_.warp_exchange : 0);
 }
@@ -193,10 +210,11 @@ double Estimate::start_cycles(const SplitPolicy& split) const {
                         (cluster_ != Cluster{} ? card_.cluster_start : 0) +
                         (split.in_cluster && has_whole_sms ? card_.late_cluster : 0);
   const bool is_layer = work_.family == Family::gated || work_.previous_bytes > 0;
-  if (plan_.leaves_room || (!is_layer && 2 * busy_blocks(split) <= work_.sm_count)) return launch;
-  return launch + (plan_.blocks_per_sm == 2 ? card_.late_second_block
-                   : is_layer               ? card_.late_layer
-                                            : card_.late_start);
+  const bool fills_half = 2 * busy_blocks(split) <= work_.sm_count * plan_.blocks_per_sm;
+  if (plan_.leaves_room || (!is_layer && fills_half)) return launch;
+  if (plan_.blocks_per_sm == 2) return launch + card_.late_second_block;
+  if (!is_layer) return launch + card_.late_start;
+  return launch + (work_.family == Family::gated ? card_.late_first : card_.late_second);
 }
 
 Estimate::Wave Estimate::wave(std::uint32_t tiles, const SplitPolicy& split) const {
@@ -210,12 +228,16 @@ Estimate::Wave Estimate::wave(std::uint32_t tiles, const SplitPolicy& split) con
   // Where splits straddle tiles, neighbours are at different k, and no longer share their reads.
   const bool is_staggered =
       partials > 0 && (partials + 1) * tiles > static_cast<unsigned>(workers_);
-  const double l2_rate = is_staggered ? card_.staggered_l2_rate : card_.l2_rate;
+  const double l2_rate = is_staggered ? staggered_l2_rate() : card_.l2_rate;
   Wave wave;
   wave.loops = k_blocks * k_block_cycles(tiles * splits, l2_rate) + epilogue_cycles() +
                (is_staggered ? card_.second_split : 0);
   if (partials > 0) wave.after = fixup_cycles(partials);
   if (is_serial) wave.after = (split.splits - 1) * fixup_cycles(1);
+  if (const double busy = tiles * splits / work_.sm_count;
+      work_.groups > 1 && (plan_.leaves_room || (plan_.blocks_per_sm == 2 && busy <= 1))) {
+    wave.loops *= 1 + card_.group_crowding * std::pow(std::min(busy, 1.0), 2);
+  }
   if (split.in_cluster) {
     // Blocks of half an SM then land two to one, while others idle.
     const double full =
@@ -223,8 +245,8 @@ Estimate::Wave Estimate::wave(std::uint32_t tiles, const SplitPolicy& split) con
     if (tile_.blocks_per_sm == 2 && (plan_.leaves_room || plan_.blocks_per_sm == 2)) {
       wave.loops *= 1 + card_.crowding * std::pow(std::min(full, 1.0), 4);
     }
-    wave.after = card_.cluster_fixup + split.splits * card_.each_partial +
-                 accumulator_bytes() / card_.cluster_rate;
+    wave.after = card_.cluster_fixup + split.splits % 2 * card_.odd_cluster +
+                 split.splits * card_.each_partial + accumulator_bytes() / card_.cluster_rate;
   }
   wave.streaming = dram_bytes_ * tiles / tiles_ / dram_rate();
   return wave;
@@ -241,9 +263,7 @@ double Estimate::cycles(const SplitPolicy& split) const {
   const double streaming = full_waves * full.streaming + last.streaming + last.after;
   const double spare = std::min(std::max(last.loops - last.streaming, 0.0),
                                 std::max(full.streaming - full.loops, 0.0) * full_waves);
-  const double risk = work_.groups > 1 && split.splits > 1 ? 1 + card_.guessed_split : 1;
-  return risk * overlap(busy, streaming + card_.lone_tail * spare, card_.dram_loss) +
-         start_cycles(split);
+  return overlap(busy, streaming + card_.lone_tail * spare, card_.dram_loss) + start_cycles(split);
 }
 
 }  // namespace nybl::hopper

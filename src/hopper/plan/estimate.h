@@ -52,9 +52,10 @@ class Estimate {
   };
 
   void add_groups(double count, double rows);
-  double sm_cycles(double width, double slabs, double bytes, int blocks) const;
+  double sm_cycles(double width, double slabs, double bytes, int blocks, double readers) const;
   double decoding_cycles() const;
   double k_block_cycles(double busy_workers, double l2_rate) const;
+  double staggered_l2_rate() const;
   double accumulator_bytes() const;
   double fixup_cycles(int partials) const;
   double start_cycles(const SplitPolicy& split) const;

@@ -24,13 +24,6 @@ int room_for(const Workload& work, const Plan& plan) {
                                                                         : even;
 }
 
-/// The tiles of ragged groups are taken to be half full.
-bool has_several_waves(const Workload& work, const TileLayout& tile) {
-  const std::int64_t down =
-      core::ceil_div(work.tokens, work.is_ragged ? tile.tokens / 2 : tile.tokens);
-  return down * core::ceil_div(work.features, tile.features) > work.sm_count;
-}
-
 /// About what DRAM delivers between two kernels. More, or the same weights asked for by several
 /// blocks, would hold up the kernel before.
 int prefetch_k_blocks(const Workload& work, const Plan& plan) {
@@ -58,12 +51,11 @@ void size_pipeline(const Workload& work, Plan& plan) {
     return std::min((room - fixed_bytes(staging_bytes)) / stage_bytes, kMaxStages);
   };
 
-  // A store can overlap only the block's next tile. Then it is worth stages to stage all of it.
-  plan.stores_by_tma = tile.may_store_by_tma && has_several_waves(work, tile);
+  // Staging more of a tile spares waits for TMA. That is worth a fourth stage only if K is short.
   plan.staging_bytes = tile.staging_bytes;
   const int output_bytes = tile.tokens * tile.features * 2 / tile.consumers;
-  const int fewest_stages = tile.k_blocks == 1 ? 4 : 3;
-  while (plan.stores_by_tma && tile.blocks_per_sm == 1 && plan.staging_bytes < output_bytes &&
+  int fewest_stages = tile.k_blocks == 2 && work.k_blocks <= 16 ? 3 : 4;
+  while (tile.stores_by_tma && tile.blocks_per_sm == 1 && plan.staging_bytes < output_bytes &&
          stages(2 * plan.staging_bytes) >= fewest_stages) {
     plan.staging_bytes *= 2;
   }

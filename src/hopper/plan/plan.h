@@ -40,7 +40,6 @@ struct Plan {
   bool leaves_room = false;  ///< For a block of the kernel before or after, on the same SM.
   int stages = 0;
   int stage_tokens = 0;
-  bool stores_by_tma = false;
   int staging_bytes = 0;  ///< For each consumer.
   int prefetch_k_blocks = 0;
   int shared_bytes = 0;

@@ -1,6 +1,7 @@
 #include "hopper/plan/tiers.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "hopper/operands/fold_packed.h"
 #include "hopper/plan/candidates.h"
@@ -87,6 +88,22 @@ std::optional<Tiers> tiers_of(const GemmProblem& problem) {
   const auto tiers = tiers_for_format(problem);
   const bool offered = tiers && offers(tiers->kind, family_of(problem), problem.options.config);
   return offered ? tiers : std::nullopt;
+}
+
+bool reads_plain_weights(const GemmProblem& p) {
+  const auto is_aligned = [](const core::Array& a, std::int64_t bytes) {
+    const auto all = std::bit_cast<std::int64_t>(a.data) | a.row_stride | a.group_stride;
+    return a.col_stride == 1 && a.row_stride > 0 && all % bytes == 0 && all >= 0 &&
+           std::max(a.row_stride, a.group_stride) < 1LL << 38;
+  };
+  // Each 32 rows decode the weights again. x borrows the room of the packed weights.
+  constexpr std::int64_t kMostRows = 64;
+  return p.w.format == core::Format::mxfp4 && p.w.storage == Storage::strided &&
+         (p.x.format == core::Format::bf16 || p.x.format == core::Format::mxfp4) && !p.activation &&
+         !p.options.batch_invariant && p.options.config == Config{} &&
+         p.m() <= p.w.groups * std::min(kMostRows, p.n() / 4) && p.k() > 0 &&
+         p.k() % (2 * kPlainRowBytes) == 0 && is_aligned(p.w.values, 16) &&
+         is_aligned(p.w.scales, 4) && (p.w.groups == 1 || p.w.values.group_stride > 0);
 }
 
 // A listed Config must serve under `batch_invariant` too, where its tile runs in 16 bits.

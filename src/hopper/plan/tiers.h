@@ -57,6 +57,9 @@ struct Tiers {
 /// None unless they pay.
 std::optional<Tiers> tiers_of(const core::GemmProblem& problem);
 
+/// Whether unpacked weights are multiplied as they lie, in `OperandKind::mxfp4_plain`.
+bool reads_plain_weights(const core::GemmProblem& problem);
+
 std::vector<Config> gemm_configs(const core::GemmProblem& problem);
 bool gemm_offers(const core::GemmProblem& problem, const Config& wanted);
 

@@ -28,24 +28,23 @@ struct TileShape {
 };
 
 /// Beside the sets of kinds.h.
-inline constexpr unsigned kForLists = 1 << 8, kForExchange = 1 << 9;
+inline constexpr unsigned kForLists = 1 << 10, kForExchange = 1 << 11, kLinearOnly = 1 << 12;
 
 inline constexpr std::array kTileShapes{
     TileShape{16, 64, 1, kFor16Bit | kForDecoded},
     TileShape{16, 64, 2, kFor16Bit},
     TileShape{16, 128, 2, kForDecoded},
-    TileShape{32, 64, 2, kFor16Bit},
-    TileShape{32, 128, 2, kForMxfp4},
+    TileShape{32, 64, 2, kForBf16 | kLinearOnly},
+    TileShape{32, 128, 2, kForMxfp4 | kForPlain | kLinearOnly},
     TileShape{32, 256, 2, kForMxfp4},
     TileShape{64, 64, 1, kFor16Bit | kForDecoded | kForLists},
     TileShape{64, 64, 2, kFor16Bit},
-    TileShape{64, 128, 1, kFor16Bit},
     TileShape{64, 128, 2, kForMxfp4 | kForNibbles | kForBytes},
-    TileShape{64, 256, 2, kForMxfp4},
-    TileShape{128, 64, 1, kFor16Bit | kForLists},
+    TileShape{64, 256, 2, kForMxfp4 | kForNibbles},
+    TileShape{128, 64, 1, kFor16Bit | kForLists | kLinearOnly},
     TileShape{128, 128, 1, kFor16Bit | kFor8Bit | kForBytes | kForBlockScaled | kForLists},
     TileShape{128, 128, 2, kForMxfp4 | kForNibbles | kForF16Nibbles},
-    TileShape{128, 256, 1, kFor16Bit | kFor8Bit | kForBytes | kForBlockScaled | kForLists},
+    TileShape{128, 256, 1, kForBf16 | kFor8Bit | kForBytes | kForBlockScaled | kForLists},
     TileShape{128, 256, 2, kForMxfp4 | kForNibbles},
     TileShape{256, 128, 1,
               kFor16Bit | kForDecoded | kFor8Bit | kForBlockScaled | kForLargeGemms | kForLists},
@@ -86,7 +85,7 @@ struct TileLayout {
   Exchange exchange;
   /// Whether the epilogue borrows the tile's last stage, which leaves room for a longer pipeline.
   bool stores_through_stage;
-  bool may_store_by_tma;    ///< So that the next tile starts while this one leaves.
+  bool stores_by_tma;       ///< So that the next tile starts while this one leaves.
   bool fits_stages;         ///< Whether its stages shrink to the tokens that tiles really get.
   bool tags_partials;       ///< Whether its splits of K are added as in reduce/tagged.cuh.
   bool has_clusters;        ///< Narrow tiles wait on DRAM, where multicast gains nothing.
@@ -122,7 +121,7 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   tile.slabs = std::max(shape.features * tile.matrices / kSlabRows / tile.consumers, 1);
   tile.threads = (tile.consumers + 1) * kWarpgroupThreads;
   tile.stores_through_stage = tile.consumers == 1 && !operands.is_packed;
-  tile.may_store_by_tma = tile.consumers == 2 && shape.tokens >= 64 && family != Family::list;
+  tile.stores_by_tma = tile.consumers == 2 && shape.tokens >= 64 && family != Family::list;
   tile.fits_stages = shape.tokens > 128 && shape.k_blocks == 1;
   tile.tags_partials = shape.tokens <= 32;
   tile.has_clusters = shape.tokens >= 64;
@@ -159,8 +158,9 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   tile.stages = stages_with(tile.blocks_per_sm);
 
   const unsigned use = family == Family::list ? kForLists : operands.tiles;
-  const bool wanted =
-      (shape.uses & use) != 0 && (tile.exchange == Exchange::none || family == Family::gated);
+  const bool suits_family =
+      family == Family::gated ? (shape.uses & kLinearOnly) == 0 : tile.exchange == Exchange::none;
+  const bool wanted = (shape.uses & use) != 0 && suits_family;
   tile.exists = wanted && tile.slabs <= 2 && accumulators <= kMaxAccumulators;
   return tile;
 }

@@ -93,7 +93,35 @@ __device__ __forceinline__ void cp_async_16(void* target, const void* source, bo
       : "memory");
 }
 
-/// Keeps the barrier's phase open until this lane's `cp_async_16` so far have ended.
+__device__ __forceinline__ void cp_async_4(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(shared_address(target)),
+               "l"(source)
+               : "memory");
+}
+
+/// An address in one instruction, and not on the unit that decoding needs.
+__device__ __forceinline__ const std::byte* mad_wide(std::uint32_t index, std::uint32_t stride,
+                                                     const std::byte* base) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(index), "r"(stride));
+  return base;
+}
+
+/// Without a branch.
+__device__ __forceinline__ void st_global_v4_if(void* target, uint4 bits, bool active) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %1, 0; @p st.global.v4.b32 [%0], {%2, %3, %4, %5}; }" ::"l"(
+          target),
+      "r"(int{active}), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w)
+      : "memory");
+}
+
+template <bool kToL1>
+__device__ __forceinline__ void prefetch(const void* source) {
+  if (kToL1) asm volatile("prefetch.global.L1 [%0];" ::"l"(source));
+  if (!kToL1) asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
+/// Keeps the barrier's phase open until this lane's `cp.async` so far have ended.
 __device__ __forceinline__ void cp_async_mbarrier_arrive(Mbarrier& full) {
   asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&full)) : "memory");
 }

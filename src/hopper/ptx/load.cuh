@@ -37,4 +37,10 @@ __device__ __forceinline__ std::uint32_t ld_shared_u16(const void* source) {
   return half;
 }
 
+__device__ __forceinline__ std::uint32_t ld_shared_u8(const void* source) {
+  std::uint32_t byte;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(byte) : "r"(shared_address(source)) : "memory");
+  return byte;
+}
+
 }  // namespace nybl::hopper::ptx

@@ -70,6 +70,12 @@ __device__ __forceinline__ float cvt_f32_f16(std::uint16_t bits) {
   return value;
 }
 
+/// Bytes `first` and `first + 2` as a pair of 16-bit integers.
+__device__ __forceinline__ std::uint32_t widen_signed_bytes(std::uint32_t word, int first) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(0xA280 + 0x1111 * first));
+  return word;
+}
+
 /// One half of a pair, twice. An instruction on pairs picks that for free.
 __device__ __forceinline__ std::uint32_t repeat_half(std::uint32_t pair, int half) {
   std::uint16_t halves[2];

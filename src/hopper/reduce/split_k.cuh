@@ -15,6 +15,9 @@ struct SplitKReduction {
   static __device__ __forceinline__ bool reduce(const GemmParams& params, const Work& work,
                                                 ThreadCoord coord, typename Tile::Accumulators& acc,
                                                 std::byte* stages) {
+    // One branch past all of this.
+    if ((work.fixup == Fixup{}) & !splits_in_cluster<Tile>(params)) [[likely]]
+      return true;
     const std::conditional_t<Tile::kLayout.tags_partials, TaggedPartials<Tile>,
                              FlaggedPartials<Tile>>
         partials(params, work, coord);

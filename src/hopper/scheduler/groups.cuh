@@ -13,7 +13,8 @@ class GroupScheduler {
   struct SharedStorage {};
 
   static __device__ Output output(const GemmParams& params, const Work&) {
-    return {params.out, 1, 0, params.stores_by_tma ? &params.out_map : nullptr, params.out_rows};
+    return {params.out,     1, 0, params.has_usual_output, params.maps + Tile::kOutMap,
+            params.out_rows};
   }
 
   __device__ __forceinline__ GroupScheduler(const GemmParams& params, SharedStorage&,

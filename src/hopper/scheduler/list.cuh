@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hopper/mainloop/work.cuh"
+#include "hopper/ptx/element.cuh"
 #include "hopper/scheduler/group_cursor.cuh"
 
 namespace nybl::hopper {
@@ -16,9 +17,10 @@ class ListScheduler {
 
   static __device__ Output output(const GemmParams& params, const Work& work) {
     const DeviceListProblem& problem = params.list.problems[work.group];
-    return {{problem.out, params.out.dtype, 0, problem.out_strides[0], problem.out_strides[1]},
-            problem.alpha,
-            problem.beta};
+    const core::MutableArray out{problem.out, params.out.dtype, 0, problem.out_strides[0],
+                                 problem.out_strides[1]};
+    return {out, problem.alpha, problem.beta,
+            out.dtype == Tile::kUsualOut && problem.beta == 0 && has_vector_rows(out, 2)};
   }
 
   __device__ __forceinline__ ListScheduler(const GemmParams& params, SharedStorage& shared,

@@ -27,6 +27,11 @@ inline std::uint32_t and_or(std::uint32_t value, std::uint32_t mask, std::uint32
   return (value & mask) | fill;
 }
 
+inline std::uint32_t widen_signed_bytes(std::uint32_t word, int first) {
+  const std::uint32_t pair = word >> 8 * first & 0x00FF00FFU;
+  return pair | (pair & 0x00800080U) * 0x1FE;
+}
+
 inline std::uint32_t repeat_half(std::uint32_t pair, int half) {
   return (pair >> 16 * half & 0xFFFF) * 0x10001U;
 }
