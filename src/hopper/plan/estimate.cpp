@@ -157,7 +157,7 @@ double Estimate::sm_cycles(double width, double slabs, double bytes, int blocks,
     // Narrow wgmmas wait on shared memory, which the copies write as well.
     const double operand_bytes = slabs * (kSlabRows + width) * kKBlockBytes;
     shared_units = std::max(slabs * wgmmas, (operand_bytes + bytes) / card_.shared_rate);
-    alone = shared_units / tile_.consumers + card_.direct_stage / tile_.k_blocks;
+    alone = shared_units / tile_.consumers;
   }
   shared_units = std::max(shared_units, bytes / card_.sm_load_rate);
   const double pipeline = latency / ((plan_.stages - card_.held_stages) * tile_.k_blocks);
@@ -211,6 +211,7 @@ double Estimate::start_cycles(const SplitPolicy& split) const {
                         (split.in_cluster && has_whole_sms ? card_.late_cluster : 0);
   const bool is_layer = work_.family == Family::gated || work_.previous_bytes > 0;
   const bool fills_half = 2 * busy_blocks(split) <= work_.sm_count * plan_.blocks_per_sm;
+  if (plan_.leaves_room && is_layer && cluster_ != Cluster{}) return launch + card_.layer_cluster;
   if (plan_.leaves_room || (!is_layer && fills_half)) return launch;
   if (plan_.blocks_per_sm == 2) return launch + card_.late_second_block;
   if (!is_layer) return launch + card_.late_start;
