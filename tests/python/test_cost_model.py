@@ -29,16 +29,16 @@ def test_a_seed_decides_the_random_shapes():
 
 def shares_near_the_best(sweep):
     report = subprocess.run([SCORE], input=sweep, check=True, capture_output=True, text=True)
-    found = re.findall(r"Odd shapes, ([^:]+): \d+ products, ([\d.]+)%", report.stdout)
+    found = re.findall(r"(\w+): \d+ products, ([\d.]+)%", report.stdout)
     return {weights: float(share) for weights, share in found}
 
 
 @pytest.mark.skipif(not SCORE.exists(), reason="needs a build with nvcc and the benchmarks")
-def test_the_planner_is_near_the_best_plan_on_stored_timings():
-    header, *rows = lzma.decompress((TOOLS / "sweep.csv.xz").read_bytes()).decode().splitlines()
+def test_the_planner_is_near_the_best_plan_on_shapes_it_was_not_calibrated_on():
+    header, *rows = lzma.decompress((TOOLS / "test.csv.xz").read_bytes()).decode().splitlines()
     shares = shares_near_the_best("\n".join([header, *rows]))
     assert {"bf16", "mxfp4", "fp8", "nvfp4", "int4"} <= set(shares)
-    assert shares["all"] >= 92 and min(shares.values()) >= 85
+    assert min(shares.values()) >= 92
 
     cells = (row.rpartition(",") for row in rows)
     inverted = [f"{plan},{1 / float(us)}" for plan, _, us in cells]

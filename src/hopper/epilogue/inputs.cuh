@@ -39,15 +39,11 @@ class Biases {
     }
   }
 
-  /// Without a branch, which would take longer.
   __device__ __forceinline__ void widen(const GemmParams& params) {
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       const DType dtype = params.biases[Tile::matrix(slab)].dtype;
-      for (std::uint32_t& bits : bits_[slab]) {
-        const std::uint32_t from_f16 = __float_as_uint(ptx::cvt_f32_f16(bits));
-        bits = dtype == DType::f16 ? from_f16 : bits << (dtype == DType::bf16 ? 16 : 0);
-      }
+      for (std::uint32_t& bits : bits_[slab]) bits = __float_as_uint(widen_bits(bits, dtype));
     }
   }
 

@@ -43,7 +43,7 @@ class FusedConsumer {
 
   /// In the activation a warp has a token, and a lane two features of gate and of up.
   struct Biases {
-    float of[2][2];
+    std::uint32_t bits[2][2];  ///< To widen them at once would be to wait for DRAM.
   };
 
   __device__ int row_of(int sum) const { return coord_.row() + sum / 2 % 2 * 8; }
@@ -118,7 +118,10 @@ class FusedConsumer {
       const core::Array& bias = params_.biases[i / 2];
       const int feature = min(slice * kSlabRows + 2 * coord_.lane + i % 2, params_.h - 1);
       if (bias.data == nullptr) continue;
-      biases.of[i / 2][i % 2] = load_float(bias, bias.offset(group.expert, 0, feature));
+      const std::int64_t offset = bias.offset(group.expert, 0, feature);
+      biases.bits[i / 2][i % 2] = bias.dtype == DType::f32
+                                      ? static_cast<const std::uint32_t*>(bias.data)[offset]
+                                      : static_cast<const std::uint16_t*>(bias.data)[offset];
     }
     return biases;
   }
@@ -131,7 +134,8 @@ class FusedConsumer {
     const float weight = params_.weighs_input ? group.weights[token] : 1;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      sums[i / 2][i % 2] = fmaf(sums[i / 2][i % 2], weight, biases.of[i / 2][i % 2]);
+      sums[i / 2][i % 2] = fmaf(sums[i / 2][i % 2], weight,
+                                widen_bits(biases.bits[i / 2][i % 2], params_.biases[i / 2].dtype));
     }
     float* h = sums[kGateMatrix];
     activate_gates<2>(params_.activation, h);

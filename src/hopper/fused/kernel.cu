@@ -71,7 +71,7 @@ __global__ void __maxnreg__(80) fused_layer(const __grid_constant__ FusedParams 
                           static_cast<int>(threadIdx.x % 32)};
 
   if (threadIdx.x < kMaxStages) {
-    shared.full[threadIdx.x].init(4);  // The producer's warps.
+    shared.full[threadIdx.x].init(4 + kWarpgroupThreads);  // The producer's warps and its lanes.
     shared.empty[threadIdx.x].init(kFusedConsumers * kWarpgroupThreads);
   }
   if (threadIdx.x == 0) {

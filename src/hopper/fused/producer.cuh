@@ -44,6 +44,8 @@ class FusedProducer {
       ptx::Mbarrier& full = pipeline_.full();
       pipeline_.wait_until_empty();
       if (rows_left > 0) load_tokens(rows_left, k_block);
+      ptx::cp_async_mbarrier_arrive(full);
+      __syncwarp();
       if (ptx::elect_sync()) {
         if (bytes > 0 && Tile::kIsPacked) {
           ptx::cp_async_bulk(target, tiles, bytes, full, ptx::kEvictFirst);
@@ -77,8 +79,6 @@ class FusedProducer {
       ptx::cp_async_16(tile + row * kKBlockBytes + (coord_.lane ^ row) % 8 * 16, x + rows_[i],
                        k < params_.d);
     }
-    ptx::cp_async_mbarrier_arrive(pipeline_.full());
-    __syncwarp();
   }
 
   const FusedParams& params_;

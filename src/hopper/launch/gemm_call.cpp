@@ -99,6 +99,7 @@ int GemmCall::launch(const GemmParams& given, OperandKind kind) const {
   work.is_gathered = params.x_path == LoadPath::gathered;
   work.has_transposed_operand =
       params.x_path == LoadPath::mn_major || params.w_path == LoadPath::mn_major;
+  work.follows_pass = bf16_terms(problem_) > 0;
   work.previous_bytes = scratch_.tiers ? 0 : layer_.previous_bytes;
   const GemmLaunch gemm(work, launcher_);
   const Plan& chosen = gemm.plan();

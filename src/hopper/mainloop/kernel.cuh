@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
     if (!params.gate.is_open()) return;
   }
   if (threadIdx.x < kMaxStages) {
-    shared.full[threadIdx.x].init(4);  // The producer's warps.
+    shared.full[threadIdx.x].init(4 + 32 * copying_warps<Tile>(params));  // The producer's.
     shared.empty[threadIdx.x].init(4 * Tile::kConsumers * (32 + cluster_size() - 1));
     if (threadIdx.x == 0) shared.first_work.init(1);
     ptx::fence_proxy_async();

@@ -9,6 +9,13 @@
 
 namespace nybl::hopper {
 
+/// Each warp arrives once at "full". In the last so many, each lane also does, for its own copies.
+template <class Tile>
+__device__ __forceinline__ int copying_warps(const GemmParams& params) {
+  if (Tile::kKind == OperandKind::mxfp4_plain) return 2;
+  return Tile::kMayGather && params.x_path == LoadPath::gathered ? 4 : 0;
+}
+
 template <class Tile, class Operands, class Scheduler>
 class Producer {
  public:
@@ -49,6 +56,7 @@ class Producer {
     ptx::griddepcontrol_wait();  // A block without work has not waited yet.
     ptx::griddepcontrol_launch_dependents();
     pipeline_.wait_until_empty();
+    if (coord_.warp >= 4 - copying_warps<Tile>(params_)) pipeline_.full().arrive();
     if (ptx::elect_sync()) {
       if (coord_.warp == 0) pipeline_.work().k_blocks = kNoMoreWork;
       if (coord_.warp == 0 && is_first) shared_.first_work.arrive();

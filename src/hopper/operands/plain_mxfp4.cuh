@@ -34,9 +34,9 @@ class PlainWeights {
   /// Rows of scales are too short for TMA.
   __device__ __forceinline__ void load_with_warp(typename Tile::StageW& stage, int first_k_block,
                                                  ptx::Mbarrier& full) const {
-    if (!exists_) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
+      if (!exists_) break;
       ptx::cp_async_4(
           reinterpret_cast<std::byte*>(stage[slab_]) + kPlainCodeBytes + 4 * (32 * i + lane_),
           scales_[i] + 2 * first_k_block);

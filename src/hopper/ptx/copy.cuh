@@ -121,9 +121,11 @@ __device__ __forceinline__ void prefetch(const void* source) {
   if (!kToL1) asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
-/// Keeps the barrier's phase open until this lane's `cp.async` so far have ended.
+/// Arrives once this lane's `cp.async` so far have ended. The form that raises the barrier's count
+/// by itself would do, but synccheck cannot follow it.
 __device__ __forceinline__ void cp_async_mbarrier_arrive(Mbarrier& full) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&full)) : "memory");
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&full))
+               : "memory");
 }
 
 __device__ __forceinline__ void cp_async_bulk_prefetch_tensor(const void* map,

@@ -22,6 +22,12 @@ __device__ __forceinline__ float load_float(const core::BasicArray<Void>& array,
   }
 }
 
+/// From an element's bits, without a branch. A load that is widened only later holds nothing up.
+__device__ __forceinline__ float widen_bits(std::uint32_t bits, DType dtype) {
+  const float from_f16 = __half2float(__ushort_as_half(bits));
+  return dtype == DType::f16 ? from_f16 : __uint_as_float(bits << (dtype == DType::bf16 ? 16 : 0));
+}
+
 __device__ __forceinline__ void store_float(const core::MutableArray& array, std::int64_t offset,
                                             float value) {
   switch (array.dtype) {
