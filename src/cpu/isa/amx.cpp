@@ -1,7 +1,7 @@
 // AMX. A block of a panel, decoded to BF16, is one tile, and so is a block of 16 rows of x.
 #include <utility>
 
-#include "cpu/micro/bf16_formats.h"
+#include "cpu/micro/bf16_int4.h"
 #include "cpu/micro/strips.h"
 
 namespace nybl::cpu::micro::bf16 {
@@ -63,7 +63,7 @@ struct Strip : Vectors {
     return scratch + ((has_one_band() ? block & 3 : block) * kPanels + panel) * kPanelBytes;
   }
 
-  void decode(int block) const {
+  void decode(BlockDecoder<Format, kPanels>& decoder, int block) const {
     NYBL_UNROLL
     for (int line = 0; line < Format::kLines; ++line) {
       prefetch_line<Strip>(w.values,
@@ -71,9 +71,7 @@ struct Strip : Vectors {
                            w.blocks * Format::kLines);
     }
     Format::template prefetch<Strip>(w, block);
-    _Pragma("GCC unroll 1") for (int panel = 0; panel < kPanels; ++panel) {
-      decode_block<Format>(w, panel, block, decoded(block, panel));
-    }
+    decoder.decode(w, block, decoded(block, 0), kPanelBytes);
   }
 
   /// Each block asks for a few rows of the next band's sums.
@@ -134,8 +132,9 @@ struct Strip : Vectors {
     for_tiles<kTiles>([&](auto tile) {
       Format::kScalesSums ? tilezero<tile>() : tileloadd<tile>(sums_of(tile, sums), kSumRowBytes);
     });
+    BlockDecoder<Format, kPanels> decoder;
     for (int block = band == 0 ? -kBlocksAhead : 0; block < strip.w.blocks; ++block) {
-      if (band == 0 && block + kBlocksAhead < strip.w.blocks) strip.decode(block + kBlocksAhead);
+      if (band == 0 && block + kBlocksAhead < strip.w.blocks) strip.decode(decoder, block + kBlocksAhead);
       if (block < 0) continue;
       if (!strip.has_one_band()) prefetch_sums(block, sums);
       for (int term = 0; term < x.terms; ++term, rows += x.term_stride) {
@@ -187,8 +186,9 @@ void multiply(const Rows<Bf16Block>& x, const Slab& w, std::byte* scratch, float
     case Format::nvfp4:
       return multiply_as<Nvfp4Weights>(x, w, scratch, sums);
     case Format::int4:
-      return w.scale_type == DType::bf16 ? multiply_as<Int4WithBf16Scales>(x, w, scratch, sums)
-                                         : multiply_as<Int4WithF16Scales>(x, w, scratch, sums);
+      if (w.scale_type == DType::f16) return multiply_as<Int4WithF16Scales>(x, w, scratch, sums);
+      return SymmetricInt4::takes(w) ? multiply_as<SymmetricInt4>(x, w, scratch, sums)
+                                     : multiply_as<Int4WithBf16Scales>(x, w, scratch, sums);
     case Format::f32:
       __builtin_trap();  // Too many terms for any plan.
   }

@@ -1,7 +1,7 @@
 // AVX-512 with BF16 dot products: two multiply-adds for each lane.
 #include <type_traits>
 
-#include "cpu/micro/bf16_formats.h"
+#include "cpu/micro/bf16_int4.h"
 #include "cpu/micro/strips.h"
 
 namespace nybl::cpu::micro::bf16 {
@@ -22,10 +22,9 @@ struct DotProduct : Vectors {
 
   template <class Format>
   [[gnu::flatten]] static void widen(const Slab w, std::byte* out, std::int64_t stride) {
+    BlockDecoder<Format, kVectors> decoder;
     for (int block = 0; block < w.blocks; ++block) {
-      _Pragma("GCC unroll 1") for (int v = 0; v < kVectors; ++v) {
-        decode_block<Format>(w, v, block, out + v * stride + block * kPairs * kLineBytes);
-      }
+      decoder.decode(w, block, out + block * kPairs * kLineBytes, stride);
     }
   }
 
@@ -105,6 +104,9 @@ void multiply(const Rows<Bf16Block>& x, const Slab& w, std::byte* scratch, float
     case Format::nvfp4:
       return multiply_slab<DotProduct, DotProduct, Nvfp4Weights>(x, w, scratch, sums);
     case Format::int4:
+      if (SymmetricInt4::takes(w)) {
+        return multiply_slab<DotProduct, DotProduct, SymmetricInt4>(x, w, scratch, sums);
+      }
       return multiply_slab<DotProduct, DotProduct, Int4WithBf16Scales>(x, w, scratch, sums);
     case Format::f16:
     case Format::f32:

@@ -10,7 +10,6 @@
 
 #include "cpu/isa/avx512_vectors.h"
 #include "cpu/micro/formats.h"
-#include "cpu/micro/int4_group.h"
 #include "cpu/micro/strips.h"
 
 namespace nybl::cpu::micro::bf16 {
@@ -32,6 +31,15 @@ NYBL_INLINE static Words twice(int half) {
   return repeated<Words>(kFirst) + half * 0x02020202U;
 }
 
+/// Each word's low byte, four times.
+NYBL_INLINE static Words four_times(Words words) {
+  return Vectors::shuffle(words, repeated<Words>(Bytes16{0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12}));
+}
+
+NYBL_INLINE static bool any(Words mask) {
+  return _mm512_test_epi32_mask(as<__m512i>(mask), as<__m512i>(mask)) != 0;
+}
+
 /// Truncates both to BF16, and leaves in them what that lost.
 NYBL_INLINE static Words take_term(Floats& first, Floats& second) {
   const auto pair = as<Words>(_mm512_mask_shuffle_epi8(as<__m512i>(second), 0x3333333333333333U,
@@ -50,13 +58,17 @@ NYBL_INLINE static Halves look_up(Halves table, Words indices) {
   return as<Halves>(_mm512_permutexvar_epi16(as<__m512i>(indices), as<__m512i>(table)));
 }
 
-/// Codes j and j + 4 of each word, times 2^125. A subtraction from the exponent brings them down.
-NYBL_INLINE static Halves lifted_codes(Words line, int j) {
-  constexpr Halves kValues = {0, 0x7D80, 0x7E00, 0x7E40, 0x7E80, 0x7EC0, 0x7F00, 0x7F40,
-                              0, 0xFD80, 0xFE00, 0xFE40, 0xFE80, 0xFEC0, 0xFF00, 0xFF40,
-                              0, 0x7D80, 0x7E00, 0x7E40, 0x7E80, 0x7EC0, 0x7F00, 0x7F40,
-                              0, 0xFD80, 0xFE00, 0xFE40, 0xFE80, 0xFEC0, 0xFF00, 0xFF40};
-  return look_up(kValues, line >> j * 4);
+NYBL_INLINE static Words look_up_bytes(Words table, Words indices, std::uint64_t wanted = ~0ULL) {
+  return as<Words>(_mm512_maskz_permutexvar_epi8(wanted, as<__m512i>(indices), as<__m512i>(table)));
+}
+
+/// `values` for codes j and j + 4 of each word. They are lifted to BF16's highest exponents, and a
+/// subtraction brings them down.
+NYBL_INLINE static Halves lifted_codes(const std::uint16_t (&values)[16], Words line, int j) {
+  Halves table{};
+  NYBL_UNROLL
+  for (int i = 0; i < kBlockElements; ++i) table[i] = values[i % 16];
+  return look_up(table, line >> j * 4);
 }
 
 /// It saturates, so zeros stay.
@@ -74,6 +86,7 @@ struct Decoder {
   static constexpr int kTerms = 1;
   static constexpr int kPeriod = kPairs / kLines;
   static constexpr bool kScalesSums = false;
+  static constexpr bool kKeepsCommon = false;  ///< Whether it is worth keeping for a whole run.
 
   template <class Strip>
   NYBL_INLINE static void prefetch(const Slab& /*w*/, int /*block*/) {}
@@ -126,38 +139,44 @@ struct Mxfp4Weights : Decoder<4> {
   }
 
   static Words pair(Words line, Words scales, int pair, int /*term*/) {
+    // Times 2^125.
+    constexpr std::uint16_t kCodes[] = {0, 0x7D80, 0x7E00, 0x7E40, 0x7E80, 0x7EC0, 0x7F00, 0x7F40,
+                                        0, 0xFD80, 0xFE00, 0xFE40, 0xFE80, 0xFEC0, 0xFF00, 0xFF40};
     const Halves largest = Halves{} + (kLargestScale << 7);
-    const Halves values = lower(lifted_codes(line, pair % 4), largest - as<Halves>(scales));
+    const Halves values = lower(lifted_codes(kCodes, line, pair % 4), largest - as<Halves>(scales));
     if (pair != 0) return as<Words>(values);
     return as<Words>(as<Halves>(scales) > largest ? ~Halves{} : values);
   }
 };
 
-/// A code is a power of two, or 1.5 times one. So a weight has the mantissa of its scale or of 1.5
-/// times that, and one of two amounts lowers the lifted code to it. Negative scales give NaN.
+/// A code is a power of two, or 1.5 times one. The latter are looked up with a mantissa of all ones,
+/// of which a mask keeps what the factor adds to the scale's bits. Negative scales give NaN.
 struct Nvfp4Weights : Decoder<4> {
   static constexpr int kPeriod = kPairs;
 
   /// Each half of a word is for that half of the block.
   struct Common {
     Halves bytes;
-    Halves for_powers;
-    Halves for_others;
+    Halves masks;
+    Halves amounts;
   };
 
-  struct Amounts {
-    std::uint16_t entries[kBlockElements];
+  /// For the scale bytes below 16. Each amount is plus 16 times its byte: a higher exponent adds as
+  /// much to that as to the scale's BF16 bits.
+  struct Tables {
+    std::uint16_t masks[kBlockElements];
+    std::uint16_t amounts[kBlockElements];
   };
 
-  /// For the scale bytes below 16, each plus 16 times its byte. A higher exponent adds as much to
-  /// that as to the scale's BF16 bits.
-  static consteval Amounts amounts(float code) {
+  static consteval Tables tables() {
     const auto bits = [](float value) { return __builtin_bit_cast(std::uint32_t, value) >> 16; };
-    Amounts table{{0xFFFF}};
+    Tables tables{{}, {0xFFFF}};
     for (int byte = 1; byte < 16; ++byte) {
-      table.entries[byte] = bits(code * 0x1p125F) - bits(code * byte * 0x1p-9F) + 16 * byte;
+      const float scale = byte * 0x1p-9F;
+      tables.masks[byte] = 0xFF80 | (bits(1.5F * scale) - bits(scale));
+      tables.amounts[byte] = bits(0x1p125F) - bits(scale) + 16 * byte;
     }
-    return table;
+    return tables;
   }
 
   template <class Strip>
@@ -166,8 +185,7 @@ struct Nvfp4Weights : Decoder<4> {
   }
 
   static Common common(const Slab& w, int panel, int block) {
-    static constexpr Amounts kForPowers = amounts(1);
-    static constexpr Amounts kForOthers = amounts(1.5);
+    static constexpr Tables kTables = tables();
     constexpr Bytes16 kWiden = {0, 128, 1, 128, 4, 128, 5, 128, 8, 128, 9, 128, 12, 128, 13, 128};
     const unsigned index = w.first_scale + 2 * block;
     const Words stored = load_words<Vectors>(w.scales, panel, static_cast<int>(index / kWordBytes));
@@ -175,72 +193,20 @@ struct Nvfp4Weights : Decoder<4> {
         as<Halves>(Vectors::shuffle(stored >> index % kWordBytes * 8, repeated<Words>(kWiden)));
     const Halves least_normal = (bytes & 7) | 8;
     const auto entry = as<Words>(bytes < least_normal ? bytes : least_normal);
-    return {bytes, look_up(load<Halves>(&kForPowers), entry) - (bytes << 4),
-            look_up(load<Halves>(&kForOthers), entry) - (bytes << 4)};
+    return {bytes, look_up(load<Halves>(kTables.masks), entry),
+            look_up(load<Halves>(kTables.amounts), entry) - (bytes << 4)};
   }
 
   static Words pair(Words line, const Common& scales, int pair, int /*term*/) {
-    const auto of_half = [=](Halves amounts) {
-      return as<__m512i>(Vectors::shuffle(as<Words>(amounts), twice(pair / (kPairs / 2))));
+    constexpr std::uint16_t kCodes[] = {0, 0x7D80, 0x7E00, 0x7E7F, 0x7E80, 0x7EFF, 0x7F00, 0x7F7F,
+                                        0, 0xFD80, 0xFE00, 0xFE7F, 0xFE80, 0xFEFF, 0xFF00, 0xFF7F};
+    const auto of_half = [=](Halves both) {
+      return as<Halves>(Vectors::shuffle(as<Words>(both), twice(pair / (kPairs / 2))));
     };
-    const Halves codes = lifted_codes(line, pair % 4);
-    const auto others = _mm512_test_epi16_mask(as<__m512i>(codes), _mm512_set1_epi16(0x40));
-    const Halves values =
-        lower(codes, as<Halves>(_mm512_mask_blend_epi16(others, of_half(scales.for_powers),
-                                                        of_half(scales.for_others))));
+    const Halves values = lower(lifted_codes(kCodes, line, pair % 4) & of_half(scales.masks),
+                                of_half(scales.amounts));
     if (pair != 0) return as<Words>(values);
     return as<Words>(scales.bytes > 0x7E ? ~Halves{} : values);
-  }
-};
-
-struct Int4Groups : Decoder<4> {
-  template <class Strip>
-  NYBL_INLINE static void prefetch(const Slab& w, int block) {
-    if (starts_scale(w, block)) prefetch_int4_scales<Strip>(w, scale_index(w, block));
-  }
-
-  static int end_of_run(const Slab& w, int block) { return end_of_scale(w, block); }
-};
-
-/// One exact multiply-add makes a weight of a code, and the conversion rounds it. That joins two
-/// vectors end to end, so each holds the pairs of half the features. Subnormal scales give NaN.
-struct Int4WithBf16Scales : Int4Groups {
-  struct Common {
-    Floats scales[2];
-    Floats offsets[2];
-  };
-
-  static Common common(const Slab& w, int panel, int block) {
-    const int index = scale_index(w, block);
-    const Words bits = load_int4_scales<Vectors>(w, panel, index) << 16;
-    const auto scale = as<Floats>(bits + bits - 1 < 0xFFFFFFU ? ~Words{} : bits);
-    const auto zero = as<Vectors::Ints>(load_int4_zeros<Vectors>(w, panel, index));
-    const Floats offset = __builtin_convertvector(-zero, Floats) * scale;
-    return {{Vectors::permute(scale, kLane / 2), Vectors::permute(scale, kLane / 2 + 8)},
-            {Vectors::permute(offset, kLane / 2), Vectors::permute(offset, kLane / 2 + 8)}};
-  }
-
-  static Words pair(Words line, const Common& group, int pair, int /*term*/) {
-    constexpr Floats kCodes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const auto weights = [&](int half) {
-      const auto codes = as<Words>(look_up(as<Halves>(line), kLane + 16 * half));
-      return Vectors::fma(Vectors::permute(kCodes, codes >> pair % 4 * 4), group.scales[half],
-                          group.offsets[half]);
-    };
-    return as<Words>(vcvtne2ps2bf16(weights(1), weights(0)));
-  }
-};
-
-struct Int4WithF16Scales : Int4Groups {
-  static constexpr int kTerms = 2;
-
-  static Int4Group<Vectors> common(Slab w, int panel, int block) {
-    w.scale_type = DType::f16;  // Known at compile time.
-    return {w, panel, scale_index(w, block)};
-  }
-
-  static Words pair(Words line, const Int4Group<Vectors>& group, int pair, int term) {
-    return term_of(group.value(line, pair % 4), group.value(line, pair % 4 + 4), term);
   }
 };
 
@@ -250,24 +216,51 @@ NYBL_INLINE static Words load_line(const Slab& w, int panel, std::int64_t line) 
   return load<Words>(w.values.data + vector_offset<Vectors>(w.values.stride, panel, line));
 }
 
-/// Writes `kPairs` lines for each term.
-template <class Format>
-NYBL_INLINE static void decode_block(const Slab& w, int panel, int block,
-                                     std::byte* __restrict out) {
-  constexpr int kPerLine = kPairs / Format::kLines;
-  const auto common = Format::common(w, panel, block);
-  Words line{};
-  NYBL_UNROLL
-  for (int pair = 0; pair < kPairs; ++pair) {
-    if (pair % kPerLine == 0) {
-      line = load_line(w, panel, std::int64_t{block} * Format::kLines + pair / kPerLine);
+namespace {
+
+/// Decodes consecutive blocks of `kPanels` panels to memory.
+template <class Format, int kPanels>
+class BlockDecoder {
+ public:
+  /// Writes `kPairs` lines for each term of each panel.
+  NYBL_INLINE void decode(const Slab& w, int block, std::byte* out, std::int64_t stride) {
+    if (Format::kKeepsCommon && block >= end_) {
+      end_ = Format::end_of_run(w, block);
+      _Pragma("GCC unroll 1") for (int panel = 0; panel < kPanels; ++panel) {
+        kept_[panel] = Format::common(w, panel, block);
+      }
     }
-    NYBL_UNROLL
-    for (int term = 0; term < Format::kTerms; ++term) {
-      store(out + (term * kPairs + pair) * kLineBytes, Format::pair(line, common, pair, term));
+    _Pragma("GCC unroll 1") for (int panel = 0; panel < kPanels; ++panel) {
+      decode_panel(w, panel, block,
+                   Format::kKeepsCommon ? kept_[panel] : Format::common(w, panel, block),
+                   out + panel * stride);
     }
   }
-}
+
+ private:
+  using Common = decltype(Format::common(Slab{}, 0, 0));
+
+  NYBL_INLINE static void decode_panel(const Slab& w, int panel, int block, const Common common,
+                                       std::byte* __restrict out) {
+    constexpr int kPerLine = kPairs / Format::kLines;
+    Words line{};
+    NYBL_UNROLL
+    for (int pair = 0; pair < kPairs; ++pair) {
+      if (pair % kPerLine == 0) {
+        line = load_line(w, panel, std::int64_t{block} * Format::kLines + pair / kPerLine);
+      }
+      NYBL_UNROLL
+      for (int term = 0; term < Format::kTerms; ++term) {
+        store(out + (term * kPairs + pair) * kLineBytes, Format::pair(line, common, pair, term));
+      }
+    }
+  }
+
+  Common kept_[kPanels];
+  int end_ = 0;
+};
+
+}  // namespace
 
 static void split(const float* values, int blocks, Format weights, int terms, Bf16Block* out,
                   std::int64_t term_stride) {
