@@ -155,6 +155,7 @@ void gemm(const core::GemmProblem& problem, const core::Call& call) {
       const Run run{0, row, 0, problem.k()};
       if (plan.shares_terms) {
         read_blocks(problem.x, run, problem.w.format, workspace.terms, row);
+        if (plan.folds) fold_row(problem.x, row, workspace.folded);
       } else {
         read_blocks(problem.x, run, workspace.integers + row * blocks);
       }

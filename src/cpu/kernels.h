@@ -95,14 +95,41 @@ struct Rows {
 inline constexpr int kAmxRows = 16;
 inline constexpr int kAmxBandRows = 2 * kAmxRows;
 
+inline constexpr int kTallestTile = 256;
+
+/// AMX-INT8 folds the scales of so many blocks of MXFP4 into their values. Slabs are cut at
+/// multiples of it.
+inline constexpr int kFoldBlocks = 16;
+
+/// Two blocks of such values.
+struct FoldedLine {
+  std::int8_t values[2 * kBlockElements];
+};
+
+/// MXFP4 activations in both of AMX's types, all with the stride of `terms`.
+struct FoldedRows {
+  Rows<Bf16Block> terms;
+  const FoldedLine* lines = nullptr;  ///< [pair of blocks][row], or null to use only `terms`.
+  const float* units = nullptr;       ///< [run][row]: what 1 stands for, or 0 if it is too wide.
+};
+
+/// That product's scratch holds a strip of weights, and then the terms of a tile's few wide rows.
+inline constexpr int kRowsPerWideRow = 4;
+inline constexpr int kFoldedStripBytes = 2 * kFoldBlocks * kAmxRows * kLineBytes;
+inline constexpr int kFoldedScratchBytes =
+    kFoldedStripBytes +
+    (kFoldBlocks * (kTallestTile / kRowsPerWideRow + 1) + kAmxRows) * kLineBytes;
+
 /// Adds x·wᵀ to `sums`, [x.count, kSlabFeatures]. Each sum grows in the order of k and in the same
 /// steps whatever the number of rows, which makes results independent of tiles and threads.
 /// Above `kStreamRows` rows, `scratch` must hold the slab as FP32, and a scale for each half block.
 ///
 /// A global scale is left to the caller. FP8, NVFP4 and INT4 may leave sums that are not finite
 /// where the result is, which the product of the dequantised weights must replace.
+template <class X>
+using MultiplyBy = void(const X& x, const Slab& w, std::byte* scratch, float* sums);
 template <class Element>
-using Multiply = void(const Rows<Element>& x, const Slab& w, std::byte* scratch, float* sums);
+using Multiply = MultiplyBy<Rows<Element>>;
 
 struct Kernels {
   Multiply<float>* multiply_floats;
@@ -143,6 +170,13 @@ struct Bf16Kernels {
   void (*split)(const float* values, int blocks, Format weights, int terms, Bf16Block* out,
                 std::int64_t term_stride);
   void (*remove_gain)(float* sums, int rows);
+
+  // With `tiles` only.
+  /// Takes one run, with codes of zero up to an even number of blocks, and returns its unit.
+  float (*fold)(const std::uint8_t* codes, const std::uint8_t* scales, int blocks, FoldedLine* out,
+                std::int64_t stride) = nullptr;
+  /// For MXFP4 weights. Its sums are like those of `multiply`.
+  MultiplyBy<FoldedRows>* multiply_folded = nullptr;
 };
 
 // Each is defined by its file in isa/, where the build has it.

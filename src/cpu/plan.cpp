@@ -15,12 +15,12 @@ namespace nybl::cpu {
 namespace {
 
 /// A tile's sums and activations then fill half of a 1 MiB L2 cache.
-constexpr int kDefaultTile = 256;
+constexpr int kDefaultTile = kTallestTile;
 
 /// Streams read this much of each row at a time.
 constexpr int kStreamRowBytes = 2048;
 
-// Together these keep the workspace under 64 MiB, besides two bytes for each element of x.
+// Together these keep the workspace under 64 MiB, besides two bytes for each element of x and w.
 constexpr std::int64_t kTermsBudget = std::int64_t{3} << 20;
 constexpr std::int64_t kScratchBudget = std::int64_t{52} << 20;
 constexpr std::int64_t kPartialSumsBudget = std::int64_t{8} << 20;
@@ -59,10 +59,6 @@ int weight_terms(const core::Matrix& w) {
 /// FP8 activations are dequantised to FP32.
 int x_terms(const core::Matrix& x) {
   return weight_terms({.format = x.format == Format::fp8 ? Format::f32 : x.format});
-}
-
-const char* tier_of(Arithmetic arithmetic) {
-  return arithmetic == Arithmetic::fp32 ? "f32" : arithmetic == Arithmetic::bf16 ? "bf16" : "int8";
 }
 
 Arithmetic arithmetic_for(const core::GemmProblem& problem) {
@@ -108,6 +104,10 @@ Plan::Plan(const core::GemmProblem& problem, bool one_x)
     term_blocks_ = std::min(needed, room);
     shares_terms = needed <= room;
   }
+  sums_runs = arithmetic == Arithmetic::bf16 && bf16_kernels().tiles &&
+              problem.x.format == Format::mxfp4 && problem.w.format == Format::mxfp4 &&
+              problem.k() >= std::int64_t{kFoldBlocks} * kBlockElements;
+  if (sums_runs) choose_folding(problem);
   matrices = problem.gated ? 2 : 1;
   tile_m = at_most(problem.m(), config.tile_m.value_or(kDefaultTile));
   tile_n = at_most(padded_n, config.tile_n.value_or(kDefaultTile / matrices));
@@ -126,13 +126,25 @@ Plan::Plan(const core::GemmProblem& problem, bool one_x)
 
 Step Plan::step(const Config& wanted) const {
   return {.kernel = "gemm",
-          .tier = tier_of(arithmetic),
+          .tier = arithmetic == Arithmetic::integer || folds ? "int8"
+                  : arithmetic == Arithmetic::bf16           ? "bf16"
+                                                             : "f32",
           .reduction = split_k > 1 ? "workspace" : "",
           .config = {.tile_m = wanted.tile_m.value_or(kDefaultTile),
                      .tile_n = wanted.tile_n.value_or(kDefaultTile / matrices),
                      .tile_k = wanted.tile_k.value_or(kDefaultTile),
                      .split_k = split_k},
           .blocks = std::min(omp_get_max_threads(), max_threads)};
+}
+
+/// The terms use up x's share of the workspace, so the integers must fit in that of the weights.
+void Plan::choose_folding(const core::GemmProblem& problem) {
+  const std::int64_t most_rows =
+      std::max<std::int64_t>(problem.n() * problem.w.groups, kTermsBudget / problem.k() / 8);
+  const std::int64_t rows = std::min(x_rows_, most_rows);
+  folded_lines_ = FoldedPlanes::line_count(rows, k_blocks_);
+  folded_units_ = FoldedPlanes::unit_count(rows, k_blocks_);
+  folds = shares_terms && rows == x_rows_;
 }
 
 void Plan::choose_chunks(const core::GemmProblem& problem) {
@@ -145,11 +157,9 @@ void Plan::choose_chunks(const core::GemmProblem& problem) {
     return at_most(k_blocks_, core::round_up(wanted, is_fp8 ? kFp8SumBlocks : 1));
   };
 
-  cache_blocks = blocks(kDefaultTile / kBlockElements);
+  tall_blocks_ = cache_blocks = blocks(kDefaultTile / kBlockElements);
   stream_blocks_ = fp32_stream_blocks_ = blocks(kStreamRowBytes / block_bytes(format));
   const std::int64_t float_bytes = slab_bytes(Format::f32, cache_blocks);
-  if (copies) panel_bytes_ = slab_bytes(format, std::max(cache_blocks, stream_blocks_));
-  if (is_scaled(format)) panel_bytes_ = std::max(panel_bytes_, float_bytes);
 
   const bool tiles = arithmetic == Arithmetic::bf16 && bf16_kernels().tiles;
   if (tiles) stream_rows_ = kAmxBandRows;
@@ -159,6 +169,16 @@ void Plan::choose_chunks(const core::GemmProblem& problem) {
   if (tiles || tile_m > kStreamRows) {
     widened_bytes_ = float_bytes + (is_scaled(format) ? float_bytes / kHalfElements : 0);
   }
+  if (sums_runs) {
+    tall_blocks_ = kFoldBlocks;
+    stream_blocks_ = core::round_up(stream_blocks_, kFoldBlocks);
+    widened_bytes_ = std::max<std::int64_t>(widened_bytes_, kFoldedScratchBytes);
+  }
+  if (copies) {
+    panel_bytes_ =
+        slab_bytes(format, std::max({tall_blocks_, stream_blocks_, fp32_stream_blocks_}));
+  }
+  if (is_scaled(format)) panel_bytes_ = std::max(panel_bytes_, float_bytes);
 }
 
 Scratch Plan::cut_scratch(std::byte* memory, std::size_t& bytes) const {
@@ -186,6 +206,8 @@ Workspace Plan::workspace(Buffer memory) const {
   const std::int64_t integer_blocks = arithmetic == Arithmetic::integer ? x_rows_ * k_blocks_ : 0;
   return {.integers = arena.take<IntegerBlock>(integer_blocks),
           .terms = {arena.take<Bf16Block>(term_blocks_), x_rows_, terms},
+          .folded = {arena.take<FoldedLine>(folded_lines_), arena.take<float>(folded_units_),
+                     x_rows_ | 1},
           .partial_sums = arena.take<float>(tile_sums() * wave_tiles * split_k),
           .scratch = arena.take(scratch_bytes_ * max_threads),
           .bytes = arena.size()};

@@ -1,5 +1,5 @@
-// How products are cut up, and the workspace that this needs. Of all these choices only `split_k`
-// and `arithmetic` change a result's bits, and neither depends on the rows or on the threads.
+// How products are cut up, and the workspace that this needs. Of all these choices only `split_k`,
+// `arithmetic` and `sums_runs` change a result's bits, and none depends on the rows or the threads.
 #pragma once
 
 #include <cstddef>
@@ -34,6 +34,7 @@ struct Scratch {
 struct Workspace {
   IntegerBlock* integers = nullptr;  ///< All of x, for the integer product.
   Bf16Rows terms{};                  ///< All of x, for the BF16 product, if the plan shares it.
+  FoldedPlanes folded{};             ///< All of x, if the plan folds it.
   float* partial_sums = nullptr;     ///< For split-K: [tile of the wave][split][Plan::tile_sums()]
   std::byte* scratch = nullptr;
   std::size_t bytes = 0;
@@ -47,6 +48,8 @@ struct Plan {
   Arithmetic arithmetic = Arithmetic::fp32;
   int terms = 1;              ///< Of x, in the BF16 product.
   bool shares_terms = false;  ///< Whether they are made once for all tiles.
+  bool sums_runs = false;     ///< Whether AMX sums each `kFoldBlocks` of MXFP4 operands apart.
+  bool folds = false;         ///< Whether it may do so in integers, which gives the same bits.
   bool mends = false;         ///< Whether sums that are not finite are computed again.
   int matrices = 1;           ///< 2 if gated.
   int tile_m = 0;
@@ -59,7 +62,7 @@ struct Plan {
 
   /// The blocks of K that a tile of this height takes at a time. Few rows stream long chunks of
   /// weights, and more share short ones, which stay in the cache.
-  int chunk_blocks(int rows) const { return rows <= stream_rows_ ? stream_blocks_ : cache_blocks; }
+  int chunk_blocks(int rows) const { return rows <= stream_rows_ ? stream_blocks_ : tall_blocks_; }
   /// The same in the FP32 product, which also mends the sums of the others.
   int fp32_chunk_blocks(int rows) const {
     return rows <= kStreamRows ? fp32_stream_blocks_ : cache_blocks;
@@ -74,15 +77,19 @@ struct Plan {
   Scratch scratch(const Workspace& workspace, int thread) const;
 
  private:
+  void choose_folding(const core::GemmProblem& problem);
   void choose_chunks(const core::GemmProblem& problem);
   Scratch cut_scratch(std::byte* memory, std::size_t& bytes) const;
 
   int stream_rows_ = kStreamRows;
   int stream_blocks_ = 0;
+  int tall_blocks_ = 0;
   int fp32_stream_blocks_ = 0;
   std::int64_t x_rows_ = 0;
   std::int64_t k_blocks_ = 0;
   std::int64_t term_blocks_ = 0;
+  std::int64_t folded_lines_ = 0;
+  std::int64_t folded_units_ = 0;
   std::int64_t widened_bytes_ = 0;
   std::int64_t panel_bytes_ = 0;
   std::size_t scratch_bytes_ = 0;

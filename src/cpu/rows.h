@@ -99,6 +99,27 @@ struct Bf16Rows {
   }
 };
 
+/// Rows of MXFP4 x for AMX-INT8. They have the stride of their `Bf16Rows`.
+struct FoldedPlanes {
+  FoldedLine* lines = nullptr;
+  float* units = nullptr;
+  std::int64_t stride = 0;
+
+  static std::int64_t line_count(std::int64_t rows, std::int64_t blocks) {
+    return Bf16Rows::size(rows, core::ceil_div(blocks, 2), 1);
+  }
+  static std::int64_t unit_count(std::int64_t rows, std::int64_t blocks) {
+    return core::ceil_div(blocks, kFoldBlocks) * (rows | 1);
+  }
+  /// `block` starts a run.
+  FoldedPlanes at(std::int64_t row, std::int64_t block) const {
+    return {lines + block / 2 * stride + row, units + block / kFoldBlocks * stride + row, stride};
+  }
+};
+
+/// A whole row.
+void fold_row(const core::Matrix& matrix, std::int64_t row, const FoldedPlanes& out);
+
 // These start at a block, and fill their last block up with zeros.
 void read_blocks(const core::Matrix& matrix, const Run& run, float* out);
 void read_blocks(const core::Matrix& matrix, const Run& run, IntegerBlock* out);

@@ -28,18 +28,19 @@ bool has_avx512() {
 }
 
 bool has_avx512_bf16() {
-  return has_avx512() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+  return has_avx512() && __builtin_cpu_supports("avx512bf16") &&
+         __builtin_cpu_supports("avx512vbmi");
 }
 
 bool has_amx() {
-  constexpr unsigned kBf16AndTile = 1U << 22 | 1U << 24;
+  constexpr unsigned kBf16TileAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
   unsigned unused = 0;
   unsigned features = 0;
   __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
   // Linux lends the tiles on request. It refuses before 5.16, or if a signal stack is too small.
   constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
   constexpr int kTileData = 18;
-  return has_avx512_bf16() && (features & kBf16AndTile) == kBf16AndTile &&
+  return has_avx512_bf16() && (features & kBf16TileAndInt8) == kBf16TileAndInt8 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif

@@ -28,15 +28,15 @@ struct Summation {
   }
 
   /// `chunk_of_x(block, count)` is made once for each chunk of K, and serves all `slabs`.
-  template <class Element, class ChunkOfX>
-  void run(Multiply<Element>* multiply, int step, const ChunkOfX& chunk_of_x, Range slabs,
-           float* sums, decltype(&Slabs::stored) read = &Slabs::stored) const {
+  template <class X, class ChunkOfX>
+  void run(MultiplyBy<X>* multiply, int step, const ChunkOfX& chunk_of_x, Range slabs, float* sums,
+           decltype(&Slabs::stored) read = &Slabs::stored) const {
     const Slabs first(matrix_of(0), tile.product->group);
     const Slabs last(matrix_of(slabs.end - 1), tile.product->group);
     std::fill_n(sums, (slabs.end - slabs.begin) * tile.slab_sums(), 0.F);
     for (std::int64_t block = blocks.begin; block < blocks.end; block += step) {
       const int count = static_cast<int>(std::min<std::int64_t>(step, blocks.end - block));
-      const Rows<Element> x = chunk_of_x(block, count);
+      const X x = chunk_of_x(block, count);
       for (std::int64_t slab = slabs.begin; slab < slabs.end; ++slab) {
         const SlabPlace place{tile.feature + slab % tile.slabs * kSlabFeatures, block, count};
         multiply(x, ((slab < tile.slabs ? first : last).*read)(place, scratch.panels),
@@ -81,17 +81,24 @@ struct Summation {
     run(kernels().multiply_integers, plan.chunk_blocks(tile.rows), chunk_of_x, slabs, sums);
   }
 
-  void in_bf16(const Bf16Rows& shared, Range slabs, float* sums) const {
+  void in_bf16(const Workspace& workspace, Range slabs, float* sums) const {
     const core::GemmProblem& problem = tile.product->problem;
     const auto chunk_of_x = [&](std::int64_t block, int count) {
-      if (plan.shares_terms) return shared.view(tile.row, tile.rows, block);
+      if (plan.shares_terms) return workspace.terms.view(tile.row, tile.rows, block);
       const Bf16Rows own{static_cast<Bf16Block*>(scratch.x), tile.rows, plan.terms};
       read_chunk(block, count, [&](const Run& run, int row) {
         read_blocks(problem.x, run, problem.w.format, own, row);
       });
       return own.view(0, tile.rows, 0);
     };
-    run(bf16_kernels().multiply, plan.chunk_blocks(tile.rows), chunk_of_x, slabs, sums);
+    const int step = plan.chunk_blocks(tile.rows);
+    if (!plan.sums_runs) return run(bf16_kernels().multiply, step, chunk_of_x, slabs, sums);
+    const auto folded_chunk = [&](std::int64_t block, int count) {
+      const FoldedPlanes folded =
+          plan.folds ? workspace.folded.at(tile.row, block) : FoldedPlanes{};
+      return FoldedRows{chunk_of_x(block, count), folded.lines, folded.units};
+    };
+    run(bf16_kernels().multiply_folded, step, folded_chunk, slabs, sums);
   }
 
   /// Applies the factors that the kernels leave out.
@@ -168,8 +175,11 @@ void sum_tile(const Plan& plan, const Tile& tile, int split, const Workspace& wo
     std::fill_n(sums, tile.sum_count(), 0.F);
     return;
   }
-  const Summation summation{
-      plan, tile, scratch, {blocks * split / plan.split_k, blocks * (split + 1) / plan.split_k}};
+  const std::int64_t run = plan.sums_runs ? kFoldBlocks : 1;
+  const auto start = [&](int part) {
+    return std::min(blocks, core::ceil_div(blocks, run) * part / plan.split_k * run);
+  };
+  const Summation summation{plan, tile, scratch, {start(split), start(split + 1)}};
   const Range slabs{0, std::int64_t{tile.slabs} * plan.matrices};
   switch (plan.arithmetic) {
     case Arithmetic::fp32:
@@ -179,7 +189,7 @@ void sum_tile(const Plan& plan, const Tile& tile, int split, const Workspace& wo
       summation.in_integers(workspace.integers, slabs, sums);
       break;
     case Arithmetic::bf16:
-      summation.in_bf16(workspace.terms, slabs, sums);
+      summation.in_bf16(workspace, slabs, sums);
       break;
   }
   for (std::int64_t slab = 0; plan.mends && slab < slabs.end; ++slab) {

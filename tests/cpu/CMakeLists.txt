@@ -1,5 +1,5 @@
-add_executable(nybl_cpu_tests bf16_test.cpp fixture.cpp kernels_test.cpp scaled_fixture.cpp
-                              scaled_test.cpp select_test.cpp threads_test.cpp)
+add_executable(nybl_cpu_tests bf16_test.cpp fixture.cpp folded_test.cpp kernels_test.cpp
+                              scaled_fixture.cpp scaled_test.cpp select_test.cpp threads_test.cpp)
 target_link_libraries(nybl_cpu_tests PRIVATE nybl_test_support GTest::gtest_main)
 
 set(NYBL_CPU_API_FILTER "*/cpu" CACHE STRING "The API tests that each instruction set runs")

@@ -9,32 +9,6 @@
 namespace nybl::cpu_test {
 namespace {
 
-std::vector<double> elements_of(Buffers& memory, const Operand& operand) {
-  const auto* q = std::get_if<MXFP4>(&operand);
-  if (q == nullptr) return support::values(std::get<Tensor>(operand));
-  const MutableTensor out = memory.matrix(DType::f32, q->codes.shape[0], 2 * q->codes.shape[1]);
-  dequantize(*q, out);
-  return support::values(out);
-}
-
-/// Holds each output to the documented bound, plus FP32's own rounding of subnormals.
-testing::AssertionResult is_within_bound(Buffers& memory, const Operand& x, const Operand& w,
-                                         std::int64_t k) {
-  const std::vector<double> got = multiply(memory, x, w);
-  const std::vector<double> expected = expected_product(x, w);
-  const std::vector<double> xs = elements_of(memory, x);
-  const std::vector<double> ws = elements_of(memory, w);
-  const std::size_t n = ws.size() / k;
-  for (std::size_t i = 0; i < got.size(); ++i) {
-    double size = 0;
-    for (int j = 0; j < k; ++j) size += std::abs(xs[i / n * k + j] * ws[i % n * k + j]);
-    if (std::abs(got[i] - expected[i]) <= (k + 8) * (0x1p-23 * size + 0x1p-150)) continue;
-    return testing::AssertionFailure()
-           << "[" << i / n << ", " << i % n << "]: " << got[i] << " for " << expected[i];
-  }
-  return testing::AssertionSuccess();
-}
-
 /// Random values near 2^exponent(row).
 Operand operand_near(Buffers& memory, support::Random& random, DType dtype, std::int64_t rows,
                      std::int64_t cols, const std::function<int(std::int64_t)>& exponent) {
@@ -135,7 +109,7 @@ TEST(CpuBf16, OrdinaryOperandsReachTheSetsOwnInstructions) {
       const Options options{.precision = types.precision};
       const bool integers = types.x == DType::mxfp4 || types.precision == Precision::fast;
       const bool bf16 = set.starts_with("amx")
-                            ? types.w != DType::f32
+                            ? types.w != DType::f32 && types.x != DType::mxfp4
                             : set.starts_with("avx512_bf16") && types.x == DType::bf16;
       const GemmArgs args{x, w, memory.matrix(DType::f32, m, kN)};
       ASSERT_EQ(explain(args, options).at(0).tier, bf16 ? "bf16" : integers ? "int8" : "f32");

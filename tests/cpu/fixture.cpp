@@ -1,5 +1,7 @@
 #include "fixture.h"
 
+#include <cmath>
+
 #include "nybl/reference.h"
 
 namespace nybl::cpu_test {
@@ -67,6 +69,31 @@ std::vector<double> expected_product(const Operand& x, const Operand& w) {
   std::vector<double> out(rows_of(x) * rows_of(w));
   reference::gemm({x, w, {out.data(), DType::f64, {}, {rows_of(x), rows_of(w)}}});
   return out;
+}
+
+std::vector<double> elements_of(Buffers& memory, const Operand& operand) {
+  const auto* q = std::get_if<MXFP4>(&operand);
+  if (q == nullptr) return support::values(std::get<Tensor>(operand));
+  const MutableTensor out = memory.matrix(DType::f32, q->codes.shape[0], 2 * q->codes.shape[1]);
+  dequantize(*q, out);
+  return support::values(out);
+}
+
+testing::AssertionResult is_within_bound(Buffers& memory, const Operand& x, const Operand& w,
+                                         std::int64_t k) {
+  const std::vector<double> got = multiply(memory, x, w);
+  const std::vector<double> expected = expected_product(x, w);
+  const std::vector<double> xs = elements_of(memory, x);
+  const std::vector<double> ws = elements_of(memory, w);
+  const std::size_t n = ws.size() / k;
+  for (std::size_t i = 0; i < got.size(); ++i) {
+    double size = 0;
+    for (int j = 0; j < k; ++j) size += std::abs(xs[i / n * k + j] * ws[i % n * k + j]);
+    if (std::abs(got[i] - expected[i]) <= (k + 8) * (0x1p-23 * size + 0x1p-150)) continue;
+    return testing::AssertionFailure()
+           << "[" << i / n << ", " << i % n << "]: " << got[i] << " for " << expected[i];
+  }
+  return testing::AssertionSuccess();
 }
 
 }  // namespace nybl::cpu_test

@@ -1,6 +1,8 @@
 // Products whose every buffer touches a page that faults.
 #pragma once
 
+#include <gtest/gtest.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -43,6 +45,13 @@ std::vector<double> multiply(Buffers& memory, const Operand& x, const Operand& w
 
 /// The float64 result for operands that are not packed.
 std::vector<double> expected_product(const Operand& x, const Operand& w);
+
+/// Of floats or MXFP4, by rows.
+std::vector<double> elements_of(Buffers& memory, const Operand& operand);
+
+/// Holds each output to the documented bound, plus FP32's own rounding of subnormals.
+testing::AssertionResult is_within_bound(Buffers& memory, const Operand& x, const Operand& w,
+                                         std::int64_t k);
 
 struct Types {
   DType x;

@@ -113,10 +113,27 @@ void tilezero() {
 }
 
 template <int kSums, int kA, int kB>
-void tdpbf16ps() {
+void require_shapes() {
   require(tiles.rows[kSums] > 0 && tiles.rows[kSums] == tiles.rows[kA] &&
           tiles.row_bytes[kA] == 4 * tiles.rows[kB] &&
           tiles.row_bytes[kSums] == tiles.row_bytes[kB]);
+}
+
+template <int kSums, int kA, int kB>
+void tdpbssd() {
+  require_shapes<kSums, kA, kB>();
+  for (int row = 0; row < tiles.rows[kSums]; ++row) {
+    const auto* a = reinterpret_cast<const std::int8_t*>(tiles.words[kA][row]);
+    for (int k = 0; k < tiles.row_bytes[kA]; ++k) {
+      const auto* b = reinterpret_cast<const std::int8_t*>(tiles.words[kB][k / 4]);
+      for (int i = 0; i < 16; ++i) tiles.words[kSums][row][i] += a[k] * b[4 * i + k % 4];
+    }
+  }
+}
+
+template <int kSums, int kA, int kB>
+void tdpbf16ps() {
+  require_shapes<kSums, kA, kB>();
   const FlushSubnormals mode;
   for (int row = 0; row < tiles.rows[kSums]; ++row) {
     float halves[2][16] = {};

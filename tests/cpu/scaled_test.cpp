@@ -210,6 +210,38 @@ TEST(CpuScaledProduct, EveryInt4WeightIsRoundedAsItsFormatSays) {
   }
 }
 
+TEST(CpuScaledProduct, EverySymmetricInt4WeightIsRoundedInEveryLane) {
+  Buffers memory;
+  const ScaledMatrix w(memory, {"int4", DType::int4, {{1, 32}, DType::bf16}}, 128 * 8, 64);
+  fill(w.codes, [](auto row, auto col) { return 0x10 + (row + col) % 8 * 0x22; });
+  // Each significand meets each of a panel's rows, at exponents from the least normal one to 2^63.
+  fill(w.scales, [](auto row, auto group) {
+    return std::ldexp(128 + (row / 16 + 64 * group + row % 16) % 128, row % 190 - 133);
+  });
+  expect_exact_weights(memory, w);
+}
+
+TEST(CpuScaledProduct, OneUnusualSymmetricInt4ScaleIsRightAnywhere) {
+  support::Random random(9);
+  for (const double scale : {-0.01, 0.0, 1e-39, 0x1p120, kInf, kNan}) {
+    for (const std::int64_t group : {0, 1, 2}) {
+      Buffers memory;
+      const ScaledMatrix w(memory, {"int4", DType::int4, {{1, 32}, DType::bf16}}, 64, 96);
+      fill(w.codes, [&](auto, auto) { return random.integer(0, 255); });
+      fill(w.scales, [&](auto, auto) { return random.integer(1, 255) * 1e-3; });
+      support::set(w.scales, {random.integer(0, 63), group}, scale);
+      const MutableTensor x = memory.matrix(DType::bf16, 2, w.k);
+      fill(x, [&](auto, auto col) { return col / 32 == group ? random.normal() / 256 : 0; });
+      for (const int split_k : {1, 2}) {
+        EXPECT_TRUE(
+            is_product(multiply(memory, Tensor(x), w.operand(), {.config = {.split_k = split_k}}),
+                       support::values(x), exact_values(w), w.k))
+            << scale << " in group " << group;
+      }
+    }
+  }
+}
+
 TEST_P(CpuScaled, ExtremeScalesKeepTheErrorBound) {
   struct Case {
     double scale;

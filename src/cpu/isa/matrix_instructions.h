@@ -40,6 +40,11 @@ NYBL_INLINE static void tdpbf16ps() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kRows), "i"(kPanel));
 }
 
+template <int kSums, int kRows, int kPanel>
+NYBL_INLINE static void tdpbssd() {
+  asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kRows), "i"(kPanel));
+}
+
 template <class Floats, class Words>
 NYBL_INLINE static Floats vdpbf16ps(Floats sums, Words a, Words b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));

@@ -31,9 +31,13 @@ NYBL_INLINE static Words twice(int half) {
   return repeated<Words>(kFirst) + half * 0x02020202U;
 }
 
+NYBL_INLINE static Words byte_of_each_word(int byte) {
+  return (kLane % 4 * kWordBytes + byte) * 0x01010101U;
+}
+
 /// Each word's low byte, four times.
 NYBL_INLINE static Words four_times(Words words) {
-  return Vectors::shuffle(words, repeated<Words>(Bytes16{0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12}));
+  return Vectors::shuffle(words, byte_of_each_word(0));
 }
 
 NYBL_INLINE static bool any(Words mask) {
@@ -149,8 +153,8 @@ struct Mxfp4Weights : Decoder<4> {
   }
 };
 
-/// A code is a power of two, or 1.5 times one. The latter are looked up with a mantissa of all ones,
-/// of which a mask keeps what the factor adds to the scale's bits. Negative scales give NaN.
+/// A code is a power of two, or 1.5 times one. The latter are looked up with a mantissa of all
+/// ones, of which a mask keeps what the factor adds to the scale's bits. Negative scales give NaN.
 struct Nvfp4Weights : Decoder<4> {
   static constexpr int kPeriod = kPairs;
 

@@ -49,21 +49,27 @@ struct SymmetricInt4 : Int4Groups {
   }
 
   static Common common(const Slab& w, int panel, int block) {
-    const Words bits = load_int4_scales<Vectors>(w, panel, scale_index(w, block)) << 16;
-    // The low byte of each significand times the scale, rounded as in `Int4Group`.
-    Words products = bits >> 16 & 0xFFU;
+    const unsigned index = scale_index(w, block);
+    const Words twins =
+        Vectors::shuffle(load_words<Vectors>(w.scales, panel, static_cast<int>(index / 2)),
+                         twice(static_cast<int>(index % 2)));
+    const auto scale = as<Floats>(twins << 16);
+    // Byte i is the low one of significand i times the scale, rounded as in `Int4Group`.
+    auto products = as<__m512i>(four_times(twins));
     NYBL_UNROLL
     for (int i = 1; i < 4; ++i) {
-      const float significand = 1 + i / 4.F;
-      const auto product = as<Words>(Vectors::fma(as<Floats>(bits), splat<Floats>(significand * -0x1p16F),
-                                        as<Floats>(bits) * (significand * (0x1p16F + 1))));
-      products |= i == 1 ? product >> 8 & 0xFF00U : i == 2 ? product & 0xFF0000U : product << 8;
+      const float significand = 1 + static_cast<float>(i) / 4;
+      const Floats product = Vectors::fma(scale, splat<Floats>(significand * -0x1p16F),
+                                          scale * (significand * (0x1p16F + 1)));
+      products = _mm512_mask_shuffle_epi8(products, 0x1111111111111111U << i, as<__m512i>(product),
+                                          as<__m512i>(byte_of_each_word(2)));
     }
     // A product's bits exceed the scale's by at most 110, so each rest is from 19 to 255.
-    const Words above = (bits >> 16 & ~63U) + 192 + 4 * kLane;
+    const auto lifted = as<Halves>(((252U << 7) - 192 - 4 * kLane) * 0x10001U);
+    const Halves amounts = lifted - (as<Halves>(twins) & 0xFFC0);
     using Bytes = Vectors::Bytes;
-    return {as<Halves>(Vectors::shuffle((252U << 7) - above, twice(0))),
-            as<Words>(as<Bytes>(four_times(above) + 0x03020100U) - as<Bytes>(products))};
+    return {amounts, as<Words>(as<Bytes>(splat<Words>(0x03020100U)) -
+                               as<Bytes>(four_times(as<Words>(amounts))) - as<Bytes>(products))};
   }
 
   static Words pair(Words line, const Common& group, int pair, int /*term*/) {

@@ -1,0 +1,150 @@
+// How both AMX products use the tiles: a strip of panels meets a band of rows at a time.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "cpu/micro/bf16_formats.h"
+#include "cpu/micro/strips.h"
+
+namespace nybl::cpu::micro::bf16 {
+namespace {
+
+// Tiles 0 to 3 hold sums. Then come two for rows of x, and two for weights.
+constexpr int kFirstRowTile = 4;
+constexpr int kFirstWeightTile = 6;
+constexpr int kTileBytes = kAmxRows * kLineBytes;
+constexpr int kSumRowBytes = kSlabFeatures * sizeof(float);
+
+/// Configures the tiles for as long as it lives. Tiles left in use would slow every task switch.
+class Palette {
+ public:
+  explicit Palette(int rows) {
+    for (int tile = 0; tile < 8; ++tile) {
+      row_bytes_[tile] = kLineBytes;
+      rows_[tile] = tile < kFirstWeightTile && rows < kAmxRows ? rows : kAmxRows;
+    }
+    ldtilecfg(this);
+  }
+  ~Palette() { tilerelease(); }
+  Palette(const Palette&) = delete;
+  Palette& operator=(const Palette&) = delete;
+
+ private:
+  [[maybe_unused]] std::uint8_t header_[16] = {1};
+  std::uint16_t row_bytes_[16] = {};
+  std::uint8_t rows_[16] = {};
+};
+
+/// A tile's number is part of its instruction, so loops over tiles run at compile time.
+template <int kCount, class Body>
+NYBL_INLINE void for_tiles(const Body& body) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    (body(std::integral_constant<int, kIndex>{}), ...);
+  }
+  (std::make_integer_sequence<int, kCount>{});
+}
+
+/// Calls `body(panels, feature)` for each strip of a slab.
+template <class Body>
+NYBL_INLINE void for_strips(int rows, const Body& body) {
+  // Four streams of weights come from memory faster than two.
+  if (rows <= kAmxRows) return body(std::integral_constant<int, kSlabPanels>{}, 0);
+  _Pragma("GCC unroll 1") for (int feature = 0; feature < kSlabFeatures;
+                               feature += 2 * kPanelRows) {
+    body(std::integral_constant<int, 2>{}, feature);
+  }
+}
+
+/// Calls `body(row_tiles, row)` for each band of one or two tiles of rows.
+template <int kPanels, class Body>
+NYBL_INLINE void for_bands(int rows, const Body& body) {
+  for (int row = 0; row < rows; row += kAmxBandRows) {
+    if constexpr (kPanels == 2) {
+      if (rows - row > kAmxRows) {
+        body(std::integral_constant<int, 2>{}, row);
+        continue;
+      }
+    }
+    body(std::integral_constant<int, 1>{}, row);
+  }
+}
+
+/// Clears the tiles of sums, and calls `use(row, panel, line)` for up to `rows` rows of them.
+template <int kRowTiles, int kPanels, class Use>
+NYBL_INLINE void drain_tiles(int rows, const Use& use) {
+  constexpr int kRows = kRowTiles * kAmxRows;
+  Words lines[kPanels][kRows];
+  for_tiles<kRowTiles * kPanels>([&](auto tile) {
+    tilestored<tile>(&lines[tile % kPanels][tile / kPanels * kAmxRows], kLineBytes);
+    tilezero<tile>();
+  });
+  if (rows > kRows) rows = kRows;
+  _Pragma("GCC unroll 2") for (int row = 0; row < rows; ++row) {
+    NYBL_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) use(row, panel, lines[panel][row]);
+  }
+}
+
+struct Blocks {
+  int begin;
+  int end;
+};
+
+/// A step along K is one tile for each panel. The first band decodes the weights as it goes, and
+/// the others find them in the first-level cache.
+template <int kPanels>
+struct Strip : Vectors {
+  static constexpr int kVectors = kPanels;
+  /// A tile load waits until the stores to its memory are done, so decoding runs ahead.
+  static constexpr int kStepsAhead = 2;
+
+  /// Where a step's decoded weights lie. A lone band keeps only the last few.
+  static std::int64_t slot(int rows, int step) { return rows <= kAmxBandRows ? step & 3 : step; }
+
+  template <int kLines>
+  NYBL_INLINE static void prefetch_weights(const Slab& w, std::int64_t block) {
+    constexpr int kLinesInFlight = 64;
+    NYBL_UNROLL
+    for (int line = 0; line < kLines; ++line) {
+      prefetch_line<Strip>(w.values, block * kLines + line + kLinesInFlight / kPanels,
+                           w.blocks * kLines);
+    }
+  }
+
+  /// Each step asks for a few rows of sums.
+  NYBL_INLINE static void prefetch_sums(const float* sums, std::int64_t first_row, int step) {
+    constexpr int kRowsPerStep = 4;
+    NYBL_UNROLL
+    for (int i = 0; i < kRowsPerStep * kPanels; ++i) {
+      const std::int64_t row = first_row + step * kRowsPerStep + i / kPanels;
+      prefetch<kFirstLevel>(sums, row * kSumRowBytes + i % kPanels * kLineBytes);
+    }
+  }
+
+  /// `Line` is a row's part of a step, and chooses the instruction.
+  template <int kRowTiles, class Line>
+  NYBL_INLINE static void multiply_step(const Line* x, int rows, const std::byte* weights,
+                                        std::int64_t panel_bytes) {
+    for_tiles<kRowTiles>([&](auto row) {
+      // Tall tiles stream their rows past the decoded weights.
+      if (rows <= kAmxBandRows) {
+        tileloadd<kFirstRowTile + row>(x + row * kAmxRows, kLineBytes);
+      } else {
+        tileloaddt1<kFirstRowTile + row>(x + row * kAmxRows, kLineBytes);
+      }
+      for_tiles<kPanels>([&](auto panel) {
+        constexpr int kWeights = kFirstWeightTile + panel % 2;
+        if (row == 0) tileloadd<kWeights>(weights + panel * panel_bytes, kLineBytes);
+        if constexpr (std::is_same_v<Line, Bf16Block>) {
+          tdpbf16ps<row * kPanels + panel, kFirstRowTile + row, kWeights>();
+        } else {
+          tdpbssd<row * kPanels + panel, kFirstRowTile + row, kWeights>();
+        }
+      });
+    });
+  }
+};
+
+}  // namespace
+}  // namespace nybl::cpu::micro::bf16
