@@ -214,16 +214,16 @@ TEST(CpuScaledProduct, EverySymmetricInt4WeightIsRoundedInEveryLane) {
   Buffers memory;
   const ScaledMatrix w(memory, {"int4", DType::int4, {{1, 32}, DType::bf16}}, 128 * 8, 64);
   fill(w.codes, [](auto row, auto col) { return 0x10 + (row + col) % 8 * 0x22; });
-  // Each significand meets each of a panel's rows, at exponents from the least normal one to 2^63.
+  // Each significand meets each of a panel's rows, at exponents from the least normal one up to 2.
   fill(w.scales, [](auto row, auto group) {
-    return std::ldexp(128 + (row / 16 + 64 * group + row % 16) % 128, row % 190 - 133);
+    return std::ldexp(128 + (row / 16 + 64 * group + row % 16) % 128, row / 8 - 133);
   });
   expect_exact_weights(memory, w);
 }
 
 TEST(CpuScaledProduct, OneUnusualSymmetricInt4ScaleIsRightAnywhere) {
   support::Random random(9);
-  for (const double scale : {-0.01, 0.0, 1e-39, 0x1p120, kInf, kNan}) {
+  for (const double scale : {-0.01, 0.0, 1e-39, 4.0, 0x1p120, kInf, kNan}) {
     for (const std::int64_t group : {0, 1, 2}) {
       Buffers memory;
       const ScaledMatrix w(memory, {"int4", DType::int4, {{1, 32}, DType::bf16}}, 64, 96);

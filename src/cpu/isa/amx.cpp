@@ -56,7 +56,7 @@ void multiply(const Rows<Bf16Block>& x, const Slab& w, std::byte* scratch, float
       return multiply_as<Nvfp4Weights>(x, w, scratch, sums);
     case Format::int4:
       if (w.scale_type == DType::f16) return multiply_as<Int4WithF16Scales>(x, w, scratch, sums);
-      return SymmetricInt4::takes(w) ? multiply_as<SymmetricInt4>(x, w, scratch, sums)
+      return w.zeros.data == nullptr ? multiply_as<SymmetricInt4>(x, w, scratch, sums)
                                      : multiply_as<Int4WithBf16Scales>(x, w, scratch, sums);
     case Format::f32:
       __builtin_trap();  // Too many terms for any plan.

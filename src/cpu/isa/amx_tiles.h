@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <utility>
+#include <type_traits>
 
 #include "cpu/micro/bf16_formats.h"
 #include "cpu/micro/strips.h"
@@ -37,12 +37,10 @@ class Palette {
 };
 
 /// A tile's number is part of its instruction, so loops over tiles run at compile time.
-template <int kCount, class Body>
+template <int kCount, int kIndex = 0, class Body>
 NYBL_INLINE void for_tiles(const Body& body) {
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    (body(std::integral_constant<int, kIndex>{}), ...);
-  }
-  (std::make_integer_sequence<int, kCount>{});
+  body(std::integral_constant<int, kIndex>{});
+  if constexpr (kIndex + 1 < kCount) for_tiles<kCount, kIndex + 1>(body);
 }
 
 /// Calls `body(panels, feature)` for each strip of a slab.
@@ -126,22 +124,18 @@ struct Strip : Vectors {
   template <int kRowTiles, class Line>
   NYBL_INLINE static void multiply_step(const Line* x, int rows, const std::byte* weights,
                                         std::int64_t panel_bytes) {
-    for_tiles<kRowTiles>([&](auto row) {
-      // Tall tiles stream their rows past the decoded weights.
-      if (rows <= kAmxBandRows) {
-        tileloadd<kFirstRowTile + row>(x + row * kAmxRows, kLineBytes);
-      } else {
-        tileloaddt1<kFirstRowTile + row>(x + row * kAmxRows, kLineBytes);
+    for_tiles<kRowTiles * kPanels>([=](auto tile) {
+      constexpr int kRow = tile / kPanels;
+      constexpr int kPanel = tile % kPanels;
+      constexpr int kX = kFirstRowTile + kRow;
+      constexpr int kWeights = kFirstWeightTile + kPanel % 2;
+      if (kPanel == 0) {
+        // Tall tiles stream their rows past the decoded weights.
+        rows <= kAmxBandRows ? tileloadd<kX>(x + kRow * kAmxRows, kLineBytes)
+                             : tileloaddt1<kX>(x + kRow * kAmxRows, kLineBytes);
       }
-      for_tiles<kPanels>([&](auto panel) {
-        constexpr int kWeights = kFirstWeightTile + panel % 2;
-        if (row == 0) tileloadd<kWeights>(weights + panel * panel_bytes, kLineBytes);
-        if constexpr (std::is_same_v<Line, Bf16Block>) {
-          tdpbf16ps<row * kPanels + panel, kFirstRowTile + row, kWeights>();
-        } else {
-          tdpbssd<row * kPanels + panel, kFirstRowTile + row, kWeights>();
-        }
-      });
+      if (kRow == 0) tileloadd<kWeights>(weights + kPanel * panel_bytes, kLineBytes);
+      std::is_same_v<Line, Bf16Block> ? tdpbf16ps<tile, kX, kWeights>() : tdpbssd<tile, kX, kWeights>();
     });
   }
 };

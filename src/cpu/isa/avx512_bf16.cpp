@@ -68,19 +68,31 @@ struct DotProduct : Vectors {
   }
 
   template <class Format, int kRows>
+  NYBL_INLINE static void add_run(const Rows<Bf16Block>& x, const Slab& w, int block, int end,
+                                  Floats (&tile)[kRows][kVectors]) {
+    if constexpr (HasFallback<Format>) {
+      if (!Format::takes(w, kVectors, block)) [[unlikely]] {
+        return add_run<typename Format::Fallback>(x, w, block, end, tile);
+      }
+    }
+    decltype(Format::common(w, 0, 0)) common[kVectors];
+    NYBL_UNROLL
+    for (int v = 0; v < kVectors; ++v) common[v] = Format::common(w, v, block);
+    do {
+      add_block<Format>(x, w, block, common, tile);
+    } while (++block < end);
+  }
+
+  template <class Format, int kRows>
   [[gnu::flatten, gnu::noinline]] static void multiply(const Rows<Bf16Block>& x, const Slab& w,
                                                        float* __restrict sums) {
     Floats tile[kRows][kVectors] = {};
     if constexpr (!Format::kScalesSums) load_sums<DotProduct>(sums, tile);
     for (int block = 0; block < w.blocks;) {
-      decltype(Format::common(w, 0, 0)) common[kVectors];
-      NYBL_UNROLL
-      for (int v = 0; v < kVectors; ++v) common[v] = Format::common(w, v, block);
       Format::template prefetch<DotProduct>(w, block);
       const int end = Format::end_of_run(w, block);
-      do {
-        add_block<Format>(x, w, block, common, tile);
-      } while (++block < end);
+      add_run<Format>(x, w, block, end, tile);
+      block = end;
       if constexpr (Format::kScalesSums) {
         Floats scales[kVectors];
         NYBL_UNROLL
@@ -104,7 +116,7 @@ void multiply(const Rows<Bf16Block>& x, const Slab& w, std::byte* scratch, float
     case Format::nvfp4:
       return multiply_slab<DotProduct, DotProduct, Nvfp4Weights>(x, w, scratch, sums);
     case Format::int4:
-      if (SymmetricInt4::takes(w)) {
+      if (w.zeros.data == nullptr) {
         return multiply_slab<DotProduct, DotProduct, SymmetricInt4>(x, w, scratch, sums);
       }
       return multiply_slab<DotProduct, DotProduct, Int4WithBf16Scales>(x, w, scratch, sums);

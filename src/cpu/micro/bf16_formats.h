@@ -222,17 +222,19 @@ NYBL_INLINE static Words load_line(const Slab& w, int panel, std::int64_t line) 
 
 namespace {
 
+/// Such a format decodes only the runs that it `takes`, and leaves the others to its `Fallback`.
+template <class Format>
+concept HasFallback = requires { typename Format::Fallback; };
+
 /// Decodes consecutive blocks of `kPanels` panels to memory.
 template <class Format, int kPanels>
 class BlockDecoder {
  public:
   /// Writes `kPairs` lines for each term of each panel.
   NYBL_INLINE void decode(const Slab& w, int block, std::byte* out, std::int64_t stride) {
-    if (Format::kKeepsCommon && block >= end_) {
-      end_ = Format::end_of_run(w, block);
-      _Pragma("GCC unroll 1") for (int panel = 0; panel < kPanels; ++panel) {
-        kept_[panel] = Format::common(w, panel, block);
-      }
+    if (Format::kKeepsCommon && block >= end_) start_run(w, block);
+    if constexpr (HasFallback<Format>) {
+      if (!is_taken_) return fall_back(w, block, out, stride);
     }
     _Pragma("GCC unroll 1") for (int panel = 0; panel < kPanels; ++panel) {
       decode_panel(w, panel, block,
@@ -243,6 +245,19 @@ class BlockDecoder {
 
  private:
   using Common = decltype(Format::common(Slab{}, 0, 0));
+
+  NYBL_INLINE void start_run(const Slab& w, int block) {
+    end_ = Format::end_of_run(w, block);
+    if constexpr (HasFallback<Format>) is_taken_ = Format::takes(w, kPanels, block);
+    if (!is_taken_) return;
+    NYBL_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) kept_[panel] = Format::common(w, panel, block);
+  }
+
+  NYBL_INLINE static void fall_back(const Slab& w, int block, std::byte* out, std::int64_t stride) {
+    BlockDecoder<typename Format::Fallback, kPanels> decoder;
+    decoder.decode(w, block, out, stride);
+  }
 
   NYBL_INLINE static void decode_panel(const Slab& w, int panel, int block, const Common common,
                                        std::byte* __restrict out) {
@@ -262,6 +277,7 @@ class BlockDecoder {
 
   Common kept_[kPanels];
   int end_ = 0;
+  bool is_taken_ = true;
 };
 
 }  // namespace

@@ -20,6 +20,35 @@ struct Int4Groups : Decoder<4> {
   static int end_of_run(const Slab& w, int block) { return end_of_scale(w, block); }
 };
 
+/// One exact multiply-add makes a weight of a code, and the conversion rounds it. That joins two
+/// vectors end to end, so each holds the pairs of half the features. Subnormal scales give NaN.
+struct Int4WithBf16Scales : Int4Groups {
+  struct Common {
+    Floats scales[2];
+    Floats offsets[2];
+  };
+
+  static Common common(const Slab& w, int panel, int block) {
+    const int index = scale_index(w, block);
+    const Words bits = load_int4_scales<Vectors>(w, panel, index) << 16;
+    const auto scale = as<Floats>(bits + bits - 1 < 0xFFFFFFU ? ~Words{} : bits);
+    const auto zero = as<Vectors::Ints>(load_int4_zeros<Vectors>(w, panel, index));
+    const Floats offset = __builtin_convertvector(-zero, Floats) * scale;
+    return {{Vectors::permute(scale, kLane / 2), Vectors::permute(scale, kLane / 2 + 8)},
+            {Vectors::permute(offset, kLane / 2), Vectors::permute(offset, kLane / 2 + 8)}};
+  }
+
+  static Words pair(Words line, const Common& group, int pair, int /*term*/) {
+    constexpr Floats kCodes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const auto weights = [&](int half) {
+      const auto codes = as<Words>(look_up(as<Halves>(line), kLane + 16 * half));
+      return Vectors::fma(Vectors::permute(kCodes, codes >> pair % 4 * 4), group.scales[half],
+                          group.offsets[half]);
+    };
+    return as<Words>(vcvtne2ps2bf16(weights(1), weights(0)));
+  }
+};
+
 /// BF16 scales without zeros. A code less 8 is a power of two times 1, 1.25, 1.5 or 1.75, so a
 /// feature's group has only four rounded significands, and a line of bytes holds those of a panel.
 /// The first subtraction lowers a lifted code most of the way, and leaves the index of its byte in
@@ -30,22 +59,17 @@ struct SymmetricInt4 : Int4Groups {
     Words rests;
   };
 
-  /// Whether all of a slab's scales are positive, normal and below 2^64.
-  static bool takes(const Slab& w) {
-    if (w.zeros.data != nullptr) return false;
-    constexpr std::uint16_t kLeast = 1 << 7;
-    const int last = scale_index(w, w.blocks - 1);
-    Halves largest{};
-    for (int line = w.first_scale / 2; line <= last / 2; ++line) {
-      const std::uint32_t used =
-          (2 * line >= w.first_scale ? 0xFFFFU : 0) | (2 * line < last ? 0xFFFF0000U : 0);
-      for (int panel = 0; panel < kSlabPanels; ++panel) {
-        const Halves scales = (as<Halves>(load_words<Vectors>(w.scales, panel, line)) - kLeast) &
-                              as<Halves>(splat<Words>(used));
-        largest = scales > largest ? scales : largest;
-      }
+  using Fallback = Int4WithBf16Scales;
+
+  /// Whether a group's scales are all positive, normal and below 4.
+  static bool takes(const Slab& w, int panels, int block) {
+    const unsigned index = scale_index(w, block);
+    Halves bits{};
+    NYBL_UNROLL
+    for (int panel = 0; panel < panels; ++panel) {
+      bits |= as<Halves>(load_words<Vectors>(w.scales, panel, static_cast<int>(index / 2))) - 0x80;
     }
-    return !any(as<Words>(largest >= ((127 + 64) << 7) - kLeast));
+    return !any(as<Words>(bits) & 0xC000U << index % 2 * 16);
   }
 
   static Common common(const Slab& w, int panel, int block) {
@@ -80,35 +104,6 @@ struct SymmetricInt4 : Int4Groups {
     const Halves near = lower(lifted_codes(kCodes, line, pair % 4), group.amounts);
     return as<Words>(
         lower(near, as<Halves>(look_up_bytes(group.rests, as<Words>(near), 0x5555555555555555U))));
-  }
-};
-
-/// One exact multiply-add makes a weight of a code, and the conversion rounds it. That joins two
-/// vectors end to end, so each holds the pairs of half the features. Subnormal scales give NaN.
-struct Int4WithBf16Scales : Int4Groups {
-  struct Common {
-    Floats scales[2];
-    Floats offsets[2];
-  };
-
-  static Common common(const Slab& w, int panel, int block) {
-    const int index = scale_index(w, block);
-    const Words bits = load_int4_scales<Vectors>(w, panel, index) << 16;
-    const auto scale = as<Floats>(bits + bits - 1 < 0xFFFFFFU ? ~Words{} : bits);
-    const auto zero = as<Vectors::Ints>(load_int4_zeros<Vectors>(w, panel, index));
-    const Floats offset = __builtin_convertvector(-zero, Floats) * scale;
-    return {{Vectors::permute(scale, kLane / 2), Vectors::permute(scale, kLane / 2 + 8)},
-            {Vectors::permute(offset, kLane / 2), Vectors::permute(offset, kLane / 2 + 8)}};
-  }
-
-  static Words pair(Words line, const Common& group, int pair, int /*term*/) {
-    constexpr Floats kCodes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const auto weights = [&](int half) {
-      const auto codes = as<Words>(look_up(as<Halves>(line), kLane + 16 * half));
-      return Vectors::fma(Vectors::permute(kCodes, codes >> pair % 4 * 4), group.scales[half],
-                          group.offsets[half]);
-    };
-    return as<Words>(vcvtne2ps2bf16(weights(1), weights(0)));
   }
 };
 

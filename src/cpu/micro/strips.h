@@ -86,7 +86,7 @@ NYBL_INLINE static void prefetch_scales(const Slab& w, int scale) {
 template <class Isa>
 NYBL_INLINE static void prefetch_int4_scales(const Slab& w, int scale) {
   if (scale % 2 != 0) return;
-  prefetch_line<Isa>(w.scales, scale / 2 + 1, w.scale_lines);
+  prefetch_line<Isa>(w.scales, scale / 2 + 2, w.scale_lines);
   if (w.zeros.data != nullptr) prefetch_line<Isa>(w.zeros, scale / 4 + 1, (w.scale_lines + 1) / 2);
 }
 
