@@ -2,8 +2,8 @@ find_package(fmt REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-add_executable(nybl_cpu_benchmark main.cpp contender.cpp formats.cpp host.cpp torch_rival.cpp
-                                  workloads.cpp)
+add_executable(nybl_cpu_benchmark main.cpp contender.cpp formats.cpp host.cpp layers.cpp
+                                  torch_rival.cpp workloads.cpp)
 target_link_libraries(nybl_cpu_benchmark PRIVATE nybl_support CLI11::CLI11 fmt::fmt
                                                  OpenMP::OpenMP_CXX)
 target_compile_definitions(nybl_cpu_benchmark

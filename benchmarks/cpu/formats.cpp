@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <string>
 
 #include "host.h"
+#include "layers.h"
 #include "nybl/reference.h"
 #include "workloads.h"
 
@@ -19,7 +21,7 @@ using support::OwnedTensor;
 struct Weights {
   Weights(const support::Format& format, std::int64_t n, std::int64_t k) {
     support::Random random(0);
-    const Matrix plain = Matrix::random(format, {n, k}, random, {.scales = {117, 120}});
+    const Matrix plain = random_operand(format, {n, k}, random);
     support::Indices sampled;
     for (std::int64_t row = 0; row < n; row += kSampleStep) sampled.push_back(row);
     sample = support::widen(plain.rows(0, sampled).operand(), {std::ssize(sampled), k});
@@ -63,24 +65,47 @@ Contender product(const Tensor& x, const Weights& w, const MutableTensor& out, C
   return timed(std::max(copies, kLeastCalls), call, clock);
 }
 
+struct Column {
+  std::string name;
+  support::Format format;
+};
+
+/// MXFP4, and the formats that should be about as fast.
+std::vector<Column> four_bit_columns(std::int64_t k) {
+  const int group = k % 128 == 0 ? 128 : 64;
+  return {{"MXFP4, ms", DType::mxfp4},
+          {"NVFP4", DType::nvfp4},
+          {fmt::format("INT4, groups of {}", group), {DType::int4, {{1, group}, DType::bf16}}},
+          {"INT4, groups of 32", DType::int4}};
+}
+
+void print_header(const char* first, const std::vector<Column>& columns) {
+  fmt::print("Time over MXFP4's\n\n| {} |", first);
+  for (const Column& column : columns) fmt::print(" {} |", column.name);
+  fmt::print("\n|---|");
+  for (std::size_t i = 0; i < columns.size(); ++i) fmt::print("---|");
+  fmt::print("\n");
+}
+
+void print_row(std::int64_t rows, const std::vector<Race>& results) {
+  fmt::print("| {} | {:.3g} |", rows, results[0].seconds * 1e3);
+  for (std::size_t i = 1; i < results.size(); ++i) fmt::print(" {:.2f} |", results[i].ratio);
+  fmt::print("\n");
+  std::fflush(stdout);
+}
+
 }  // namespace
 
 void compare_formats(const std::vector<std::int64_t>& ms, std::int64_t n, std::int64_t k,
                      int rounds, Clock clock) {
-  const int group = k % 128 == 0 ? 128 : 64;
-  const std::pair<const char*, support::Format> formats[] = {
-      {"MXFP4, ms", DType::mxfp4},
-      {"NVFP4", DType::nvfp4},
-      {"INT4", {DType::int4, {{1, group}, DType::bf16}}},
-      {"INT4, FP16 scales, zeros", {DType::int4, {{1, group}, DType::f16, true}}},
-      {"FP8", DType::fp8}};
-  fmt::print("Time over MXFP4's, with INT4 in groups of {}\n\n| M |", group);
+  std::vector<Column> columns = four_bit_columns(k);
+  const Block group = columns[2].format.scaling.block;
+  columns.push_back({"INT4, FP16 scales, zeros", {DType::int4, {group, DType::f16, true}}});
+  columns.push_back({"FP8", DType::fp8});
+  print_header("M", columns);
   std::vector<Weights> weights;
-  for (const auto& [name, format] : formats) {
-    fmt::print(" {} |", name);
-    weights.emplace_back(format, n, k);
-  }
-  fmt::print("\n|---|---|---|---|---|---|\n");
+  weights.reserve(columns.size());
+  for (const Column& column : columns) weights.emplace_back(column.format, n, k);
   support::Random random(1);
   for (const std::int64_t m : ms) {
     const Matrix x = Matrix::random(DType::bf16, {m, k}, random);
@@ -89,11 +114,22 @@ void compare_formats(const std::vector<std::int64_t>& ms, std::int64_t n, std::i
     contenders.reserve(weights.size());
     for (const Weights& w : weights)
       contenders.push_back(product(x.tensor(), w, out.view(), clock));
-    const std::vector<Race> results = race(contenders, rounds);
-    fmt::print("| {} | {:.3g} |", m, results[0].seconds * 1e3);
-    for (std::size_t i = 1; i < results.size(); ++i) fmt::print(" {:.2f} |", results[i].ratio);
-    fmt::print("\n");
-    std::fflush(stdout);
+    print_row(m, race(contenders, rounds));
+  }
+}
+
+void compare_layers(const std::vector<std::int64_t>& tokens, std::int64_t width, int rounds,
+                    Clock clock) {
+  const std::vector<Column> columns = four_bit_columns(width);
+  print_header("Tokens", columns);
+  std::vector<Experts> layers;
+  layers.reserve(columns.size());
+  for (const Column& column : columns) layers.emplace_back(column.format, width);
+  for (const std::int64_t count : tokens) {
+    std::vector<Contender> contenders;
+    contenders.reserve(layers.size());
+    for (const Experts& experts : layers) contenders.push_back(expert_layer(experts, count, clock));
+    print_row(count, race(contenders, rounds));
   }
 }
 

@@ -66,9 +66,9 @@ Limit vector_limit(const char* name, int products_per_lane, Step step) {
 
 #ifdef __AMX_BF16__
 /// On tiles of zeros, which draw the least power. nybl has asked Linux for them.
-Limit amx_limit() {
+Limit amx_limit(bool integers) {
   constexpr int kSteps = 1 << 16;
-  const auto call = [](int) {
+  const auto call = [=](int) {
 #pragma omp parallel
     {
       std::array<std::uint8_t, 64> config{1};
@@ -78,7 +78,13 @@ Limit amx_limit() {
       }
       expose(config.data());
       _tile_loadconfig(config.data());
-      for (int i = 0; i < kSteps; ++i) {
+      for (int i = 0; integers && i < kSteps; ++i) {
+        _tile_dpbssd(0, 4, 6);
+        _tile_dpbssd(1, 4, 7);
+        _tile_dpbssd(2, 5, 6);
+        _tile_dpbssd(3, 5, 7);
+      }
+      for (int i = 0; !integers && i < kSteps; ++i) {
         _tile_dpbf16ps(0, 4, 6);
         _tile_dpbf16ps(1, 4, 7);
         _tile_dpbf16ps(2, 5, 6);
@@ -87,7 +93,9 @@ Limit amx_limit() {
       _tile_release();
     }
   };
-  return {"AMX", 2.0 * 16 * 16 * 32 * 4 * kSteps * omp_get_max_threads(), timed(1, call)};
+  return {integers ? "AMX-INT8" : "AMX",
+          2.0 * 16 * 16 * (integers ? 64 : 32) * 4 * kSteps * omp_get_max_threads(),
+          timed(1, call)};
 }
 #endif
 
@@ -126,13 +134,13 @@ std::optional<Limit> arithmetic_limit(const std::string& tier) {
   if (tier == "f32") {
     return vector_limit<Floats>("FP32", 1, [](Floats sum, Floats a) { return sum * a + a; });
   }
+#ifdef __AMX_BF16__
+  if (backends().front().description.starts_with("amx")) return amx_limit(tier == "int8");
+#endif
 #ifndef NYBL_NO_DOT
   if (tier == "int8") {
     return vector_limit<Ints>("INT8", 4, [](Ints sums, Ints a) { return dot(sums, a); });
   }
-#endif
-#ifdef __AMX_BF16__
-  if (tier == "bf16" && backends().front().description.starts_with("amx")) return amx_limit();
 #endif
 #ifdef __AVX512BF16__
   if (tier == "bf16") {

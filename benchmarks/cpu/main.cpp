@@ -11,6 +11,7 @@
 
 #include "formats.h"
 #include "host.h"
+#include "layers.h"
 #include "rivals.h"
 #include "workloads.h"
 
@@ -22,7 +23,7 @@ struct Settings {
   std::int64_t n = 5760;
   std::int64_t k = 2880;
   std::vector<std::int64_t> tokens{1, 128};
-  std::vector<std::string> modes{"fast", "mxfp4", "full", "bf16", "moe", "formats"};
+  std::vector<std::string> modes{"fast", "mxfp4", "full", "bf16", "moe", "formats", "layers"};
   int rounds = 21;
   bool unpacked = false;
   bool cpu_time = false;
@@ -131,13 +132,19 @@ void race_rivals(const Settings& settings) {
 
 void run(const Settings& settings) {
   fmt::print("{}\n\n", backends().front().description);
+  const Clock clock = settings.cpu_time ? Clock::processor : Clock::wall;
   if (settings.wants("formats")) {
-    compare_formats(settings.ms, settings.n, settings.k, settings.rounds,
-                    settings.cpu_time ? Clock::processor : Clock::wall);
-    if (settings.modes.size() == 1) return;
+    compare_formats(settings.ms, settings.n, settings.k, settings.rounds, clock);
     fmt::print("\n");
   }
-  race_rivals(settings);
+  if (settings.wants("layers")) {
+    compare_layers(settings.tokens, settings.k, settings.rounds, clock);
+    fmt::print("\n");
+  }
+  const auto has_rivals = [](const std::string& mode) {
+    return mode != "formats" && mode != "layers";
+  };
+  if (std::ranges::any_of(settings.modes, has_rivals)) race_rivals(settings);
 }
 
 }  // namespace
@@ -149,7 +156,8 @@ int main(int argc, char** argv) {
   app.option_defaults()->always_capture_default();
   app.add_option("-m", settings.ms, "Rows of x")->check(CLI::PositiveNumber);
   app.add_option("-n", settings.n, "Output features")->check(CLI::PositiveNumber);
-  app.add_option("-k", settings.k, "The reduction")->check(CLI::PositiveNumber);
+  app.add_option("-k", settings.k, "The reduction, and the width in \"layers\"")
+      ->check(CLI::PositiveNumber);
   app.add_option("--tokens", settings.tokens, "For the expert layer")->check(CLI::PositiveNumber);
   app.add_option("--modes", settings.modes, "What to measure")
       ->check(CLI::IsMember(settings.modes));

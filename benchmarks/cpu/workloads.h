@@ -1,6 +1,7 @@
 // nybl's side of each row. Every result is checked against float64 before it is timed.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 
@@ -12,6 +13,18 @@ namespace nybl::bench {
 
 /// A turn is at least this long.
 inline constexpr int kLeastCalls = 3;
+
+/// Quantised values are small enough for a feed-forward block not to reach its limit.
+support::Matrix random_operand(const support::Format& format, const support::Shape& shape,
+                               support::Random& random);
+
+/// The first and the last row.
+template <class View>
+View sample(View view) {
+  view.strides[0] *= std::max<std::int64_t>(1, view.shape[0] - 1);
+  view.shape[0] = std::min<std::int64_t>(2, view.shape[0]);
+  return view;
+}
 
 /// Throws if a row of `got` has a greater relative error than this.
 void expect_close(const Tensor& got, const Tensor& expected, double tolerance);
@@ -39,16 +52,5 @@ struct Gemm {
 };
 
 Contender nybl_gemm(const Gemm& problem, const Options& options, bool packed);
-
-struct ExpertLayer {
-  Contender layer;     ///< `route`, then `moe`.
-  Contender products;  ///< Each expert's two products alone, as calls of `gemm`.
-  double weight_bytes = 0;
-  double ops = 0;
-  std::string tier;
-};
-
-/// One layer of gpt-oss-20b, at fast precision.
-ExpertLayer gpt_oss_layer(std::int64_t tokens);
 
 }  // namespace nybl::bench
