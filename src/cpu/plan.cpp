@@ -22,6 +22,7 @@ constexpr int kStreamRowBytes = 2048;
 
 // Together these keep the workspace under 64 MiB, besides two bytes for each element of x and w.
 constexpr std::int64_t kTermsBudget = std::int64_t{3} << 20;
+constexpr std::int64_t kFoldedBudget = std::int64_t{384} << 10;
 constexpr std::int64_t kScratchBudget = std::int64_t{52} << 20;
 constexpr std::int64_t kPartialSumsBudget = std::int64_t{8} << 20;
 
@@ -140,7 +141,7 @@ Step Plan::step(const Config& wanted) const {
 /// The terms use up x's share of the workspace, so the integers must fit in that of the weights.
 void Plan::choose_folding(const core::GemmProblem& problem) {
   const std::int64_t most_rows =
-      std::max<std::int64_t>(problem.n() * problem.w.groups, kTermsBudget / problem.k() / 8);
+      std::max(problem.n() * problem.w.groups * 3 / 2, kFoldedBudget / problem.k());
   const std::int64_t rows = std::min(x_rows_, most_rows);
   folded_lines_ = FoldedPlanes::line_count(rows, k_blocks_);
   folded_units_ = FoldedPlanes::unit_count(rows, k_blocks_);

@@ -142,6 +142,7 @@ TEST(Explain, TheCpuTakesIntegersForMxfp4OrWhenFast) {
             Names{cpu_has_amx() ? "bf16" : "f32"});
   EXPECT_EQ(tiers(explain(product(kCpu, f32, mxfp4, sizes), kFast)), Names{cpu_integer_tier()});
   EXPECT_EQ(tiers(explain(product(kCpu, mxfp4, mxfp4, sizes))).front(), cpu_integer_tier());
+  EXPECT_EQ(tiers(explain(product(kCpu, mxfp4, mxfp4, {16, 256, 512}))), Names{"int8"});
 }
 
 /// It has no memory.

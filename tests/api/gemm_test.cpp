@@ -73,7 +73,8 @@ TEST_P(Gemm, EveryConfigAtFastPrecision) {
         {sized(70, 1030), sized(200, 1048), 1120, {.dtype = x, .low_scale = 117}, {mxfp4, packed}});
     EXPECT_TRUE(test.passes_with_every_config(kFast));
     if (x == mxfp4) {
-      EXPECT_TRUE(test.launches(fast_tier(), kFast));
+      // This K is long enough for AMX's integers too.
+      EXPECT_TRUE(test.launches(on_gpu() ? fast_tier() : Step{.tier = "int8"}, kFast));
     }
   }
 }

@@ -11,7 +11,7 @@
 namespace nybl::cpu::micro::bf16 {
 namespace {
 
-constexpr int kWidestSpan = 3;
+inline constexpr int kWidestSpan = 3;
 static_assert(kFoldBlocks * kBlockElements * (12 << kWidestSpan) * (12 << kWidestSpan) < 1 << 24);
 
 /// Given the least and the greatest scale byte. Within 2^±32, no sum underflows or overflows.

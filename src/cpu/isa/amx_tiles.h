@@ -11,10 +11,10 @@ namespace nybl::cpu::micro::bf16 {
 namespace {
 
 // Tiles 0 to 3 hold sums. Then come two for rows of x, and two for weights.
-constexpr int kFirstRowTile = 4;
-constexpr int kFirstWeightTile = 6;
-constexpr int kTileBytes = kAmxRows * kLineBytes;
-constexpr int kSumRowBytes = kSlabFeatures * sizeof(float);
+inline constexpr int kFirstRowTile = 4;
+inline constexpr int kFirstWeightTile = 6;
+inline constexpr int kTileBytes = kAmxRows * kLineBytes;
+inline constexpr int kSumRowBytes = kSlabFeatures * sizeof(float);
 
 /// Configures the tiles for as long as it lives. Tiles left in use would slow every task switch.
 class Palette {
