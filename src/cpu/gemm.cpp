@@ -153,9 +153,10 @@ void gemm(const core::GemmProblem& problem, const core::Call& call) {
     const std::int64_t blocks = block_count(problem.k());
     parallel_for(rows, problem.k(), [&](std::int64_t row) {
       const Run run{0, row, 0, problem.k()};
-      if (plan.shares_terms) {
+      if (plan.folds) {
+        fold_row(problem.x, row, workspace.terms, workspace.folded);
+      } else if (plan.shares_terms) {
         read_blocks(problem.x, run, problem.w.format, workspace.terms, row);
-        if (plan.folds) fold_row(problem.x, row, workspace.folded);
       } else {
         read_blocks(problem.x, run, workspace.integers + row * blocks);
       }

@@ -172,9 +172,10 @@ struct Bf16Kernels {
   void (*remove_gain)(float* sums, int rows);
 
   // With `tiles` only.
-  /// Takes one run, with codes of zero up to an even number of blocks, and returns its unit.
-  float (*fold)(const std::uint8_t* codes, const std::uint8_t* scales, int blocks, FoldedLine* out,
-                std::int64_t stride) = nullptr;
+  /// Writes one run in both types, and returns its unit. Codes are zero up to an even number of
+  /// blocks.
+  float (*fold)(const std::uint8_t* codes, const std::uint8_t* scales, int blocks, Bf16Block* terms,
+                FoldedLine* out, std::int64_t stride) = nullptr;
   /// For MXFP4 weights. Its sums are like those of `multiply`.
   MultiplyBy<FoldedRows>* multiply_folded = nullptr;
 };

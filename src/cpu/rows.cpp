@@ -128,14 +128,16 @@ void prefetch(const Plane& plane, const Run& run) {
   }
 }
 
-void fold_row(const core::Matrix& matrix, std::int64_t row, const FoldedPlanes& out) {
+void fold_row(const core::Matrix& matrix, std::int64_t row, const Bf16Rows& terms,
+              const FoldedPlanes& out) {
   static_assert(kFoldBlocks == kPieceBlocks);
   for_each_piece({0, row, 0, matrix.cols}, [&](const Run& piece) {
     const CodePiece q = read_codes(matrix, piece);
-    const FoldedPlanes run = out.at(row, piece.col / kBlockElements);
-    *run.units =
-        bf16_kernels().fold(q.codes.data(), q.scales.data(),
-                            static_cast<int>(block_count(piece.count)), run.lines, run.stride);
+    const std::int64_t block = piece.col / kBlockElements;
+    const FoldedPlanes run = out.at(row, block);
+    *run.units = bf16_kernels().fold(q.codes.data(), q.scales.data(),
+                                     static_cast<int>(block_count(piece.count)),
+                                     terms.at(row, block), run.lines, run.stride);
   });
 }
 

@@ -117,8 +117,9 @@ struct FoldedPlanes {
   }
 };
 
-/// A whole row.
-void fold_row(const core::Matrix& matrix, std::int64_t row, const FoldedPlanes& out);
+/// A whole row, in both types.
+void fold_row(const core::Matrix& matrix, std::int64_t row, const Bf16Rows& terms,
+              const FoldedPlanes& out);
 
 // These start at a block, and fill their last block up with zeros.
 void read_blocks(const core::Matrix& matrix, const Run& run, float* out);

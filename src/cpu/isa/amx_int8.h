@@ -36,11 +36,21 @@ NYBL_INLINE Words folded(Words codes, Words shifts) {
   return look_up_bytes(as<Words>(kValues), (codes & 0x0F0F0F0FU) | shifts);
 }
 
+/// What `split` makes of the dequantised block.
+NYBL_INLINE Words term_of_codes(const std::uint8_t* codes, std::uint32_t scale) {
+  constexpr Floats kValues = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.F, -0.5, -1, -1.5, -2, -3, -4, -6};
+  const Floats block = _mm512_castps128_ps512(load<__m128>(codes));
+  const Words words = as<Words>(Vectors::permute(block, kLane / 4)) >> kLane % 4 * 4;
+  const Floats values = kValues * scale_value<float>(scale) * (kGain / 4);
+  return term_of(Vectors::permute(values, words), Vectors::permute(values, words >> 16), 0);
+}
+
 inline float fold(const std::uint8_t* codes, const std::uint8_t* scales, int blocks,
-                  FoldedLine* out, std::int64_t stride) {
+                  Bf16Block* terms, FoldedLine* out, std::int64_t stride) {
   std::uint32_t least = 255;
   std::uint32_t greatest = 0;
-  for (int block = 0; block < blocks; ++block) {
+  for (std::int64_t block = 0; block < blocks; ++block) {
+    store(terms + block * stride, term_of_codes(codes + block * kBlockBytes, scales[block]));
     least = scales[block] < least ? scales[block] : least;
     greatest = scales[block] > greatest ? scales[block] : greatest;
   }
