@@ -26,18 +26,27 @@ struct Bf16Strip : Strip<kPanels> {
     const Bf16Block* rows = x.data + row;
     const int steps = blocks.end - blocks.begin;
     BlockDecoder<Format, kPanels> decoder;
-    for (int step = row == 0 ? -Base::kStepsAhead : 0; step < steps; ++step) {
-      if (const int ahead = step + Base::kStepsAhead; row == 0 && ahead < steps) {
-        Base::template prefetch_weights<Format::kLines>(w, blocks.begin + ahead);
-        Format::template prefetch<Base>(w, blocks.begin + ahead);
-        decoder.decode(w, blocks.begin + ahead, decoded(ahead), kPanelBytes);
+    const auto decode = [&](int step, int panel) {
+      if (panel == 0) Format::template prefetch<Base>(w, blocks.begin + step);
+      Base::template prefetch_weights<Format::kLines>(w, panel, blocks.begin + step);
+      decoder.decode(w, panel, blocks.begin + step, decoded(step) + panel * kPanelBytes);
+    };
+    const int decoded_steps = row == 0 ? steps : 0;
+    const int first_steps = decoded_steps < Base::kStepsAhead ? decoded_steps : Base::kStepsAhead;
+    _Pragma("GCC unroll 1") for (int step = 0; step < first_steps; ++step) {
+      _Pragma("GCC unroll 1") for (int panel = 0; panel < kPanels; ++panel) decode(step, panel);
+    }
+    for (int step = 0; step < steps; ++step, rows += x.terms * x.term_stride) {
+      int product = 0;
+      if (const int ahead = step + Base::kStepsAhead; ahead < decoded_steps) {
+        Base::template multiply_step<kRowTiles>(rows, x.count, decoded(step), kPanelBytes,
+                                                [&](int panel) { decode(ahead, panel); });
+        product = 1;
       }
-      if (step < 0) continue;
-      for (int term = 0; term < x.terms; ++term, rows += x.term_stride) {
-        for (std::int64_t w_term = 0; w_term < Format::kTerms; ++w_term) {
-          Base::template multiply_step<kRowTiles>(rows, x.count,
-                                                  decoded(step) + w_term * kTileBytes, kPanelBytes);
-        }
+      for (; product < x.terms * Format::kTerms; ++product) {
+        Base::template multiply_step<kRowTiles>(
+            rows + product / Format::kTerms * x.term_stride, x.count,
+            decoded(step) + product % Format::kTerms * kTileBytes, kPanelBytes);
       }
       done(blocks.begin + step);
     }

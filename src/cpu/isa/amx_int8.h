@@ -105,22 +105,20 @@ struct Int8Strip : Strip<kPanels> {
   }
 
   /// The half of a tile that an odd last block leaves out meets zeros in x.
-  NYBL_INLINE void decode(int step) const {
-    _Pragma("GCC unroll 1") for (int half = 0; half < 2; ++half) {
+  NYBL_INLINE void decode(int step, int panel) const {
+    NYBL_UNROLL
+    for (int half = 0; half < 2; ++half) {
       const int block = blocks.begin + 2 * step + half;
       if (block == blocks.end) return;
-      Base::template prefetch_weights<kLines>(w, block);
+      Base::template prefetch_weights<kLines>(w, panel, block);
+      const Words shifts =
+          four_times((load_scale_bytes<Vectors>(w, panel, block) - least[panel]) << 4);
+      std::byte* out = decoded(step) + panel * kTileBytes + half * kTileBytes / 2;
       NYBL_UNROLL
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const Words shifts =
-            four_times((load_scale_bytes<Vectors>(w, panel, block) - least[panel]) << 4);
-        std::byte* out = decoded(step) + panel * kTileBytes + half * kTileBytes / 2;
-        NYBL_UNROLL
-        for (std::int64_t line = 0; line < kLines; ++line) {
-          const Words codes = load_line(w, panel, std::int64_t{block} * kLines + line);
-          store(out + 2 * line * kLineBytes, folded(codes, shifts));
-          store(out + (2 * line + 1) * kLineBytes, folded(codes >> 4, shifts));
-        }
+      for (std::int64_t line = 0; line < kLines; ++line) {
+        const Words codes = load_line(w, panel, std::int64_t{block} * kLines + line);
+        store(out + 2 * line * kLineBytes, folded(codes, shifts));
+        store(out + (2 * line + 1) * kLineBytes, folded(codes >> 4, shifts));
       }
     }
   }
@@ -135,12 +133,17 @@ template <int kRowTiles, int kPanels>
   const int rows = x.terms.count;
   const int steps = (strip.blocks.end - strip.blocks.begin + 1) / 2;
   sums += std::int64_t{row} * kSlabFeatures;
-  for (int step = row == 0 ? -Base::kStepsAhead : 0; step < steps; ++step) {
-    if (row == 0 && step + Base::kStepsAhead < steps) strip.decode(step + Base::kStepsAhead);
-    if (step < 0) continue;
+  const int decoded_steps = row == 0 ? steps : 0;
+  for (int step = 0; step < Base::kStepsAhead && step < decoded_steps; ++step) {
+    for_tiles<kPanels>([&](int panel) { strip.decode(step, panel); });
+  }
+  for (int step = 0; step < steps; ++step) {
     if (rows > kAmxBandRows) Base::prefetch_sums(sums, 0, step);
+    const int ahead = step + Base::kStepsAhead;
     Base::template multiply_step<kRowTiles>(x.lines + step * x.terms.term_stride + row, rows,
-                                            strip.decoded(step), kTileBytes);
+                                            strip.decoded(step), kTileBytes, [&](int panel) {
+                                              if (ahead < decoded_steps) strip.decode(ahead, panel);
+                                            });
   }
   drain_tiles<kRowTiles, kPanels>(rows - row, [&](std::int64_t i, int v, Words tile) {
     float* sum = sums + i * kSlabFeatures + v * kPanelRows;

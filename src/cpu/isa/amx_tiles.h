@@ -100,19 +100,24 @@ struct Strip : Vectors {
   /// Where a step's decoded weights lie. A lone band keeps only the last few.
   static std::int64_t slot(int rows, int step) { return rows <= kAmxBandRows ? step & 3 : step; }
 
+  /// For a panel's block of `kLines` lines. Lines past the strip's end are those of the next one.
   template <int kLines>
-  NYBL_INLINE static void prefetch_weights(const Slab& w, std::int64_t block) {
+  NYBL_INLINE static void prefetch_weights(const Slab& w, std::int64_t panel, std::int64_t block) {
     constexpr int kLinesInFlight = 64;
+    const std::int64_t first = block * kLines + kLinesInFlight / kPanels;
+    const std::int64_t lines = std::int64_t{w.blocks} * kLines;
+    const std::int64_t offset =
+        first < lines ? panel * w.values.stride + first * kLineBytes
+                      : (panel + kPanels) * w.values.stride + (first - lines) * kLineBytes;
     NYBL_UNROLL
-    for (int line = 0; line < kLines; ++line) {
-      prefetch_line<Strip>(w.values, block * kLines + line + kLinesInFlight / kPanels,
-                           w.blocks * kLines);
-    }
+    for (std::int64_t line = 0; line < kLines; ++line)
+      prefetch<kFirstLevel>(w.values.data, offset + line * kLineBytes);
   }
 
   /// Each step asks for a few rows of sums.
   NYBL_INLINE static void prefetch_sums(const float* sums, std::int64_t first_row, int step) {
     constexpr int kRowsPerStep = 4;
+    asm volatile("");  // GCC drops the calls of a lambda that only prefetches.
     NYBL_UNROLL
     for (int i = 0; i < kRowsPerStep * kPanels; ++i) {
       const std::int64_t row = first_row + step * kRowsPerStep + i / kPanels;
@@ -120,11 +125,13 @@ struct Strip : Vectors {
     }
   }
 
-  /// `Line` is a row's part of a step, and chooses the instruction.
-  template <int kRowTiles, class Line>
+  /// `Line` is a row's part of a step, and chooses the instruction. The calls of `decode(panel)`
+  /// lie between the tile instructions: a whole step of either is too long for the processor to
+  /// overlap.
+  template <int kRowTiles, class Line, class Decode>
   NYBL_INLINE static void multiply_step(const Line* x, int rows, const std::byte* weights,
-                                        std::int64_t panel_bytes) {
-    for_tiles<kRowTiles * kPanels>([=](auto tile) {
+                                        std::int64_t panel_bytes, const Decode& decode) {
+    for_tiles<kRowTiles * kPanels>([=, &decode](auto tile) {
       constexpr int kRow = tile / kPanels;
       constexpr int kPanel = tile % kPanels;
       constexpr int kX = kFirstRowTile + kRow;
@@ -135,8 +142,16 @@ struct Strip : Vectors {
                              : tileloaddt1<kX>(x + kRow * kAmxRows, kLineBytes);
       }
       if (kRow == 0) tileloadd<kWeights>(weights + kPanel * panel_bytes, kLineBytes);
-      std::is_same_v<Line, Bf16Block> ? tdpbf16ps<tile, kX, kWeights>() : tdpbssd<tile, kX, kWeights>();
+      std::is_same_v<Line, Bf16Block> ? tdpbf16ps<tile, kX, kWeights>()
+                                      : tdpbssd<tile, kX, kWeights>();
+      if ((tile + 1) % kRowTiles == 0) decode(tile / kRowTiles);
     });
+  }
+
+  template <int kRowTiles, class Line>
+  NYBL_INLINE static void multiply_step(const Line* x, int rows, const std::byte* weights,
+                                        std::int64_t panel_bytes) {
+    multiply_step<kRowTiles>(x, rows, weights, panel_bytes, [](int /*panel*/) {});
   }
 };
 

@@ -224,43 +224,41 @@ namespace {
 
 /// Such a format decodes only the runs that it `takes`, and leaves the others to its `Fallback`.
 template <class Format>
-concept HasFallback = requires { typename Format::Fallback; };
+concept HasFallback = requires {
+  typename Format::Fallback;
+};
 
 /// Decodes consecutive blocks of `kPanels` panels to memory.
 template <class Format, int kPanels>
 class BlockDecoder {
  public:
-  /// Writes `kPairs` lines for each term of each panel.
-  NYBL_INLINE void decode(const Slab& w, int block, std::byte* out, std::int64_t stride) {
-    if (Format::kKeepsCommon && block >= end_) start_run(w, block);
+  /// Writes `kPairs` lines for each term. A block's panels come in order.
+  NYBL_INLINE void decode(const Slab& w, int panel, int block, std::byte* out) {
+    if constexpr (!Format::kKeepsCommon) {
+      return decode_as<Format>(w, panel, block, Format::common(w, panel, block), out);
+    }
+    if (panel == 0 && block >= end_) {
+      begin_ = block;
+      end_ = Format::end_of_run(w, block);
+      if constexpr (HasFallback<Format>) is_taken_ = Format::takes(w, kPanels, block);
+    }
     if constexpr (HasFallback<Format>) {
-      if (!is_taken_) return fall_back(w, block, out, stride);
+      if (!is_taken_) [[unlikely]]
+        return fall_back(w, panel, block, out);
     }
-    _Pragma("GCC unroll 1") for (int panel = 0; panel < kPanels; ++panel) {
-      decode_panel(w, panel, block,
-                   Format::kKeepsCommon ? kept_[panel] : Format::common(w, panel, block),
-                   out + panel * stride);
-    }
+    if (block == begin_) kept_[panel] = Format::common(w, panel, block);
+    decode_as<Format>(w, panel, block, kept_[panel], out);
   }
 
  private:
-  using Common = decltype(Format::common(Slab{}, 0, 0));
-
-  NYBL_INLINE void start_run(const Slab& w, int block) {
-    end_ = Format::end_of_run(w, block);
-    if constexpr (HasFallback<Format>) is_taken_ = Format::takes(w, kPanels, block);
-    if (!is_taken_) return;
-    NYBL_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) kept_[panel] = Format::common(w, panel, block);
+  [[gnu::noinline]] static void fall_back(const Slab w, int panel, int block, std::byte* out) {
+    using Fallback = typename Format::Fallback;
+    decode_as<Fallback>(w, panel, block, Fallback::common(w, panel, block), out);
   }
 
-  NYBL_INLINE static void fall_back(const Slab& w, int block, std::byte* out, std::int64_t stride) {
-    BlockDecoder<typename Format::Fallback, kPanels> decoder;
-    decoder.decode(w, block, out, stride);
-  }
-
-  NYBL_INLINE static void decode_panel(const Slab& w, int panel, int block, const Common common,
-                                       std::byte* __restrict out) {
+  template <class As, class Common>
+  NYBL_INLINE static void decode_as(const Slab& w, int panel, int block, const Common common,
+                                    std::byte* __restrict out) {
     constexpr int kPerLine = kPairs / Format::kLines;
     Words line{};
     NYBL_UNROLL
@@ -270,12 +268,13 @@ class BlockDecoder {
       }
       NYBL_UNROLL
       for (int term = 0; term < Format::kTerms; ++term) {
-        store(out + (term * kPairs + pair) * kLineBytes, Format::pair(line, common, pair, term));
+        store(out + (term * kPairs + pair) * kLineBytes, As::pair(line, common, pair, term));
       }
     }
   }
 
-  Common kept_[kPanels];
+  decltype(Format::common(Slab{}, 0, 0)) kept_[kPanels]{};
+  int begin_ = 0;
   int end_ = 0;
   bool is_taken_ = true;
 };
