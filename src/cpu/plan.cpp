@@ -65,7 +65,8 @@ int x_terms(const core::Matrix& x) {
 Arithmetic arithmetic_for(const core::GemmProblem& problem) {
   const Bf16Kernels* bf16 = instruction_set().bf16;
   const bool tiles = bf16 != nullptr && bf16->tiles;
-  // Scaling each block of integer sums takes longer than AMX needs for the block in BF16.
+  // Scaling each block of integer sums takes longer than AMX needs for the block in BF16. Its own
+  // integers are a part of the BF16 product.
   if (!tiles && problem.w.format == Format::mxfp4 && problem.k() >= kShortestIntegerK &&
       (problem.x.format == Format::mxfp4 || problem.options.precision == Precision::fast)) {
     return Arithmetic::integer;

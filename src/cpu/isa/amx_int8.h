@@ -1,9 +1,9 @@
 // MXFP4 times MXFP4 on AMX-INT8. Where the scales of a run of a row span at most 3, they fold into
 // its doubled values, which stay bytes. The run's sums then never leave their tiles.
 //
-// Other runs take the BF16 product. Each run is summed from zero and then added, and the sum of two
-// runs that fold is exact in FP32 too. So both products give it the same bits, and the choice may
-// depend on the neighbouring rows.
+// Other runs take the BF16 product. Each run is summed from zero and then added, and the product of
+// two runs that fold is exact in FP32 too. So both products give it the same bits, and the choice
+// may depend on the neighbouring rows.
 #pragma once
 
 #include "cpu/isa/amx_bf16.h"
@@ -153,14 +153,15 @@ template <int kRowTiles, int kPanels>
   });
 }
 
-/// Row i of the strip's x belongs to row `places[i]` of the sums.
+/// Row i of the strip's x belongs to row `places[i]` of the sums, or to row i if that is null.
 template <int kRowTiles, int kPanels>
 [[gnu::flatten, gnu::noinline]] void add_bf16_band(const Bf16Strip<Mxfp4Weights, kPanels> strip,
                                                    int row, const int* places, float* sums) {
   strip.template add_to_tiles<kRowTiles>(row, [&](int block) {
     const int step = block - strip.blocks.begin;
-    if (strip.x.count > kAmxBandRows && places == nullptr && step % 2 == 0)
+    if (strip.x.count > kAmxBandRows && places == nullptr && step % 2 == 0) {
       strip.prefetch_sums(sums, row, step / 2);
+    }
   });
   drain_tiles<kRowTiles, kPanels>(strip.x.count - row, [&](int i, int v, Words tile) {
     float* sum = sums +
@@ -184,8 +185,9 @@ struct WideRows {
     terms.data = memory;
     terms.term_stride = terms.count | 1;
     for (int block = 0; terms.count > 0 && block < blocks; ++block, memory += terms.term_stride) {
-      for (int i = 0; i < terms.count; ++i)
+      for (int i = 0; i < terms.count; ++i) {
         memory[i] = x.terms.data[block * x.terms.term_stride + places[i]];
+      }
     }
   }
 
