@@ -34,11 +34,13 @@ struct Bf16Strip : Strip<kPanels> {
     const int decoded_steps = row == 0 ? steps : 0;
     const int first_steps = decoded_steps < Base::kStepsAhead ? decoded_steps : Base::kStepsAhead;
     _Pragma("GCC unroll 1") for (int step = 0; step < first_steps; ++step) {
+      decoder.start(w, blocks.begin + step);
       _Pragma("GCC unroll 1") for (int panel = 0; panel < kPanels; ++panel) decode(step, panel);
     }
     for (int step = 0; step < steps; ++step, rows += x.terms * x.term_stride) {
       int product = 0;
       if (const int ahead = step + Base::kStepsAhead; ahead < decoded_steps) {
+        decoder.start(w, blocks.begin + ahead);
         Base::template multiply_step<kRowTiles>(rows, x.count, decoded(step), kPanelBytes,
                                                 [&](int panel) { decode(ahead, panel); });
         product = 1;

@@ -24,6 +24,7 @@ struct DotProduct : Vectors {
   [[gnu::flatten]] static void widen(const Slab w, std::byte* out, std::int64_t stride) {
     BlockDecoder<Format, kVectors> decoder;
     for (int block = 0; block < w.blocks; ++block) {
+      decoder.start(w, block);
       _Pragma("GCC unroll 1") for (int v = 0; v < kVectors; ++v) {
         decoder.decode(w, v, block, out + v * stride + block * kPairs * kLineBytes);
       }

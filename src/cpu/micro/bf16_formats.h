@@ -232,22 +232,24 @@ concept HasFallback = requires {
 template <class Format, int kPanels>
 class BlockDecoder {
  public:
-  /// Writes `kPairs` lines for each term. A block's panels come in order.
-  NYBL_INLINE void decode(const Slab& w, int panel, int block, std::byte* out) {
-    if constexpr (!Format::kKeepsCommon) {
-      return decode_as<Format>(w, panel, block, Format::common(w, panel, block), out);
-    }
-    if (panel == 0 && block >= end_) {
-      begin_ = block;
-      end_ = Format::end_of_run(w, block);
-      if constexpr (HasFallback<Format>) is_taken_ = Format::takes(w, kPanels, block);
-    }
+  /// Comes before the panels of each block.
+  NYBL_INLINE void start(const Slab& w, int block) {
+    if (!Format::kKeepsCommon || block < end_) return;
+    end_ = Format::end_of_run(w, block);
+    if constexpr (HasFallback<Format>) is_taken_ = Format::takes(w, kPanels, block);
+    if (!is_taken_) return;
+    NYBL_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) kept_[panel] = Format::common(w, panel, block);
+  }
+
+  /// Writes `kPairs` lines for each term.
+  NYBL_INLINE void decode(const Slab& w, int panel, int block, std::byte* out) const {
     if constexpr (HasFallback<Format>) {
       if (!is_taken_) [[unlikely]]
         return fall_back(w, panel, block, out);
     }
-    if (block == begin_) kept_[panel] = Format::common(w, panel, block);
-    decode_as<Format>(w, panel, block, kept_[panel], out);
+    decode_as<Format>(w, panel, block,
+                      Format::kKeepsCommon ? kept_[panel] : Format::common(w, panel, block), out);
   }
 
  private:
@@ -273,8 +275,7 @@ class BlockDecoder {
     }
   }
 
-  decltype(Format::common(Slab{}, 0, 0)) kept_[kPanels]{};
-  int begin_ = 0;
+  decltype(Format::common(Slab{}, 0, 0)) kept_[kPanels];
   int end_ = 0;
   bool is_taken_ = true;
 };
