@@ -1,7 +1,7 @@
 // AVX-512 with BF16 dot products: two multiply-adds for each lane.
 #include <type_traits>
 
-#include "cpu/micro/bf16_formats.h"
+#include "cpu/micro/bf16_int4.h"
 #include "cpu/micro/strips.h"
 
 namespace nybl::cpu::micro::bf16 {
@@ -22,9 +22,11 @@ struct DotProduct : Vectors {
 
   template <class Format>
   [[gnu::flatten]] static void widen(const Slab w, std::byte* out, std::int64_t stride) {
+    BlockDecoder<Format, kVectors> decoder;
     for (int block = 0; block < w.blocks; ++block) {
+      decoder.start(w, block);
       _Pragma("GCC unroll 1") for (int v = 0; v < kVectors; ++v) {
-        decode_block<Format>(w, v, block, out + v * stride + block * kPairs * kLineBytes);
+        decoder.decode(w, v, block, out + v * stride + block * kPairs * kLineBytes);
       }
     }
   }
@@ -69,19 +71,31 @@ struct DotProduct : Vectors {
   }
 
   template <class Format, int kRows>
+  NYBL_INLINE static void add_run(const Rows<Bf16Block>& x, const Slab& w, int block, int end,
+                                  Floats (&tile)[kRows][kVectors]) {
+    if constexpr (HasFallback<Format>) {
+      if (!Format::takes(w, kVectors, block)) [[unlikely]] {
+        return add_run<typename Format::Fallback>(x, w, block, end, tile);
+      }
+    }
+    decltype(Format::common(w, 0, 0)) common[kVectors];
+    NYBL_UNROLL
+    for (int v = 0; v < kVectors; ++v) common[v] = Format::common(w, v, block);
+    do {
+      add_block<Format>(x, w, block, common, tile);
+    } while (++block < end);
+  }
+
+  template <class Format, int kRows>
   [[gnu::flatten, gnu::noinline]] static void multiply(const Rows<Bf16Block>& x, const Slab& w,
                                                        float* __restrict sums) {
     Floats tile[kRows][kVectors] = {};
     if constexpr (!Format::kScalesSums) load_sums<DotProduct>(sums, tile);
     for (int block = 0; block < w.blocks;) {
-      decltype(Format::common(w, 0, 0)) common[kVectors];
-      NYBL_UNROLL
-      for (int v = 0; v < kVectors; ++v) common[v] = Format::common(w, v, block);
       Format::template prefetch<DotProduct>(w, block);
       const int end = Format::end_of_run(w, block);
-      do {
-        add_block<Format>(x, w, block, common, tile);
-      } while (++block < end);
+      add_run<Format>(x, w, block, end, tile);
+      block = end;
       if constexpr (Format::kScalesSums) {
         Floats scales[kVectors];
         NYBL_UNROLL
@@ -105,6 +119,9 @@ void multiply(const Rows<Bf16Block>& x, const Slab& w, std::byte* scratch, float
     case Format::nvfp4:
       return multiply_slab<DotProduct, DotProduct, Nvfp4Weights>(x, w, scratch, sums);
     case Format::int4:
+      if (w.zeros.data == nullptr) {
+        return multiply_slab<DotProduct, DotProduct, SymmetricInt4>(x, w, scratch, sums);
+      }
       return multiply_slab<DotProduct, DotProduct, Int4WithBf16Scales>(x, w, scratch, sums);
     case Format::f16:
     case Format::f32:
