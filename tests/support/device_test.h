@@ -26,7 +26,7 @@ inline void PrintTo(const Device& device, std::ostream* out) {
 namespace nybl::test {
 
 inline bool cpu_has_amx() { return backends().front().description.starts_with("amx"); }
-/// AMX is faster in BF16 than in integers.
+/// AMX takes integers only for MXFP4 x, from K = 512.
 inline const char* cpu_integer_tier() { return cpu_has_amx() ? "bf16" : "int8"; }
 
 inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
