@@ -213,7 +213,7 @@ double Estimate::start_cycles(const SplitPolicy& split) const {
   const bool fills_half = 2 * busy_blocks(split) <= work_.sm_count * plan_.blocks_per_sm;
   if (plan_.leaves_room && is_layer && cluster_ != Cluster{}) return launch + card_.layer_cluster;
   if (plan_.leaves_room || (!is_layer && fills_half)) return launch;
-  // Two blocks leave no registers for a pass over x either, so that is late too, and the GEMM again.
+  // Two blocks leave no registers for a pass over x either: it is late too, and the GEMM again.
   const int delays = work_.follows_pass ? 3 : 1;
   if (plan_.blocks_per_sm == 2) return launch + delays * card_.late_second_block;
   if (!is_layer) return launch + card_.late_start;

@@ -24,7 +24,7 @@ struct Workload {
   bool is_ragged = false;  ///< Whether the device decides the rows, as it does even for one group.
   bool is_gathered = false;  ///< Whether x is, and so cannot be multicast.
   bool has_transposed_operand = false;
-  int previous_bytes = 0;  ///< Of an SM's shared memory, if this follows its layer's first GEMM.
+  int previous_bytes = 0;     ///< Of an SM's shared memory, if this follows its layer's first GEMM.
   bool follows_pass = false;  ///< Whether a small kernel converts x first.
   int memory_gbps = kH100MemoryGbps;
   bool allows_clusters = true;  ///< Some parts of a GPU have too few SMs in any one GPC.
