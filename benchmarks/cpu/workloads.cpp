@@ -11,14 +11,11 @@
 #include "nybl/reference.h"
 
 namespace nybl::bench {
-namespace {
 
 using support::DeviceMemory;
 using support::Matrix;
 using support::OwnedTensor;
 using support::Random;
-
-}  // namespace
 
 Matrix random_operand(const support::Format& format, const support::Shape& shape, Random& random) {
   return Matrix::random(format, shape, random,

@@ -54,7 +54,7 @@ void size_pipeline(const Workload& work, Plan& plan) {
   // Staging more of a tile spares waits for TMA. That is worth a fourth stage only if K is short.
   plan.staging_bytes = tile.staging_bytes;
   const int output_bytes = tile.tokens * tile.features * 2 / tile.consumers;
-  int fewest_stages = tile.k_blocks == 2 && work.k_blocks <= 16 ? 3 : 4;
+  const int fewest_stages = tile.k_blocks == 2 && work.k_blocks <= 16 ? 3 : 4;
   while (tile.stores_by_tma && tile.blocks_per_sm == 1 && plan.staging_bytes < output_bytes &&
          stages(2 * plan.staging_bytes) >= fewest_stages) {
     plan.staging_bytes *= 2;
