@@ -139,6 +139,22 @@ TEST_P(Route, TiesGoToTheLowerId) {
   }
 }
 
+/// Hopper's lanes have every 32nd expert each, and shortlist those that match their best.
+TEST_P(Route, ManyExpertsMayTieOrCrowdIntoAFewColumns) {
+  for (const std::int64_t experts : {33, 512, 1000, 4096}) {
+    for (const std::int64_t top_k : {1, 10, 32}) {
+      const RouteCase test(device(), {5, experts, top_k});
+      test.logits.fill([](const Dims& at) {
+        const std::int64_t expert = at[1], scattered = expert * 7919 % 4099;
+        const std::int64_t rows[] = {0, scattered % 3, expert / 300,
+                                     expert % 32 < 5 ? scattered : 0, expert % 32 == 7 ? 1 : 0};
+        return static_cast<double>(rows[at[0]]) / 4096;
+      });
+      EXPECT_TRUE(test.passes());
+    }
+  }
+}
+
 TEST_P(Route, GroupsRankByTheirTwoBestOrByTheirBest) {
   for (const auto& [rule, want] :
        {std::pair{GroupScore::top2, Values{2, 3}}, {GroupScore::max, Values{0, 1}}}) {

@@ -1,5 +1,6 @@
 // Chooses each token's experts. A warp takes a token, and keeps its experts' ranks in shared
 // memory.
+#include <algorithm>
 #include <cmath>
 
 #include "hopper/moe/moe.h"
@@ -13,10 +14,17 @@ constexpr int kWarps = 4;
 /// Below every value's rank, even that of −Inf.
 constexpr std::uint32_t kOutOfTheRace = 0;
 
-/// Unsigned integers that order as the floats do.
+/// Ranks are padded to whole runs of this many, so that loops need few branches.
+constexpr int kRun = 4 * 32;
+
+/// Unsigned integers that order as the floats do. Adding 0 turns −0 into 0, and puts NaN on top.
 __device__ std::uint32_t rank_of(float value) {
-  const std::uint32_t bits = __float_as_uint(value == 0 ? 0 : value);
-  return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
+  const int bits = __float_as_int(__fadd_rn(value, 0));
+  return bits ^ (bits >> 31 | 0x80000000U);
+}
+
+__host__ __device__ int padded_experts(const core::RouteProblem& problem) {
+  return core::round_up(problem.experts, kRun);
 }
 
 __device__ float value_of(std::uint32_t rank) {
@@ -38,29 +46,6 @@ __device__ float score_of(Scoring scoring, float logit, float largest_logit) {
   return NAN;
 }
 
-/// A lane's best experts, in order. It seldom wins more often, and then looks again.
-struct Leaders {
-  static constexpr int kCount = 3;
-  std::uint32_t ranks[kCount] = {};
-  int experts[kCount] = {};
-
-  /// Among equals the earlier stays ahead.
-  __device__ __forceinline__ void insert(std::uint32_t rank, int expert) {
-#pragma unroll
-    for (int i = kCount - 1; i >= 0; --i) {
-      if (rank <= ranks[i]) continue;
-      const bool shifts = i > 0 && rank > ranks[i - 1];
-      ranks[i] = shifts ? ranks[i - 1] : rank;
-      experts[i] = shifts ? experts[i - 1] : expert;
-    }
-  }
-
-  __device__ __forceinline__ void drop_first() {
-#pragma unroll
-    for (int i = 1; i < kCount; ++i) ranks[i - 1] = ranks[i], experts[i - 1] = experts[i];
-  }
-};
-
 class TokenRouter {
  public:
   __device__ TokenRouter(const core::RouteProblem& problem, std::int64_t token,
@@ -70,17 +55,15 @@ class TokenRouter {
   __device__ void run() {
     const bool limits_groups = routing_.top_groups < routing_.groups;
     const bool needs_scores = problem_.bias.data != nullptr || limits_groups;
-    rank_by_logit();
+    std::uint32_t best = rank_by_logit();
     if (routing_.scoring == Scoring::softmax && (needs_scores || !routing_.normalize))
       sum_softmax();
     if (needs_scores) rank_by_biased_score();
     if (limits_groups) drop_losing_groups();
-    const int id = choose();
-    if (__any_sync(ptx::kAllLanes, has_nan_)) {
-      store(lane_, NAN);
-    } else {
-      store(id, weight_of(id));
-    }
+    if (__any_sync(ptx::kAllLanes, has_nan_)) return store(lane_, NAN);
+    if (needs_scores) best = best_of_lane();
+    const int id = choose(list_finalists(least_to_qualify(best)));
+    store(id, weight_of(id));
   }
 
  private:
@@ -88,29 +71,32 @@ class TokenRouter {
     return load_float(problem_.logits, problem_.logits.offset(0, token_, expert));
   }
 
-  /// Every scoring rises with the logit, and the logit does not saturate into false ties.
-  __device__ void rank_by_logit() {
+  /// Every scoring rises with the logit, and the logit does not saturate into false ties. Gives
+  /// the lane's best rank.
+  __device__ std::uint32_t rank_by_logit() {
     const core::Array& logits = problem_.logits;
     std::uint32_t best = kOutOfTheRace;
     // The type is settled outside, so that the loads' latencies overlap.
     const auto rank_all = [&]<class Stored>(Stored) {
       constexpr int kAhead = 16;
-      const auto* row = static_cast<const Stored*>(logits.data) + logits.offset(0, token_, 0);
+      const auto* own = static_cast<const Stored*>(logits.data) + logits.offset(0, token_, lane_);
 #pragma unroll 1
-      for (int first = lane_; first - lane_ < problem_.experts; first += 32 * kAhead) {
-        Stored values[kAhead];
+      for (int first = 0; first < problem_.experts; first += 32 * kAhead) {
+        const int left = problem_.experts - first - lane_;
+        Stored values[kAhead] = {};
         const auto for_each = [&](auto visit) {
 #pragma unroll
           for (int i = 0; i < kAhead; ++i) {
-            if (i % 4 == 0 && first - lane_ + 32 * i >= problem_.experts) break;
-            const int expert = first + 32 * i;
-            if (expert < problem_.experts) visit(expert, values[i]);
+            if (i > 0 && 32 * i % kRun == 0 && first + 32 * i >= problem_.experts) break;
+            visit(32 * i, values[i]);
           }
         };
-        for_each([&](int expert, Stored& value) { value = row[expert * logits.col_stride]; });
-        for_each([&](int expert, float value) {
-          has_nan_ |= isnan(value);
-          best = max(best, ranks_[expert] = rank_of(value));
+        for_each([&](int i, Stored& value) {
+          if (i < left) value = *own;
+          own += 32 * logits.col_stride;
+        });
+        for_each([&](int i, const Stored& value) {
+          best = max(best, ranks_[first + i + lane_] = i < left ? rank_of(value) : kOutOfTheRace);
         });
       }
     };
@@ -118,7 +104,9 @@ class TokenRouter {
     : logits.dtype == DType::bf16 ? rank_all(__nv_bfloat16{})
                                   : rank_all(__half{});
     largest_logit_ = value_of(__reduce_max_sync(ptx::kAllLanes, best));
-    has_nan_ |= routing_.scoring == Scoring::softmax && isinf(largest_logit_);
+    has_nan_ =
+        isnan(largest_logit_) || (routing_.scoring == Scoring::softmax && isinf(largest_logit_));
+    return best;
   }
 
   __device__ void sum_softmax() {
@@ -141,7 +129,7 @@ class TokenRouter {
   }
 
   __device__ void drop_losing_groups() {
-    std::uint32_t* group_ranks = ranks_ + problem_.experts;
+    std::uint32_t* group_ranks = ranks_ + padded_experts(problem_);
     const int size = problem_.experts / routing_.groups;
     __syncwarp();
     for (int group = lane_; group < routing_.groups; group += 32) {
@@ -167,35 +155,73 @@ class TokenRouter {
     }
   }
 
-  /// Each lane reads and writes only the ranks of its own experts.
-  __device__ __forceinline__ Leaders find_leaders() const {
-    Leaders leaders;
-#pragma unroll 4
+  __device__ std::uint32_t best_of_lane() const {
+    std::uint32_t best = kOutOfTheRace;
     for (int expert = lane_; expert < problem_.experts; expert += 32) {
-      leaders.insert(ranks_[expert], expert);
+      best = max(best, ranks_[expert]);
     }
-    return leaders;
+    return best;
   }
 
-  /// Lane j gets choice j.
-  __device__ int choose() {
-    int chosen = 0;
-    for (int choice = 0; choice < problem_.top_k;) {
-      Leaders own = find_leaders();
-      int wins = 0;
-      do {
-        const bool leads = own.ranks[0] == __reduce_max_sync(ptx::kAllLanes, own.ranks[0]);
-        const int winner =
-            __reduce_min_sync(ptx::kAllLanes, leads ? own.experts[0] : problem_.experts);
-        if (winner % 32 == lane_) {
-          ranks_[winner] = kOutOfTheRace;
-          own.drop_first();
-          ++wins;
-        }
-        if (choice == lane_) chosen = winner;
-      } while (++choice < problem_.top_k && __all_sync(ptx::kAllLanes, wins < Leaders::kCount));
+  /// No winner ranks below the k-th of the lanes' best, and few others reach it.
+  __device__ std::uint32_t least_to_qualify(std::uint32_t best) const {
+    std::uint32_t least = kOutOfTheRace;
+#pragma unroll 1
+    for (int lanes = 0; lanes < problem_.top_k;) {
+      least = __reduce_max_sync(ptx::kAllLanes, best);
+      lanes += __popc(__ballot_sync(ptx::kAllLanes, best == least));
+      if (best == least) best = kOutOfTheRace;
     }
-    return chosen;
+    return least;
+  }
+
+  /// In rising order, where the groups' ranks were.
+  __device__ std::uint16_t* finalists() const {
+    return reinterpret_cast<std::uint16_t*>(ranks_ + padded_experts(problem_));
+  }
+
+  /// Gives their number. Once there are k, a tie with the `least` can win no more.
+  __device__ int list_finalists(std::uint32_t least) const {
+    int count = 0;
+    __syncwarp();
+#pragma unroll 1
+    for (int first = lane_; first - lane_ < problem_.experts; first += kRun) {
+      const std::uint32_t to_beat = count < problem_.top_k ? max(least, 1U) - 1 : least;
+      bool qualifies[kRun / 32];
+#pragma unroll
+      for (int i = 0; i < kRun / 32; ++i) qualifies[i] = ranks_[first + 32 * i] > to_beat;
+#pragma unroll
+      for (int i = 0; i < kRun / 32; ++i) {
+        const unsigned lanes = __ballot_sync(ptx::kAllLanes, qualifies[i]);
+        if (qualifies[i]) finalists()[count + __popc(lanes & ((1U << lane_) - 1))] = first + 32 * i;
+        count += __popc(lanes);
+      }
+    }
+    __syncwarp();
+    return count;
+  }
+
+  /// A finalist's place is the number of those ahead of it. Lane j gets choice j.
+  __device__ int choose(int count) const {
+    __shared__ int winners[kWarps][32];
+    int* chosen = winners[threadIdx.x / 32];
+    const auto rank_at = [&](int i) { return i < count ? ranks_[finalists()[i]] : kOutOfTheRace; };
+#pragma unroll 1
+    for (int own = lane_; own - lane_ < count; own += 32) {
+      const std::uint32_t rank = rank_at(own);
+      int place = 0;
+#pragma unroll 1
+      for (int first = 0; first < count; first += 16) {
+        const std::uint32_t others = rank_at(first + lane_ % 16);
+#pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          place += __shfl_sync(ptx::kAllLanes, others, i) + (first + i < own) > rank;
+        }
+      }
+      if (own < count && place < problem_.top_k) chosen[place] = finalists()[own];
+    }
+    __syncwarp();
+    return lane_ < problem_.top_k ? chosen[lane_] : 0;
   }
 
   __device__ float weight_of(int id) const {
@@ -222,26 +248,27 @@ class TokenRouter {
 };
 
 __host__ __device__ int ranks_per_warp(const core::RouteProblem& problem) {
-  return problem.experts + problem.routing.groups;
+  return padded_experts(problem) + std::max(problem.routing.groups, (problem.experts + 1) / 2);
 }
 
-__global__ void __launch_bounds__(32 * kWarps)
+__global__ void __launch_bounds__(32 * kWarps, 10)
     route_kernel(const __grid_constant__ core::RouteProblem problem) {
   extern __shared__ std::uint32_t ranks[];
   ptx::begin_small_kernel(problem);
   const int warp = threadIdx.x / 32;
-  for (std::int64_t token = blockIdx.x * kWarps + warp; token < problem.tokens;
-       token += gridDim.x * kWarps) {
-    TokenRouter(problem, token, ranks + warp * ranks_per_warp(problem)).run();
-    __syncwarp();
-  }
+  const std::int64_t token = std::int64_t{blockIdx.x} * kWarps + warp;
+  if (token >= problem.tokens) return;
+  TokenRouter(problem, token, ranks + warp * ranks_per_warp(problem)).run();
 }
 
 }  // namespace
 
 void route(const core::RouteProblem& problem, const Launcher& launcher) {
-  launcher.launch_tasks("route", route_kernel, core::ceil_div(problem.tokens, kWarps), 32 * kWarps,
-                        problem, kWarps * ranks_per_warp(problem) * int{sizeof(std::uint32_t)});
+  if (problem.tokens == 0) return;
+  launcher.launch("route", reinterpret_cast<const void*>(route_kernel),
+                  {static_cast<unsigned>(core::ceil_div(problem.tokens, kWarps)), 32 * kWarps,
+                   kWarps * ranks_per_warp(problem) * int{sizeof(std::uint32_t)}},
+                  &problem);
 }
 
 }  // namespace nybl::hopper
