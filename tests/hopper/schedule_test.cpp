@@ -21,14 +21,14 @@ struct Assigned {
 /// Each tile's splits, in the order of their workers.
 std::map<std::uint32_t, std::vector<Assigned>> deal(std::uint32_t tiles, int k_blocks,
                                                     int stage_k_blocks, const SplitPolicy& policy,
-                                                    std::uint32_t workers) {
+                                                    std::uint32_t workers, bool is_sorted = false) {
   std::map<std::uint32_t, std::vector<Assigned>> splits;
   for (std::uint32_t worker = 0; worker < workers; ++worker) {
     SplitSchedule schedule(tiles, k_blocks, stage_k_blocks, policy, worker, workers);
     bool has_handed_on = false;
     bool has_waited = false;
     bool more_may_come = true;
-    for (KSplit split{}; schedule.next(split);) {
+    for (KSplit split{}; schedule.next(split, is_sorted);) {
       EXPECT_TRUE(more_may_come);
       more_may_come = schedule.k_blocks_to_come() > 0;
       splits[split.tile].push_back({split, worker});
@@ -60,7 +60,7 @@ TEST(SplitSchedule, SumsEveryKBlockOfEveryTileOnceAndInOrder) {
                                                             .stream_k_tiles = up_to(200),
                                                             .stream_k_cost = up_to(4)};
     SCOPED_TRACE(trial);
-    const auto dealt = deal(tiles, k_blocks, stage_k_blocks, policy, workers);
+    const auto dealt = deal(tiles, k_blocks, stage_k_blocks, policy, workers, trial % 5 < 2);
     ASSERT_EQ(dealt.size(), tiles);
     for (const auto& [tile, splits] : dealt) {
       ASSERT_LT(tile, tiles);
@@ -89,6 +89,15 @@ TEST(SplitSchedule, SumsEveryKBlockOfEveryTileOnceAndInOrder) {
   }
   EXPECT_GT(split_tiles - serial_tiles, 10000);
   EXPECT_GT(serial_tiles, 10000);
+}
+
+TEST(SplitSchedule, EvensOutTilesThatAreSortedByCost) {
+  constexpr std::uint32_t kWorkers = 7, kTiles = 4 * kWorkers;
+  std::vector<std::uint32_t> costs(kWorkers);
+  for (const auto& [tile, splits] : deal(kTiles, 8, 1, {}, kWorkers, true)) {
+    costs[splits[0].worker] += kTiles - tile;
+  }
+  EXPECT_EQ(std::ranges::min(costs), std::ranges::max(costs));
 }
 
 /// Workers start from the last, each when an SM is free. With room for only one at a time, it must

@@ -29,7 +29,7 @@ class GroupScheduler {
     int group = 0;
     int first_row = 0;
     int end_row = params_.m;
-    if (!splits_.next(split)) {
+    if (!splits_.next(split, Tile::kEvensWaves && is_ragged())) {
       // Rows past the last group are a GEMM over no K.
       split = {tail_tile_, 0, 0, {}};
       tail_tile_ += worker_count(params_);

@@ -93,10 +93,13 @@ class SplitSchedule {
     return tail * stage_k_blocks_ + (regular_.tile < regular_end_ ? regular_.k_blocks + 1 : 0);
   }
 
-  NYBL_HOST_DEVICE bool next(KSplit& split) {
+  /// Where tiles are sorted by cost, every other wave is dealt backwards, so that no worker has the
+  /// dearest of each.
+  NYBL_HOST_DEVICE bool next(KSplit& split, bool is_sorted = false) {
     if (regular_.tile < regular_end_) {
       split = regular_;
-      regular_.tile += workers_;
+      const bool turns = is_sorted && splits_ == 1;
+      regular_.tile += turns ? 2 * (workers_ - split.tile % workers_) - 1 : workers_;
       if (split.fixup.is_serial()) [[unlikely]] {
         if (split.fixup.leaves_partial()) regular_.tile = split.tile;
         serial_ = split.fixup.leaves_partial() ? serial_ + 1 : 0;
