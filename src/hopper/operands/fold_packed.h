@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "hopper/convert/tier.h"
+#include "hopper/operands/packed_layout.h"
 
 namespace nybl::hopper {
 
@@ -25,6 +26,16 @@ NYBL_HOST_DEVICE std::uint32_t prmt(std::uint32_t low, std::uint32_t high,
   return picked;
 }
 
+/// Each byte's low nibble from `low`, and its high one from `high`. The compiler takes two steps.
+NYBL_HOST_DEVICE std::uint32_t join_nibbles(std::uint32_t low, std::uint32_t high) {
+#ifdef __CUDA_ARCH__
+  asm("lop3.b32 %0, %0, %1, 0x0F0F0F0F, 0xE4;" : "+r"(low) : "r"(high));
+  return low;
+#else
+  return (low & 0x0F0F0F0FU) | (high & 0xF0F0F0F0U);
+#endif
+}
+
 struct EightBytes {
   std::uint32_t first;
   std::uint32_t second;
@@ -33,14 +44,14 @@ struct EightBytes {
 /// The codes' values times 2^(level − 5). Zeros stay zeros at any level.
 NYBL_HOST_DEVICE EightBytes fold_word(std::uint32_t word, std::uint32_t level) {
   constexpr std::uint32_t kSigns = 0x80808080U;
-  const std::uint32_t small = 0x14100800U + level * 0x08080800U;  // 0, 0.5, 1, 1.5
-  const std::uint32_t large = 0x24201C18U + level * 0x08080808U;  // 2, 3, 4, 6
-  // A nibble each for pairs 1, 0, 2 and 3: their even k in the low half, their odd k in the high.
+  const std::uint32_t small = 0x14100800U + level * 0x08080800U;              // 0, 0.5, 1, 1.5
+  const std::uint32_t large = 0x24201C18U + level * 0x08080808U;              // 2, 3, 4, 6
+  const std::uint32_t last = (word & kScatteredBits) * (1U << 9 | 1U << 14);  // In top nibbles.
+  // A nibble each for pairs 1 and 0, at their even k and then at their odd k; and so for 2 and 3.
   const std::uint32_t magnitudes =
-      (word & 0x40074007U) | (word >> 2 & 0x07700770U) | (word << 8 & 0x30003000U);
-  return {prmt(small, large, prmt(magnitudes, 0, 0x20)) | (prmt(word << 6, word, 0x7351) & kSigns),
-          prmt(small, large, prmt(magnitudes, 0, 0x31)) |
-              (prmt(word << 4, word << 2, 0x7052) & kSigns)};
+      prmt(join_nibbles(word >> 1, word), join_nibbles(word << 2, last), 0x7531) & 0x77777777U;
+  return {prmt(small, large, magnitudes) | (prmt(word << 5, word << 2, 0x4062) & kSigns),
+          prmt(small, large, magnitudes >> 16) | (prmt(word, last, 0x7351) & kSigns)};
 }
 
 /// `fold_word` leaves a block's k out of order, so the activations follow. This is the k that

@@ -14,6 +14,7 @@ class FoldedOperands : public OperandDefaults {
  public:
   using Activations = SwizzledActivations<Tile, 128>;
   using Weights = PackedWeights<Tile>;
+  static constexpr bool kLooksAhead = true;
 
   __device__ __forceinline__ FoldedOperands(const GemmParams& params, const Work& work,
                                             ThreadCoord coord)
@@ -27,17 +28,20 @@ class FoldedOperands : public OperandDefaults {
     }
   }
 
+  __device__ __forceinline__ void look_at(const Stage<Tile>& stage) {
+    share_ = Mxfp4Decoder::load_share(stage.slabs[0][0], coord_.thread());
+  }
+
   template <class Loop, class Release, class Next>
   __device__ __forceinline__ void multiply(typename Tile::AccumulatorBits& acc,
                                            const Stage<Tile>& stage, Release release_previous,
-                                           Next) {
+                                           Next next) {
     // Past the row's end the activations are 0, but stale bytes could fold to NaN.
     const int second_tile = k_left_ > kPackedSide ? kPackedTileBytes : 0;
     k_left_ -= 2 * kPackedSide;
     const auto load_share = [&](int i) {
       return Mxfp4Decoder::load_share(stage.slabs[i / 2][0] + i % 2 * second_tile, coord_.thread());
     };
-    Mxfp4Decoder::Share share = load_share(0);
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
       const int slab = i / 2;
@@ -46,12 +50,16 @@ class FoldedOperands : public OperandDefaults {
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
         const std::uint32_t level =
-            __dp4a(share.scales, 1U << 8 * index, to_level_[slab][index % 2]);
-        const EightBytes bytes = fold_word(word_of(share.codes, index), level);
+            __dp4a(share_.scales, 1U << 8 * index, to_level_[slab][index % 2]);
+        const EightBytes bytes = fold_word(word_of(share_.codes, index), level);
         ptx::pin(fragments[index / 2][index % 2] = bytes.first);
         ptx::pin(fragments[index / 2][index % 2 + 2] = bytes.second);
       }
-      if (i + 1 < 2 * Tile::kSlabs) share = load_share(i + 1);
+      if (i + 1 < 2 * Tile::kSlabs) {
+        share_ = load_share(i + 1);
+      } else {
+        look_at(next());
+      }
       ptx::wgmma_fence();
 #pragma unroll
       for (int block = 0; block < 2; ++block) {
@@ -84,6 +92,7 @@ class FoldedOperands : public OperandDefaults {
 
   ThreadCoord coord_;
   int k_left_;
+  Mxfp4Decoder::Share share_;
   TokenFactors<Tile> x_factors_;
   ptx::LastFragments<2> last_;
   std::uint32_t to_level_[Tile::kSlabs][2] = {};  ///< What to add to a scale byte of each row.

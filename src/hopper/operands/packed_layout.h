@@ -42,17 +42,22 @@ struct PackedGrid {
 /// Where a code's bits lie in a BF16 pair that holds its value times 2^-126, subnormals included.
 inline constexpr std::uint32_t kPairBits = 0x81C081C0U;
 
-/// Pair `p` of a packed word. The four pairs' bits interlock so that this takes 9 instructions.
+/// Pairs 0 to 2 lie whole in a packed word, at rotations that interlock. Pair 3 has the bits left:
+/// from the lowest, its upper exponent bit, sign, mantissa and lower exponent bit.
+inline constexpr std::uint32_t kScatteredBits = 0x001B001BU;
+
+/// Pair `p` of a packed word. All four take 8 instructions.
 NYBL_HOST_DEVICE constexpr std::uint32_t extract_pair(std::uint32_t word, int p) {
+  const std::uint32_t rotated = word >> 6 | word << 26;
   switch (p) {
     case 0:
-      return word & kPairBits;
+      return rotated & kPairBits;
     case 1:
-      return word << 6 & kPairBits;
+      return rotated << 3 & kPairBits;
     case 2:
-      return (word >> 4 | word << 28) & kPairBits;
-    default:
-      return (word << 2 & 0x80C080C0U) | (word >> 6 & 0x01000100U);
+      return word & kPairBits;
+    default:  // Three shifts at once. No two copies meet, so nothing carries.
+      return (word & kScatteredBits) * (1U << 3 | 1U << 8 | 1U << 14) & kPairBits;
   }
 }
 
@@ -60,13 +65,13 @@ NYBL_HOST_DEVICE constexpr std::uint32_t extract_pair(std::uint32_t word, int p)
 NYBL_HOST_DEVICE constexpr std::uint32_t deposit_pair(std::uint32_t pair, int p) {
   switch (p) {
     case 0:
-      return pair;
+      return pair << 6 | pair >> 26;
     case 1:
-      return pair >> 6;
+      return pair << 3 | pair >> 29;
     case 2:
-      return pair << 4 | pair >> 28;
+      return pair;
     default:
-      return (pair & 0x80C080C0U) >> 2 | (pair & 0x01000100U) << 6;
+      return (pair >> 3 & 0x00180018U) | (pair >> 8 & 0x00010001U) | (pair >> 14 & 0x00020002U);
   }
 }
 
