@@ -68,6 +68,22 @@ TEST_P(FusedLayer, AWorkerMayHaveManyGroupsOrManySlices) {
   }
 }
 
+TEST_P(FusedLayer, LongRowsTakeManyLapsOfARing) {
+  for (const Pairing& types : pairings()) {
+    FeedForwardCase test(device(), layer(types, 9, sized(330, 7100), sized(70, 330), 6, 4));
+    check(test);
+  }
+}
+
+/// Such a scale takes a loop of its own, and each place in a stage has lanes of its own to find it.
+TEST_P(FusedLayer, ALargeMxfp4ScaleMayBeInAnyKBlock) {
+  for (std::int64_t block = 0; block < 14; ++block) {
+    FeedForwardCase test(device(), layer({bf16, mxfp4}, block % 2 == 0 ? 2 : 14, 1792, 64, 1, 1));
+    test.up.multiply_scales([&](const Dims& at) { return at[2] == 2 * block + 1 ? 0x1p16 : 1; });
+    check(test);
+  }
+}
+
 TEST_P(FusedLayer, EveryPairMayNameOneExpertOrNone) {
   for (const int id : {2, -1}) {
     for (const std::int64_t tokens : {1, 5, 17, 32}) {

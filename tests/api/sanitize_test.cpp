@@ -176,6 +176,19 @@ TEST_P(Sanitize, SwigluAndMoe) {
   }
 }
 
+TEST_P(Sanitize, AFusedLayerReusesItsStagesAndItsX) {
+  for (const std::int64_t tokens : {1, 20}) {
+    FeedForwardCase test(device(), {.m = tokens,
+                                    .d = sized(160, 3648),
+                                    .h = 192,
+                                    .w = {mxfp4, packed},
+                                    .experts = 30,
+                                    .top_k = 4});
+    EXPECT_TRUE(test.launches({.kernel = on_gpu() ? "fused_layer" : "gemm"})) << test.describe();
+    EXPECT_TRUE(test.passes());
+  }
+}
+
 TEST_P(Sanitize, EveryActivationWithAnExpertMap) {
   for (std::size_t turn = 0; turn < 2 * kEveryActivation.size(); ++turn) {
     FeedForwardCase test(device(), {.m = 9,

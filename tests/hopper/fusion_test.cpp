@@ -2,8 +2,13 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <deque>
 #include <random>
 #include <vector>
+
+#include "hopper/fused/ring.h"
+#include "hopper/moe/pair_sort_size.h"
 
 namespace nybl::hopper {
 namespace {
@@ -35,6 +40,35 @@ TEST(SliceSchedule, GivesEachSliceToOneWorkerAndNamesAGroupsWorkers) {
   }
 }
 
+TEST(StageRing, FreesAllStagesInTheWayAndKeepsMostOfItsRoomInUse) {
+  struct Held {
+    int begin;
+    int end;
+    unsigned mark;
+  };
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 200; ++trial) {
+    const int most = 1 + static_cast<int>(random() % 9000);
+    const int room = most + static_cast<int>(random() % 40'000);
+    StageRing ring(room);
+    std::deque<Held> held;
+    int in_use = 0;
+    for (int stage = 0; stage < 500; ++stage) {
+      const int bytes = 1 + static_cast<int>(random() % most);
+      const int begin = ring.take(bytes);
+      ASSERT_LE(begin + bytes, room);
+      for (in_use += bytes; !held.empty() && ring.has_reached(held.front().mark);
+           held.pop_front()) {
+        ASSERT_GT(in_use, room - 2 * most);
+        in_use -= held.front().end - held.front().begin;
+      }
+      ASSERT_TRUE(std::ranges::none_of(
+          held, [&](const Held& old) { return old.begin < begin + bytes && begin < old.end; }));
+      held.push_back({begin, begin + bytes, ring.mark(begin)});
+    }
+  }
+}
+
 TEST(Fusion, HasRoomForAnyRouting) {
   std::mt19937 random(2);
   const auto up_to = [&](int bits) {
@@ -61,12 +95,16 @@ TEST(Fusion, HasRoomForAnyRouting) {
       const int first = schedule.first_group(worker);
       ASSERT_EQ(schedule.run(worker, first + kMostRuns).slices, 0);
       for (int i = 0; i < kMostRuns; ++i) {
-        ASSERT_LE(schedule.run(worker, first + i).slices, fusion->hidden_slices);
+        ASSERT_LE(schedule.run(worker, first + i).slices, fusion->memory.hidden_slices);
       }
     }
     ASSERT_LE(fusion->workers * fusion->cluster, sm_count);
+    const FusedMemory& memory = fusion->memory;
+    ASSERT_GE(memory.x_k_blocks * fusion->cluster * kSlabRows, layer.d);
+    ASSERT_GE(memory.bytes() - memory.ring(0), pair_sort_bytes(layer.experts, kFusedThreads / 32));
+    ASSERT_EQ(memory.ring(1) % 1024, 0);
     ASSERT_LE(fusion->workers, kMostFusedWorkers);
-    ASSERT_LE(fusion->shared_bytes + kReservedPerBlock, kSmBytes);
+    ASSERT_LE(fusion->memory.bytes() + kReservedPerBlock, kSmBytes);
   }
   EXPECT_GT(planned, 500);
 }

@@ -1,5 +1,5 @@
 // A warpgroup that multiplies a fused layer's stages: gate and up for each slice of a run, and then
-// down over those slices, with h in shared memory.
+// down over those slices. x and h stay in shared memory, so the stages hold only weights.
 #pragma once
 
 #include "hopper/epilogue/activation.cuh"
@@ -16,26 +16,51 @@ class FusedConsumer {
       : params_(params),
         shared_(shared),
         coord_(coord),
-        pipeline_(shared, params),
+        pipeline_(shared, params.memory, coord.warpgroup),
         walk_(params, coord.warpgroup),
         exchange_(shared, params.cluster, coord) {}
 
-  __device__ __forceinline__ void run(const Group& group, Run run) {
+  /// Each warp copies one token. The other rows keep what they had, and give sums never read.
+  __device__ __forceinline__ void load_x(const int* tokens, int size) const {
+    const int row = exchange_.own_token();
+    const int lane = coord_.afresh().lane;
+    if (row < size) {
+      const auto* x = static_cast<const std::uint16_t*>(params_.x.data) +
+                      (tokens == nullptr ? 0 : tokens[row]) * params_.x.row_stride;
+      std::byte* target = shared_.tile(lane / 8) + row * kKBlockBytes + (lane ^ row) % 8 * 16;
+#pragma unroll 1
+      for (int k = walk_.begin() * kSlabRows + 8 * lane; k < walk_.end() * kSlabRows;
+           k += 8 * 32, target += 4 * kGroupTileBytes) {
+        ptx::cp_async_16(target, x + k, k < params_.d);
+      }
+    }
+    ptx::cp_async_mbarrier_arrive(shared_.x_arrived);
+    __syncwarp();
+  }
+
+  /// The group's `load_x` has been called. The next group follows it in memory.
+  __device__ __forceinline__ void run(const Group& group, Run run, bool has_next) {
     const int size = ptx::uniform(group.size);
+    // Votes show the compiler that all lanes agree.
+    const bool activates = __any_sync(ptx::kAllLanes, exchange_.owns_token(size));
+    const bool is_narrow = __any_sync(ptx::kAllLanes, size <= kGroupTokens / 2);
+    shared_.x_arrived.wait(x_phase_);
+    x_phase_ ^= 1;
     walk_.for_each_product(run, [&](const SlabProduct& product) {
       Biases biases{};
-      if (params_.has_biases && !product.is_down()) biases = load_biases(group, product.slab);
-      if (product.is_down()) exchange_.wait_for_h();
-      typename Tile::Accumulators acc;
-      multiply(acc, product);
-      if (!product.is_down()) {
-        exchange_.send_sums(acc[0], size);
-        if (exchange_.owns_token(size)) make_h(group, product.slab, run, biases);
-      } else if (product.offset == 0) {
-        store(acc[0], group, size, run, product.slab);
+      if (activates && params_.has_biases && !product.is_down()) {
+        biases = load_biases(group, product.slab);
       }
+      typename Tile::Accumulators acc;
+      multiply(acc, product, is_narrow);
+      if (product.is_down()) return store(acc[0], group, size, product.slab);
+      exchange_.send_sums(acc[0], size);
+      if (activates) make_h(group, product.slab, run, biases);
+      if (product.slab + 1 < run.first_slice + run.slices) return;
+      exchange_.wait_for_h();  // It needed every warp's sums, so all have done with x.
+      ptx::fence_proxy_async();
+      if (has_next) load_x((&group)[1].tokens, (&group)[1].size);
     });
-    exchange_.wait_for_h();  // Also a block with no part of D must outlive the stores to it.
   }
 
  private:
@@ -49,43 +74,15 @@ class FusedConsumer {
   __device__ int row_of(int sum) const { return coord_.row() + sum / 2 % 2 * 8; }
 
   __device__ __forceinline__ void multiply(typename Tile::Accumulators& acc,
-                                           const SlabProduct& product) {
-    const FusedMatrix& matrix = params_.matrices[product.matrix];
-    Operands operands(matrix.int4, coord_);
+                                           const SlabProduct& product, bool is_narrow) {
+    Operands operands(params_.matrices[product.matrix].int4, coord_);
     typename Tile::AccumulatorBits bits = {};
     for (std::uint32_t& sum : bits[0]) ptx::pin(sum);
-    // For gate and up x is in the stage, and for down in h.
-    std::uint32_t h = ptx::tile_start(shared_.hidden(0));
-    const int x_offset = product.offset * kGroupTileBytes / 16;
-    int k_blocks = product.end - product.begin - product.offset;
-#pragma unroll 1
-    for (int k_block = product.begin; k_block < product.end; k_block += product.step) {
-      const std::byte* stage = pipeline_.stage();
-      const std::uint32_t x = product.is_down() ? h : ptx::tile_start(stage) + x_offset;
-      const std::byte* w = stage + Tile::weights_of(coord_.warpgroup);
-      pipeline_.wait_until_full();
-      if constexpr (Tile::kHasFactors) {
-        if (k_block == product.begin && k_blocks > 0) {
-          const auto* factors =
-              reinterpret_cast<const float*>(stage + Tile::factors_of(coord_.warpgroup));
-          operands.load_row_factors([&](int, int half) { return factors[row_of(2 * half)]; });
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < Tile::kDepth; i += Tile::kKBlocks) {
-        if (i >= k_blocks) break;
-        const std::byte* tile = w + i * Tile::tile_bytes(matrix);
-        const Stage<Tile> part{ptx::describe_tile(x + i * kGroupTileBytes / 16),
-                               ptx::describe_tile(ptx::tile_start(tile)),
-                               reinterpret_cast<decltype(Stage<Tile>::slabs)>(tile),
-                               Tile::kKBlocks == 1 ? 1 : min(k_blocks, Tile::kKBlocks)};
-        multiply_part(operands, bits, part);
-      }
-      ptx::wgmma_wait_group<0>();
-      pipeline_.empty().arrive();
-      pipeline_.advance();
-      k_blocks -= product.step;
-      h += Tile::kDepth * kGroupTileBytes / 16;
+    // A wgmma holds up decoding for about two thirds of its length.
+    if (Tile::kIsPacked && is_narrow) {
+      multiply_stages<KLoop<kGroupTokens / 2, false, false>>(operands, bits, product);
+    } else {
+      multiply_stages<KLoop<kGroupTokens, false, false>>(operands, bits, product);
     }
 #pragma unroll
     for (int i = 0; i < kGroupTokens / 2; ++i) {
@@ -95,28 +92,60 @@ class FusedConsumer {
     operands.finish(acc, Work{{product.slab}});
   }
 
+  template <class Loop>
+  __device__ __forceinline__ void multiply_stages(Operands& operands,
+                                                  typename Tile::AccumulatorBits& bits,
+                                                  const SlabProduct& product) {
+    constexpr int kTileUnits = kGroupTileBytes / 16;
+    const int tile_bytes = Tile::tile_bytes(params_.matrices[product.matrix]);
+    const int first = product.is_down() ? params_.memory.x_k_blocks : product.begin - walk_.begin();
+    std::uint32_t x = ptx::tile_start(shared_.tile(0)) + first * kTileUnits;
+    pipeline_.for_each_stage(product, tile_bytes, [&](const WeightStage& stage) {
+      pipeline_.wait_until_full(stage);
+      if constexpr (Tile::kHasFactors) {
+        if (stage.has_factors) {
+          const auto* factors = reinterpret_cast<const float*>(stage.tiles + stage.bytes);
+          operands.load_row_factors([&](int, int half) { return factors[row_of(2 * half)]; });
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < Tile::kDeepest; i += Tile::kKBlocks) {
+        if (i > 0 && i >= stage.k_blocks) break;
+        const std::byte* tile = stage.tiles + i * tile_bytes;
+        multiply_part<Loop>(
+            operands, bits,
+            {ptx::describe_tile(x + i * kTileUnits), ptx::describe_tile(ptx::tile_start(tile)),
+             reinterpret_cast<decltype(Stage<Tile>::slabs)>(tile),
+             Tile::kKBlocks == 1 ? 1 : stage.k_blocks});
+      }
+      ptx::wgmma_wait_group<0>();
+      stage.barriers.empty.arrive();
+      x += (Tile::kIsPacked ? Tile::kDeepest : product.step) * kTileUnits;
+    });
+  }
+
+  template <class Loop>
   static __device__ __forceinline__ void multiply_part(Operands& operands,
                                                        typename Tile::AccumulatorBits& bits,
-                                                       const Stage<Tile>& part) {
-    using Loop = KLoop<kGroupTokens, false, false>;
-    const auto same = [&] { return part; };
-    operands.look_at(part);
+                                                       const Stage<Tile>& stage) {
+    const auto nothing = [] {};
+    const auto same = [&] { return stage; };
+    operands.look_at(stage);
     if constexpr (Operands::kHasRareStages) {
-      if (operands.is_rare(part))
-        return operands.template multiply_rare<Loop>(
-            bits, part, [] {}, same);
+      if (operands.is_rare(stage)) {
+        return operands.template multiply_rare<Loop>(bits, stage, nothing, same);
+      }
     }
-    operands.template multiply<Loop>(
-        bits, part, [] {}, same);
+    operands.template multiply<Loop>(bits, stage, nothing, same);
   }
 
   __device__ __forceinline__ Biases load_biases(const Group& group, int slice) const {
     Biases biases{};
-    if (!exchange_.owns_token(group.size)) return biases;
+    const int first = slice * kSlabRows + 2 * coord_.afresh().lane;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const core::Array& bias = params_.biases[i / 2];
-      const int feature = min(slice * kSlabRows + 2 * coord_.lane + i % 2, params_.h - 1);
+      const int feature = min(first + i % 2, params_.h - 1);
       if (bias.data == nullptr) continue;
       const std::int64_t offset = bias.offset(group.expert, 0, feature);
       biases.bits[i / 2][i % 2] = bias.dtype == DType::f32
@@ -140,36 +169,39 @@ class FusedConsumer {
     float* h = sums[kGateMatrix];
     activate_gates<2>(params_.activation, h);
     multiply_by_up<2>(params_.activation, h, sums[kUpMatrix]);
-    const int features = params_.h - slice * kSlabRows - 2 * coord_.lane;
+    const int features = params_.h - slice * kSlabRows - 2 * coord_.afresh().lane;
     exchange_.send_h(narrow_pair(features > 0 ? h[0] : 0, features > 1 ? h[1] : 0, params_.x.dtype),
-                     slice - run.first_slice);
+                     shared_.tile(params_.memory.x_k_blocks + slice - run.first_slice));
   }
 
   /// Eight lanes write a whole sector, so the sums need no staging.
-  __device__ __forceinline__ void store(const Sums& sums, const Group& group, int size, Run run,
+  __device__ __forceinline__ void store(const Sums& sums, const Group& group, int size,
                                         int slab) const {
-    const PartialSums& partials = params_.partials;
-    const int own_rows = partials.pairs + __clusterIdx().x * partials.group_tokens;
+    float* column = params_.partials.rows + (slab * kSlabRows + coord_.row());
 #pragma unroll
-    for (const int i : {0, 1, 4, 5}) {
-      const int token = token_of_sum(i, coord_.lane);
-      if (token >= size) break;
-      const int row = run.first_slice == 0 ? group.pairs[token] : own_rows + token;
-      const float weight = params_.weighs_input ? 1 : group.weights[token];
-      float* target =
-          partials.rows + std::int64_t{row} * partials.row_floats + slab * kSlabRows + row_of(i);
-      target[0] = sums[i] * weight;
-      target[8] = sums[i + 2] * weight;
+    for (const int first : {0, 4}) {
+      if (first > 0 && size <= kGroupTokens / 2) break;
+      const int token = token_of_sum(first, coord_.lane);
+      const int2 rows = *reinterpret_cast<const int2*>(group.rows + token);
+      float2 weights{1, 1};
+      if (!params_.weighs_input) weights = *reinterpret_cast<const float2*>(group.weights + token);
+      const auto put = [&](int i, int row, float weight) {
+        float* target = column + std::int64_t{row} * params_.partials.row_floats;
+        ptx::st_global_if(target, sums[first + i] * weight, token + i < size);
+        ptx::st_global_if(target + 8, sums[first + i + 2] * weight, token + i < size);
+      };
+      put(0, rows.x, weights.x);
+      put(1, rows.y, weights.y);
     }
-    __syncwarp();
   }
 
   const FusedParams& params_;
   FusedStorage& shared_;
   ThreadCoord coord_;
-  FusedPipeline<Tile> pipeline_;
+  WeightPipeline<Tile> pipeline_;
   RunWalk<Tile> walk_;
   SliceExchange exchange_;
+  std::uint32_t x_phase_ = 0;
 };
 
 }  // namespace nybl::hopper

@@ -9,6 +9,6 @@ namespace nybl::hopper {
 /// It takes `FusedParams`.
 const void* fused_kernel(OperandKind kind);
 
-void add_partials(const AddParams& params, std::int64_t tokens, const Launcher& launcher);
+void add_partials(AddParams params, int tokens, const Launcher& launcher);
 
 }  // namespace nybl::hopper

@@ -5,51 +5,16 @@
 // it gives is a partial sum of the expert's output, for add_partials.cu.
 #include "hopper/fused/consumer.cuh"
 #include "hopper/fused/fused.h"
+#include "hopper/fused/groups.cuh"
 #include "hopper/fused/producer.cuh"
-#include "hopper/moe/pair_sort.cuh"
 #include "hopper/operands/by_kind.cuh"
 
 namespace nybl::hopper {
 namespace {
 
-/// Every block sorts all pairs, in its stages, and keeps the groups of its own span.
-__device__ __forceinline__ SliceSchedule find_groups(const FusedParams& params,
-                                                     FusedStorage& shared, const PairSort& sort) {
-  const PartialSums& partials = params.partials;
-  const unsigned most = partials.group_tokens;
-  sort.count();
-  __syncthreads();
-  const SliceSchedule schedule(
-      sort.scan([&](unsigned pairs) { return core::ceil_div(pairs, most); }),
-      core::ceil_div<unsigned>(params.h, kSlabRows), __clusterGridDimInClusters().x);
-  const int first_group = schedule.first_group(__clusterIdx().x);
-  __syncthreads();
-  sort.place([&](const Pair& pair, unsigned rank) {
-    PairRows rows{0, 0, pair.expert};
-    if (pair.expert >= 0) {
-      const int index = sort.start(pair.expert) + rank / most;
-      const int column = rank % most;
-      if (index >= first_group && index < first_group + kMostRuns) {
-        Group& group = shared.groups[index - first_group];
-        if (column == 0) group.expert = pair.expert;
-        atomicAdd(&group.size, 1);
-        group.pairs[column] = pair.index;
-        group.tokens[column] = pair.token;
-      }
-      if (blockIdx.x != gridDim.x - 1) return;
-      rows.count = schedule.workers_of(index);
-      rows.second = partials.pairs + (schedule.first_worker(index) + 1) * most + column;
-    }
-    if (blockIdx.x == gridDim.x - 1) partials.of_pair[pair.index] = rows;
-  });
-  ptx::fence_proxy_async();
-  __syncthreads();
-  return schedule;
-}
-
 /// The first stage takes longer to arrive, so these loads delay nothing.
-__device__ __forceinline__ void load_routing_weights(const FusedParams& params,
-                                                     FusedStorage& shared) {
+__device__ __forceinline__ void prepare_stores(const FusedParams& params, FusedStorage& shared,
+                                               Run first_run) {
   static_assert(kMostRuns * kGroupTokens <= kFusedConsumers * kWarpgroupThreads);
   if (threadIdx.x >= kMostRuns * kGroupTokens) return;
   Group& group = shared.groups[threadIdx.x / kGroupTokens];
@@ -57,7 +22,11 @@ __device__ __forceinline__ void load_routing_weights(const FusedParams& params,
   if (column >= group.size) return;
   const int token = group.tokens[column];
   group.weights[column] =
-      load_weight(params.choices, token, group.pairs[column] - token * params.choices.top_k);
+      load_weight(params.choices, token, group.rows[column] - token * params.choices.top_k);
+  if (threadIdx.x < kGroupTokens && first_run.first_slice > 0) {
+    const PartialSums& partials = params.partials;
+    group.rows[column] = partials.pairs + __clusterIdx().x * partials.group_tokens + column;
+  }
 }
 
 /// These registers leave room for a block of add_partials.cu, which then starts early.
@@ -70,44 +39,59 @@ __global__ void __maxnreg__(80) fused_layer(const __grid_constant__ FusedParams 
                           ptx::uniform<int>(threadIdx.x / 32 % 4),
                           static_cast<int>(threadIdx.x % 32)};
 
-  if (threadIdx.x < kMaxStages) {
-    shared.full[threadIdx.x].init(4 + kWarpgroupThreads);  // The producer's warps and its lanes.
-    shared.empty[threadIdx.x].init(kFusedConsumers * kWarpgroupThreads);
+  if (coord.warp == 0 && coord.warpgroup < kFusedConsumers && coord.lane < kRingStages) {
+    shared.barriers[coord.warpgroup][coord.lane].full.init(1);
+    shared.barriers[coord.warpgroup][coord.lane].empty.init(kWarpgroupThreads);
   }
   if (threadIdx.x == 0) {
+    shared.x_arrived.init(kFusedConsumers * kWarpgroupThreads);
     shared.sums_arrived.init(1);
     shared.h_arrived.init(1);
   }
-  if (threadIdx.x < kMostRuns) shared.groups[threadIdx.x].size = 0;
   if (!Tile::kIsPacked && threadIdx.x < 3) ptx::prefetch_tensormap(params.maps + threadIdx.x);
-  const PairSort sort(params.choices, 0, params.partials.pairs, shared.hidden(0));
-  sort.clear();
+  const GroupFinder groups(params, shared);
+  const FusedConsumer<Tile, OperandsOf<Tile>> consumer(params, shared, coord);
+  const bool is_producer = coord.warpgroup == kFusedConsumers;
   ptx::warm_constants(params, offsetof(FusedParams, choices));
   __syncthreads();
   ptx::barrier_cluster();
   ptx::griddepcontrol_wait();
 
-  const SliceSchedule schedule = find_groups(params, shared, sort);
-  const auto work = [&](auto role) {
+  // A single token needs no sort to be found, and gets ahead of the weights that would delay it.
+  const bool has_one_token = params.partials.group_tokens == 1;
+  if (has_one_token && !is_producer) consumer.load_x(nullptr, 1);
+  const SliceSchedule schedule = groups.find();
+  const auto run_at = [&](int index) {
     const unsigned worker = __clusterIdx().x;
-    const int first_group = schedule.first_group(worker);
+    const Run run = schedule.run(worker, schedule.first_group(worker) + index);
+    return Run{ptx::uniform(run.first_slice), ptx::uniform(run.slices)};
+  };
+  const Run first_run = run_at(0);
+  const auto work = [&](auto role) {
+    Run run = first_run;
 #pragma unroll 1
-    for (int i = 0;; ++i) {
-      const Run run = schedule.run(worker, first_group + i);
-      if (ptx::uniform(run.slices) == 0) return;
-      role.run(shared.groups[i], {ptx::uniform(run.first_slice), ptx::uniform(run.slices)});
+    for (int i = 0; run.slices > 0; ++i) {
+      const Run next = run_at(i + 1);
+      role.run(shared.groups[i], run, next.slices > 0);
+      run = next;
     }
   };
-  if (coord.warpgroup == kFusedConsumers) return work(FusedProducer<Tile>(params, shared, coord));
+  if (is_producer) {
+    ptx::setmaxnreg_dec<48>();
+    return work(FusedProducer<Tile>(params, shared, coord));
+  }
+  ptx::setmaxnreg_inc<88>();
+  if (!has_one_token) consumer.load_x(shared.groups[0].tokens, shared.groups[0].size);
   if (threadIdx.x == kFusedConsumers * kWarpgroupThreads - 1) {
     // The next kernel reads `of_pair` before it waits.
     if (blockIdx.x == gridDim.x - 1) __threadfence();
     ptx::griddepcontrol_launch_dependents();
   }
-  load_routing_weights(params, shared);
+  prepare_stores(params, shared, first_run);
   __syncwarp();
   ptx::bar_sync_consumers<kFusedConsumers * kWarpgroupThreads>();
-  work(FusedConsumer<Tile, OperandsOf<Tile>>(params, shared, coord));
+  work(consumer);
+  if (first_run.slices == 0) shared.x_arrived.wait(0);  // No copy may outlive its block.
 }
 
 template <OperandKind kKind>

@@ -10,28 +10,33 @@ namespace nybl::hopper {
 inline constexpr int kFusedConsumers = 4;
 inline constexpr int kFusedThreads = (kFusedConsumers + 1) * kWarpgroupThreads;
 inline constexpr int kMostRuns = 16;
-inline constexpr int kFusedFixedBytes = 22 << 10;
+inline constexpr int kFusedFixedBytes = 23 << 10;
 /// A k-block of a group's activations, or a slice of its h.
 inline constexpr int kGroupTileBytes = kGroupTokens * kKBlockBytes;
 
-/// A stage holds x, then each consumer's weights, then each consumer's row factors.
-struct FusedStage {
-  int k_blocks;  ///< For each consumer.
-  int slab_bytes;
-  bool has_factors;
+/// Of one slab, where its format has them. They end a product's first stage.
+inline constexpr int kFactorBytes = kSlabRows * sizeof(float);
 
-  constexpr explicit FusedStage(OperandKind kind)
-      : k_blocks(is_packed(kind) ? 2 : 1),
-        slab_bytes(traits_of(kind).slab_bytes),
-        has_factors(has_row_factors(kind)) {}
+/// The most k-blocks that a stage may hold: about 8 KiB of weights.
+constexpr int deepest_stage(OperandKind kind) {
+  return !is_packed(kind) ? 1 : kind == OperandKind::w8a16 ? 2 : 4;
+}
 
-  constexpr int weights(int consumer) const {
-    return k_blocks * (2 * kGroupTileBytes + consumer * slab_bytes);
+/// The most that a consumer may have in flight.
+inline constexpr unsigned kRingStages = 16;
+
+/// Where a block keeps what, after its fixed bytes: its part of a group's x, a run's h, and then a
+/// ring of stages for each consumer.
+struct FusedMemory {
+  int x_k_blocks;
+  int hidden_slices;  ///< The most that a run may have.
+  int ring_bytes;
+
+  constexpr int ring(int consumer) const {
+    return kFusedFixedBytes + (x_k_blocks + hidden_slices) * kGroupTileBytes +
+           consumer * ring_bytes;
   }
-  constexpr int factors(int consumer) const {
-    return weights(kFusedConsumers) + (has_factors ? consumer * kSlabRows * int{sizeof(float)} : 0);
-  }
-  constexpr int bytes() const { return core::round_up(factors(kFusedConsumers), 1024); }
+  constexpr int bytes() const { return ring(kFusedConsumers); }
 };
 
 }  // namespace nybl::hopper

@@ -36,8 +36,7 @@ struct FusedParams {
   int d;
   int h;
   int cluster;
-  int stages;
-  int hidden_slices;  ///< That a run may have.
+  FusedMemory memory;
   bool weighs_input;
   bool has_biases;
   core::Array biases[2];
@@ -51,6 +50,7 @@ struct AddParams {
   core::Array bias;
   core::MutableArray out;
   int d;
+  int log_warps = 0;  ///< Of those that share a token's rows.
 };
 
 }  // namespace nybl::hopper

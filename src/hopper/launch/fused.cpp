@@ -84,7 +84,7 @@ bool run_fused(const MoeProblem& problem, Buffer workspace, const Launcher& laun
   if (!fusion) return false;
   const void* kernel = fused_kernel(layer->kind);
   const Launcher::Shape shape{static_cast<unsigned>(fusion->workers * fusion->cluster),
-                              kFusedThreads, fusion->shared_bytes, fusion->cluster};
+                              kFusedThreads, fusion->memory.bytes(), fusion->cluster};
   if (launcher.resident_clusters(kernel, shape) == 0) return false;
 
   const auto& [up, down] = problem.experts;
@@ -97,8 +97,7 @@ bool run_fused(const MoeProblem& problem, Buffer workspace, const Launcher& laun
                      .d = layer->d,
                      .h = layer->h,
                      .cluster = fusion->cluster,
-                     .stages = fusion->stages,
-                     .hidden_slices = fusion->hidden_slices,
+                     .memory = fusion->memory,
                      .weighs_input = problem.weigh_input,
                      .has_biases = up.bias.data != nullptr || up.up_bias.data != nullptr,
                      .biases = {up.bias, up.up_bias},

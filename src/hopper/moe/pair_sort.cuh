@@ -2,6 +2,7 @@
 // always the same.
 #pragma once
 
+#include "hopper/moe/pair_sort_size.h"
 #include "hopper/ptx/element.cuh"
 #include "hopper/ptx/scan.cuh"
 
@@ -14,14 +15,18 @@ struct Pair {
   int expert;  ///< −1 if the pair is skipped.
 };
 
+/// One at or past `end` is skipped.
+__device__ __forceinline__ Pair load_pair(const core::Choices& choices, unsigned index,
+                                          unsigned end) {
+  const int token = index / choices.top_k;
+  const int choice = index - token * choices.top_k;
+  return {index, token, choice,
+          index < end ? choices.expert_of(load_id(choices, token, choice)) : -1};
+}
+
 /// The whole block calls `clear`, `count`, `scan` and `place` in turn, and meets after each.
 class PairSort {
  public:
-  /// The shared memory that it needs.
-  static NYBL_HOST_DEVICE int bytes(int experts, int warps) {
-    return (32 + (2 + warps) * experts) * int{sizeof(int)};
-  }
-
   /// This block places the pairs from `begin` to `end`, and each warp a run of them.
   __device__ PairSort(const core::Choices& choices, unsigned begin, unsigned end, std::byte* memory)
       : choices_(choices),
@@ -100,11 +105,7 @@ class PairSort {
   __device__ __forceinline__ void for_each_pair(Visit visit) const {
 #pragma unroll 1
     for (unsigned first = begin_; first < end_; first += 32) {
-      const unsigned index = first + threadIdx.x % 32;
-      const int token = index / choices_.top_k;
-      const int choice = index - token * choices_.top_k;
-      visit(Pair{index, token, choice,
-                 index < end_ ? choices_.expert_of(load_id(choices_, token, choice)) : -1});
+      visit(load_pair(choices_, first + threadIdx.x % 32, end_));
     }
   }
 

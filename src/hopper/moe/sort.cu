@@ -101,14 +101,14 @@ void sort(const core::DispatchProblem& problem, const core::Matrix& weights,
   constexpr int kMostBytes = 96 << 10;
   const auto pairs = static_cast<unsigned>(problem.x.rows * problem.choices.top_k);
   int warps = static_cast<int>(std::clamp<unsigned>(core::ceil_div(pairs, 32U), 4, kMostWarps));
-  while (PairSort::bytes(problem.choices.experts, warps) > kMostBytes) warps /= 2;
+  while (pair_sort_bytes(problem.choices.experts, warps) > kMostBytes) warps /= 2;
   const unsigned threads = 32 * warps;
   const unsigned run = core::round_up(core::ceil_div(pairs, kMostBlocks), threads);
   const SortParams params{problem, pairs, run, static_cast<const std::byte*>(weights.values.data),
                           count_prefetches(pairs, weights)};
   const unsigned blocks = params.prefetches > 0 ? kMostBlocks : core::ceil_div(pairs, run);
   launcher.launch("sort", reinterpret_cast<const void*>(sort_kernel),
-                  {blocks, threads, PairSort::bytes(problem.choices.experts, warps)}, &params);
+                  {blocks, threads, pair_sort_bytes(problem.choices.experts, warps)}, &params);
 }
 
 }  // namespace nybl::hopper

@@ -41,7 +41,10 @@ class DecodedOperands : public OperandDefaults {
   /// Every warp looks at all the scales, since a warpgroup must agree on its wgmmas.
   __device__ __forceinline__ void look_at(const Stage<Tile>& stage) {
     share_ = load_share(stage, 0, 0);
-    scales_ = Decoder::template load_scales<kPackedTiles>(stage.slabs[0][0], coord_.lane);
+    // Each tile has as many lanes. A stage that drains may have no room for its last tiles.
+    const int lane = Tile::kDrainsStages ? min(coord_.lane, 32 / kPackedTiles * stage.k_blocks - 1)
+                                         : coord_.lane;
+    scales_ = Decoder::template load_scales<kPackedTiles>(stage.slabs[0][0], lane);
   }
 
   /// Of the stage last looked at.
@@ -55,6 +58,8 @@ class DecodedOperands : public OperandDefaults {
   __device__ __forceinline__ void multiply(typename Tile::AccumulatorBits& acc,
                                            const Stage<Tile>& stage, Release release_previous,
                                            Next next) {
+    if (Tile::kDrainsStages && stage.k_blocks < Tile::kKBlocks)
+      return multiply_short<Loop>(acc, stage);
     multiply_whole<Loop, false>(acc, stage, release_previous, next);
   }
 
@@ -96,7 +101,7 @@ class DecodedOperands : public OperandDefaults {
   static constexpr int kPackedTiles = kSlabs * Tile::kKBlocks;
   /// Two slabs on half an SM have no registers to spare, and ptxas would serialise their wgmmas.
   static constexpr bool kLoadsEarly = kSlabs == 1 || Tile::kBlocksPerSm == 1;
-  static constexpr int kHalvesAtOnce = Tile::kTokens <= 64 && kPackedTiles > 1 ? 2 : 1;
+  static constexpr int kHalvesAtOnce = kPackedTiles > 1 ? 2 : 1;
 
   /// Sums cannot change units while a wgmma is in flight. The other consumer fills the gap.
   static constexpr bool kDrains = Decoder::kHasSignificands;
@@ -143,7 +148,6 @@ class DecodedOperands : public OperandDefaults {
     change_units<Loop>(acc, stage, 0, 0);  // Without a rare scale they hold for the stage.
 #pragma unroll
     for (int i = 0; i < kPackedTiles; ++i) {
-      if (Tile::kDrainsStages && i > 0 && i / kSlabs == stage.k_blocks) break;
       const auto load_next = [&] {
         if (i + 1 < kPackedTiles) {
           share_ = load_share(stage, (i + 1) / kSlabs, (i + 1) % kSlabs);
@@ -157,6 +161,22 @@ class DecodedOperands : public OperandDefaults {
                                               });
     }
     if (!kLeavesFragments) ptx::wgmma_wait_group<0>();
+  }
+
+  /// One tile at a time: ptxas keeps registers for good if they are in flight at a branch.
+  template <class Loop>
+  __device__ __forceinline__ void multiply_short(typename Tile::AccumulatorBits& acc,
+                                                 const Stage<Tile>& stage) {
+    int k_block = 0;
+#pragma unroll 1
+    do {
+      const auto load_next = [&] {
+        share_ = load_share(stage, min(k_block + 1, stage.k_blocks - 1), 0);
+      };
+      multiply_packed<Loop, false, false>(acc[0], share_, stage.x_tile(k_block), {}, load_next,
+                                          [] {});
+      ptx::wgmma_wait_group<0>();
+    } while (++k_block < stage.k_blocks);
   }
 
   /// What the rare loop takes of a packed tile at a time.

@@ -59,6 +59,11 @@ __device__ __forceinline__ std::uint32_t word_of(uint4 words, int index) {
   return all[index];
 }
 
+/// Opaque, or the compiler moves each tile's offset inside the mask, at two instructions a tile.
+__device__ __forceinline__ unsigned first_of_quad(unsigned thread) {
+  return ptx::and_or(thread, ~3U, 0);
+}
+
 /// Bytes 1 and 3, or 0 and 2, as a BF16 pair that is 2^120 too small. NaN comes out finite.
 __device__ __forceinline__ std::uint32_t e4m3_pair(std::uint32_t word, bool even_bytes) {
   return ptx::widen_signed_bytes(word, even_bytes ? 0 : 1) << 4 & 0x87F087F0U;

@@ -74,7 +74,7 @@ class Int4Decoder : public DecoderDefaults {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const std::byte* part = tile + kPackedCodeBytes + half * layout_.second_part;
-      share.scales[half] = ptx::ld_shared(part + (thread & ~3U));
+      share.scales[half] = ptx::ld_shared(part + first_of_quad(thread));
       share.zeros[half] = ptx::ld_shared_u16(part + Int4Layout::kScaleBytes + thread / 4 * 2);
     }
     return share;

@@ -16,7 +16,7 @@ struct Mxfp4Decoder : DecoderDefaults {
 
   static __device__ Share load_share(const std::byte* tile, unsigned thread) {
     return {ptx::ld_shared_v4(tile + 16 * thread),
-            ptx::ld_shared(tile + kPackedCodeBytes + (thread & ~3U))};
+            ptx::ld_shared(tile + kPackedCodeBytes + first_of_quad(thread))};
   }
 
   /// One lane's part of the scales of `kTiles` packed tiles.

@@ -76,7 +76,7 @@ struct Nvfp4Decoder : DecoderDefaults {
 
   static __device__ Share load_share(const std::byte* tile, unsigned thread) {
     return {ptx::ld_shared_v4(tile + 16 * thread),
-            ptx::ld_shared_v2(tile + kPackedCodeBytes + 2 * (thread & ~3U))};
+            ptx::ld_shared_v2(tile + kPackedCodeBytes + 2 * first_of_quad(thread))};
   }
 
   template <bool kAnyScale>

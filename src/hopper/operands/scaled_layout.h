@@ -73,8 +73,9 @@ struct ScaledLayout {
   }
   NYBL_HOST_DEVICE std::int64_t factors() const { return tile(grid.down, 0); }
   NYBL_HOST_DEVICE std::int64_t kept() const { return factors() + factor_rows * sizeof(float); }
+  /// In whole cache lines, or the next group's copies would straddle them.
   NYBL_HOST_DEVICE std::int64_t bytes() const {
-    return kept() + core::round_up(kept_down * kept_across * kept_bytes, 16);
+    return core::round_up(kept() + kept_down * kept_across * kept_bytes, 128);
   }
 };
 

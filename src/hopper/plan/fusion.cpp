@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "hopper/moe/pair_sort_size.h"
 #include "hopper/plan/estimate.h"
 
 namespace nybl::hopper {
@@ -10,18 +11,19 @@ namespace {
 
 // Cycles, measured on layers of 1 to 32 tokens.
 constexpr double kEachSlice = 760;  ///< For the exchange of sums and the activation.
-constexpr double kEachSlabOfDown = 30;
+constexpr double kEachSlabOfDown = 200;
 constexpr double kStepsSaved = 17'000;  ///< By not sorting, and not pausing between GEMMs.
+constexpr double kShortLayer = 50'000;
 constexpr double kDramLoss = 0.09;
 
 /// For an SM to take in and multiply 64 × 64 weights, fused or not.
 double tile_cycles(OperandKind kind) {
   if (!is_packed(kind)) return 130;
-  return kind == OperandKind::mxfp4 ? 140 : kind == OperandKind::w8a16 ? 185 : 160;
+  return kind == OperandKind::mxfp4 ? 130 : kind == OperandKind::w8a16 ? 180 : 150;
 }
 
 /// None unless it has room for any routing.
-std::optional<Fusion> lay_out(const LayerSizes& layer, int cluster, int sm_count) {
+std::optional<Fusion> lay_out(const LayerSizes& layer, int cluster, int sm_count, int stages) {
   // The rest is for a block of add_partials.cu.
   constexpr int kRoom = kSmBytes - 2 * kReservedPerBlock - (5 << 10);
   const int workers = std::min(resident_clusters(sm_count, cluster), kMostFusedWorkers);
@@ -30,12 +32,19 @@ std::optional<Fusion> lay_out(const LayerSizes& layer, int cluster, int sm_count
   const int most_groups = in_use + (layer.pairs() - in_use) / layer.group_tokens();
   const int slices = core::ceil_div(layer.h, kSlabRows);
   const int span = SliceSchedule(most_groups, slices, workers).span();
-  const int hidden_slices = std::min(span, slices);
-  const int fixed_bytes = kFusedFixedBytes + hidden_slices * kGroupTileBytes;
-  const int stage_bytes = FusedStage(layer.kind).bytes();
-  const int stages = std::min((kRoom - fixed_bytes) / stage_bytes, kMaxStages);
-  if (stages < 4 || span / slices + 2 > kMostRuns) return std::nullopt;
-  return Fusion{cluster, workers, hidden_slices, stages, fixed_bytes + stages * stage_bytes};
+  const int x_k_blocks = core::ceil_div(core::ceil_div(layer.d, kSlabRows), cluster);
+  FusedMemory memory{x_k_blocks, std::min(span, slices), 0};
+  const int stage_bytes = deepest_stage(layer.kind) * traits_of(layer.kind).slab_bytes +
+                          (has_row_factors(layer.kind) ? kFactorBytes : 0);
+  const int sort_bytes = pair_sort_bytes(layer.experts, kFusedThreads / 32);
+  const auto ring_for = [&](int count) {
+    return core::round_up(
+        std::max(count * stage_bytes, core::ceil_div(sort_bytes, kFusedConsumers)), 1024);
+  };
+  memory.ring_bytes =
+      std::min(ring_for(stages), (kRoom - memory.bytes()) / kFusedConsumers / 1024 * 1024);
+  if (memory.ring_bytes < ring_for(2) || span / slices + 2 > kMostRuns) return std::nullopt;
+  return Fusion{cluster, workers, memory};
 }
 
 }  // namespace
@@ -55,11 +64,15 @@ std::optional<Fusion> plan_fusion(const LayerSizes& layer, int sm_count, int mem
   const double streaming =
       tiles * traits_of(layer.kind).slab_bytes / dram_rate_of(kH100, memory_gbps);
 
+  // More in flight keeps DRAM busier, but deals it out less evenly, and a short layer cannot catch
+  // up.
+  const int stages = streaming < kShortLayer ? 2 : 3;
+
   std::optional<Fusion> best;
   double least =
       overlap(streaming, tiles * tile_cycles(layer.kind) / sm_count, kDramLoss) + kStepsSaved;
   for (const int cluster : {2, 3, 4}) {
-    const std::optional<Fusion> fusion = lay_out(layer, cluster, sm_count);
+    const std::optional<Fusion> fusion = lay_out(layer, cluster, sm_count, stages);
     if (!fusion) continue;
     // With several tokens the number of groups is a guess, and so is the rounding.
     const double share = groups * slices / fusion->workers;

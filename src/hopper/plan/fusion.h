@@ -22,9 +22,7 @@ struct LayerSizes {
 struct Fusion {
   int cluster;
   int workers;
-  int hidden_slices;  ///< The most that a run may have.
-  int stages;
-  int shared_bytes;
+  FusedMemory memory;
 };
 
 /// The workspace has rows of partial sums for this many.

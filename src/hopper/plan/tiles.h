@@ -132,7 +132,8 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   const bool has_few_widths =
       is_8_bit(kind) || family == Family::list ||
       ((operands.tiles & (kForScaled | kForLargeGemms)) != 0 && shape.tokens > 128);
-  tile.width_step = has_few_widths ? 32 : 16;
+  // A wgmma holds up decoding for about two thirds of its length.
+  tile.width_step = has_few_widths ? 32 : operands.is_packed && shape.tokens == 16 ? 8 : 16;
   tile.slab_bytes = operands.slab_bytes;
   tile.stage_bytes = shape.k_blocks *
                      (shape.tokens * kKBlockBytes + tile.consumers * tile.slabs * tile.slab_bytes);

@@ -115,6 +115,12 @@ __device__ __forceinline__ void st_global_v4_if(void* target, uint4 bits, bool a
       : "memory");
 }
 
+__device__ __forceinline__ void st_global_if(float* target, float value, bool active) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %1, 0; @p st.global.f32 [%0], %2; }" ::"l"(target),
+               "r"(int{active}), "f"(value)
+               : "memory");
+}
+
 template <bool kToL1>
 __device__ __forceinline__ void prefetch(const void* source) {
   if (kToL1) asm volatile("prefetch.global.L1 [%0];" ::"l"(source));

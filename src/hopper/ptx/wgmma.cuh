@@ -108,6 +108,7 @@ struct Wgmma;
 // clang-format off
 #define NYBL_4_ACC(i) "+r"(acc[i]), "+r"(acc[i + 1]), "+r"(acc[i + 2]), "+r"(acc[i + 3])
 #define NYBL_8_ACC(i) NYBL_4_ACC(i), NYBL_4_ACC(i + 4)
+#define NYBL_ACC_8 NYBL_4_ACC(0)
 #define NYBL_ACC_16 NYBL_8_ACC(0)
 #define NYBL_ACC_32 NYBL_ACC_16, NYBL_8_ACC(8)
 #define NYBL_ACC_48 NYBL_ACC_32, NYBL_8_ACC(16)
@@ -124,7 +125,8 @@ struct Wgmma;
 #define NYBL_ACC_224 NYBL_ACC_208, NYBL_8_ACC(104)
 #define NYBL_ACC_240 NYBL_ACC_224, NYBL_8_ACC(112)
 #define NYBL_ACC_256 NYBL_ACC_240, NYBL_8_ACC(120)
-#define NYBL_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define NYBL_NAMES_8 "%0,%1,%2,%3"
+#define NYBL_NAMES_16 NYBL_NAMES_8 ",%4,%5,%6,%7"
 #define NYBL_NAMES_32 NYBL_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NYBL_NAMES_48 NYBL_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define NYBL_NAMES_64 NYBL_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
@@ -167,6 +169,7 @@ struct Wgmma;
     }                                                                                            \
   };
 
+NYBL_DEFINE_WGMMA(8, 4, 5, 6, 7, 8, 9, 10)
 NYBL_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 NYBL_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 NYBL_DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
