@@ -3,6 +3,7 @@
 
 #include "hopper/convert/tier.h"
 #include "hopper/launch/launcher.h"
+#include "hopper/operands/packed_layout.h"
 
 namespace nybl::hopper {
 
@@ -39,6 +40,10 @@ void dequantize(const core::Matrix& q, const core::MutableArray& out, RowList ro
 std::size_t packed_size(const core::Matrix& w);
 /// Where such weights lie at `storage`. Quantised ones have a row for each row of packed tiles.
 core::Array packed_array(const core::Matrix& w, const void* storage);
+/// In every format that has row factors, they follow a group's tiles.
+inline std::int64_t row_factors_offset(const core::Array& packed, std::int64_t rows) {
+  return packed.row_stride * core::ceil_div(rows, kPackedSide);
+}
 
 /// Without `measure_packed`, MXFP4 weights serve only the BF16 tier.
 void pack(const core::Matrix& w, void* storage, GroupsInUse groups, TierGate gate,

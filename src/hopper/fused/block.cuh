@@ -13,6 +13,7 @@ struct FusedTile {
   static constexpr OperandKind kKind = kTileKind;
   static constexpr bool kIsPacked = is_packed(kKind);
   static constexpr int kTokens = kGroupTokens;
+  static constexpr int kConsumers = kFusedConsumers;
   static constexpr int kSlabs = 1;
   static constexpr int kDeepest = deepest_stage(kKind);
   /// A run may start in the middle of an FP8 block, whose scale would then change within a pair.

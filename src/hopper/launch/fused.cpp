@@ -63,8 +63,7 @@ bool describe_matrix(const Matrix& w, int index, bool makes_map, FusedParams& pa
     return true;
   }
   params.matrices[index] = {static_cast<const std::byte*>(array.data), array.group_stride,
-                            array.row_stride,
-                            array.row_stride * core::ceil_div(w.rows, kPackedSide),
+                            array.row_stride, row_factors_offset(array, w.rows),
                             w.format == core::Format::int4 ? Int4Layout::of(w) : Int4Layout{}};
   return true;
 }

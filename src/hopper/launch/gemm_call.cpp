@@ -57,10 +57,8 @@ GemmParams GemmCall::params(TierGate gate) const {
   for (int i = 0; i < matrix_count(problem_); ++i) {
     const core::Array& w = params.inputs[kW + i] = weight_input(i);
     if (!is_packed(kind_of(problem_))) continue;
-    // In every format that has row factors, they follow the tiles.
-    params.w_factors[i] =
-        reinterpret_cast<const float*>(static_cast<const std::byte*>(w.data) +
-                                       w.row_stride * core::ceil_div(problem_.n(), kPackedSide));
+    params.w_factors[i] = reinterpret_cast<const float*>(static_cast<const std::byte*>(w.data) +
+                                                         row_factors_offset(w, problem_.n()));
   }
   if (problem_.w.format == core::Format::int4) params.int4 = Int4Layout::of(problem_.w);
   params.groups = static_cast<int>(problem_.w.groups);

@@ -165,14 +165,10 @@ class TokenRouter {
 
   /// No winner ranks below the k-th of the lanes' best, and few others reach it.
   __device__ std::uint32_t least_to_qualify(std::uint32_t best) const {
-    std::uint32_t least = kOutOfTheRace;
-#pragma unroll 1
-    for (int lanes = 0; lanes < problem_.top_k;) {
-      least = __reduce_max_sync(ptx::kAllLanes, best);
-      lanes += __popc(__ballot_sync(ptx::kAllLanes, best == least));
-      if (best == least) best = kOutOfTheRace;
-    }
-    return least;
+    int ahead = 0;
+#pragma unroll
+    for (int lane = 0; lane < 32; ++lane) ahead += __shfl_sync(ptx::kAllLanes, best, lane) > best;
+    return __reduce_min_sync(ptx::kAllLanes, ahead < problem_.top_k ? best : ~0U);
   }
 
   /// In rising order, where the groups' ranks were.

@@ -13,7 +13,9 @@ class DecodedOperands : public OperandDefaults {
  public:
   using Activations = SwizzledActivations<Tile, 64>;
   using Weights = PackedWeights<Tile>;
-  static constexpr bool kLooksAhead = Tile::kTokens >= 32 && Tile::kBlocksPerSm == 1;
+  /// Where no more than one other consumer could hide a stage's start.
+  static constexpr bool kLooksAhead =
+      Tile::kTokens >= 32 ? Tile::kBlocksPerSm == 1 : Tile::kConsumers == 1 && Tile::kKBlocks > 1;
   static constexpr bool kAnyXPath = true;
   static constexpr bool kHasRareStages = true;
 
@@ -100,7 +102,7 @@ class DecodedOperands : public OperandDefaults {
   static constexpr int kSlabs = Tile::kSlabs;
   static constexpr int kPackedTiles = kSlabs * Tile::kKBlocks;
   /// Two slabs on half an SM have no registers to spare, and ptxas would serialise their wgmmas.
-  static constexpr bool kLoadsEarly = kSlabs == 1 || Tile::kBlocksPerSm == 1;
+  static constexpr bool kLoadsEarly = kSlabs == 1 || Tile::kBlocksPerSm == 1 || kLooksAhead;
   static constexpr int kHalvesAtOnce = kPackedTiles > 1 ? 2 : 1;
 
   /// Sums cannot change units while a wgmma is in flight. The other consumer fills the gap.
@@ -185,8 +187,8 @@ class DecodedOperands : public OperandDefaults {
     int term = 0;
   };
 
-  /// Half a tile is decoded while the tensor cores read the half before. Narrow wgmmas are short
-  /// beside the fence and the wait, and leave registers free, so they take both halves at once.
+  /// A tile is decoded while the tensor cores read the one before. Its registers then take turns
+  /// with that one's, so a stage of one tile goes by halves.
   template <class Loop, bool kAnyScale, bool kIsRare, class LoadNext, class Release>
   __device__ __forceinline__ void multiply_packed(std::uint32_t (&acc)[Tile::kTokens / 2],
                                                   const Share& share, std::uint64_t x_tile,

@@ -32,7 +32,7 @@ inline constexpr unsigned kForLists = 1 << 10, kForExchange = 1 << 11, kLinearOn
 
 inline constexpr std::array kTileShapes{
     TileShape{16, 64, 1, kFor16Bit | kForDecoded},
-    TileShape{16, 64, 2, kFor16Bit},
+    TileShape{16, 64, 2, kFor16Bit | kForMxfp4},
     TileShape{16, 128, 2, kForDecoded},
     TileShape{32, 64, 2, kForBf16 | kLinearOnly},
     TileShape{32, 128, 2, kForMxfp4 | kForPlain | kLinearOnly},
@@ -45,7 +45,7 @@ inline constexpr std::array kTileShapes{
     TileShape{128, 128, 1, kFor16Bit | kFor8Bit | kForBytes | kForBlockScaled | kForLists},
     TileShape{128, 128, 2, kForMxfp4 | kForNibbles | kForF16Nibbles},
     TileShape{128, 256, 1, kForBf16 | kFor8Bit | kForBytes | kForBlockScaled | kForLists},
-    TileShape{128, 256, 2, kForMxfp4 | kForNibbles},
+    TileShape{128, 256, 2, kForMxfp4},
     TileShape{256, 128, 1,
               kFor16Bit | kForDecoded | kFor8Bit | kForBlockScaled | kForLargeGemms | kForLists},
     TileShape{256, 64, 1, kForExchange | kFor16Bit | kFor8Bit | kForMxfp4 | kForLargeGemms},
