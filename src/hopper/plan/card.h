@@ -78,6 +78,7 @@ struct Card {
   double rescaling = 0.305;     ///< Of a k-block's wgmmas, for changing the units of FP8 sums.
   double short_reads = 0.0697;  ///< Of DRAM's rate, lost where a stage has 128 bytes of each row.
   double short_pipeline = 0.0893;  ///< The same, for three stages.
+  double idle_sms = 0.2;  ///< The same, times the share of SMs that whole 16-bit tiles leave idle.
   double crowding = 0.44;          ///< Of a cluster's loops, where nearly as many run as fit.
   double group_crowding = 0.203;   ///< The same for groups, in blocks that leave room.
   double dense_reread = 0.155;     ///< Of the weights, for a second tile of tokens.

@@ -252,6 +252,10 @@ Estimate::Wave Estimate::wave(std::uint32_t tiles, const SplitPolicy& split) con
                  split.splits * card_.each_partial + accumulator_bytes() / card_.cluster_rate;
   }
   wave.streaming = dram_bytes_ * tiles / tiles_ / dram_rate();
+  if (!is_packed(work_.kind) && work_.groups == 1 && partials == 0 && !split.in_cluster) {
+    const double busy = static_cast<double>(tiles) * cluster_.m * cluster_.n / work_.sm_count;
+    wave.streaming *= 1 + card_.idle_sms * std::max(1 - busy, 0.0);
+  }
   return wave;
 }
 

@@ -64,8 +64,7 @@ std::optional<Fusion> plan_fusion(const LayerSizes& layer, int sm_count, int mem
   const double streaming =
       tiles * traits_of(layer.kind).slab_bytes / dram_rate_of(kH100, memory_gbps);
 
-  // More in flight keeps DRAM busier, but deals it out less evenly, and a short layer cannot catch
-  // up.
+  // More in flight keeps DRAM busier but shares it unevenly, which a short layer cannot make up.
   const int stages = streaming < kShortLayer ? 2 : 3;
 
   std::optional<Fusion> best;
