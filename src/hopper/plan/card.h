@@ -78,10 +78,10 @@ struct Card {
   double rescaling = 0.305;     ///< Of a k-block's wgmmas, for changing the units of FP8 sums.
   double short_reads = 0.0697;  ///< Of DRAM's rate, lost where a stage has 128 bytes of each row.
   double short_pipeline = 0.0893;  ///< The same, for three stages.
-  double idle_sms = 0.2;  ///< The same, times the share of SMs that whole 16-bit tiles leave idle.
-  double crowding = 0.44;          ///< Of a cluster's loops, where nearly as many run as fit.
-  double group_crowding = 0.203;   ///< The same for groups, in blocks that leave room.
-  double dense_reread = 0.155;     ///< Of the weights, for a second tile of tokens.
+  double idle_sms = 0.2;   ///< The same, times the share of SMs that whole 16-bit tiles leave idle.
+  double crowding = 0.44;  ///< Of a cluster's loops, where nearly as many run as fit.
+  double group_crowding = 0.203;  ///< The same for groups, in blocks that leave room.
+  double dense_reread = 0.155;    ///< Of the weights, for a second tile of tokens.
   double lone_tail = 0.143;      ///< Of a last wave's slack in DRAM, what earlier waves cannot use.
   double group_reread = 0.168;   ///< Of the repeated reads of a group's further tiles.
   double uneven_groups = 0.206;  ///< Of a wave, while the widest tiles keep the rest waiting.
