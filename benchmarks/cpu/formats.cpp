@@ -76,7 +76,9 @@ std::vector<Column> four_bit_columns(std::int64_t k) {
   return {{"MXFP4, ms", DType::mxfp4},
           {"NVFP4", DType::nvfp4},
           {fmt::format("INT4, groups of {}", group), {DType::int4, {{1, group}, DType::bf16}}},
-          {"INT4, groups of 32", DType::int4}};
+          {"INT4, groups of 32", DType::int4},
+          {fmt::format("With zeros, {}", group), {DType::int4, {{1, group}, DType::bf16, true}}},
+          {"With zeros, 32", {DType::int4, {{1, 32}, DType::bf16, true}}}};
 }
 
 void print_header(const char* first, const std::vector<Column>& columns) {

@@ -210,6 +210,23 @@ TEST(CpuScaledProduct, EveryInt4WeightIsRoundedAsItsFormatSays) {
   }
 }
 
+/// Takes the identity a few rows at a time, which each have a kernel of their own.
+void expect_exact_weights_by_few_rows(Buffers& memory, const ScaledMatrix& w) {
+  const std::vector<double> values = exact_values(w);
+  const std::int64_t n = w.codes.shape[0];
+  const Packed packed = pack(w.operand(), memory.buffer(packed_size(w.operand())));
+  for (std::int64_t first = 0, m = 1; first < w.k; first += m, m = m % 6 + 1) {
+    Buffers own;
+    const MutableTensor x = own.matrix(DType::bf16, m, w.k);
+    fill(x, [&](auto row, auto col) { return (first + row) % w.k == col ? 1 : 0; });
+    const std::vector<double> got = multiply(own, Tensor(x), packed);
+    std::vector<double> expected(got.size());
+    for (std::int64_t i = 0; i < m * n; ++i)
+      expected[i] = values[i % n * w.k + (first + i / n) % w.k];
+    ASSERT_TRUE(same(got, expected)) << m << " rows from " << first;
+  }
+}
+
 TEST(CpuScaledProduct, EverySymmetricInt4WeightIsRoundedInEveryLane) {
   Buffers memory;
   const ScaledMatrix w(memory, {"int4", DType::int4, {{1, 32}, DType::bf16}}, 128 * 8, 64);
@@ -219,25 +236,98 @@ TEST(CpuScaledProduct, EverySymmetricInt4WeightIsRoundedInEveryLane) {
     return std::ldexp(128 + (row / 16 + 64 * group + row % 16) % 128, row / 8 - 133);
   });
   expect_exact_weights(memory, w);
+  expect_exact_weights_by_few_rows(memory, w);
 }
 
-TEST(CpuScaledProduct, OneUnusualSymmetricInt4ScaleIsRightAnywhere) {
+TEST(CpuScaledProduct, EveryInt4WeightIsRoundedAtEveryUsualZero) {
+  constexpr int kZeros = 17;
+  Buffers memory;
+  const ScaledMatrix w(memory, {"int4", DType::int4, {{1, 32}, DType::bf16, true}}, 32 * kZeros,
+                       128);
+  fill(w.codes, [](auto row, auto col) { return 0x10 + (row + col) % 8 * 0x22; });
+  // Each significand meets each zero, and each row meets exponents of both parities.
+  fill(w.scales, [](auto row, auto group) {
+    return std::ldexp(128 + row / kZeros * 4 + group, (row + 53 * group) % 210 - 133);
+  });
+  fill(*w.zeros, [](auto row, auto group) { return (row + 5 * group) % kZeros; });
+  expect_exact_weights(memory, w);
+  expect_exact_weights_by_few_rows(memory, w);
+}
+
+TEST(CpuScaledProduct, Int4WeightsAreRoundedAtSubnormalAndHugeScales) {
+  for (const int exponent : {-133, 80, 115}) {
+    Buffers memory;
+    const ScaledMatrix w(memory, {"int4", DType::int4, {{1, 32}, DType::bf16}}, 256, 32);
+    fill(w.codes, [](auto, auto col) { return 0x10 + col % 8 * 0x22; });
+    fill(w.scales, [&](auto row, auto) { return std::ldexp(row, exponent); });
+    expect_exact_weights(memory, w);
+  }
+}
+
+/// Decoders take four groups at a time, and leave those with such a value to a slower one.
+TEST(CpuScaledProduct, OneUnusualInt4GroupIsRightAnywhere) {
+  struct Case {
+    double scale;
+    int zero;
+  };
+  constexpr Case kCases[] = {{-0.01, 3}, {0, 3},    {1e-39, 3}, {0x1p120, 3},   {0x1p123, 3},
+                             {kInf, 3},  {kNan, 3}, {0.01, 17}, {0.01, 128 + 5}};
+  constexpr std::int64_t kGroups = 11;
   support::Random random(9);
-  for (const double scale : {-0.01, 0.0, 1e-39, 4.0, 0x1p120, kInf, kNan}) {
-    for (const std::int64_t group : {0, 1, 2}) {
+  int round = 0;
+  for (const auto [scale, zero] : kCases) {
+    for (const std::int64_t m : {1, 4, 7, 13}) {
+      const bool has_zeros = zero != 3 || random.integer(0, 1) == 0;
+      const int width = ++round % 3 == 0 ? 96 : 32;
+      const std::int64_t group = round % kGroups;
       Buffers memory;
-      const ScaledMatrix w(memory, {"int4", DType::int4, {{1, 32}, DType::bf16}}, 64, 96);
-      fill(w.codes, [&](auto, auto) { return random.integer(0, 255); });
-      fill(w.scales, [&](auto, auto) { return random.integer(1, 255) * 1e-3; });
-      support::set(w.scales, {random.integer(0, 63), group}, scale);
-      const MutableTensor x = memory.matrix(DType::bf16, 2, w.k);
-      fill(x, [&](auto, auto col) { return col / 32 == group ? random.normal() / 256 : 0; });
+      const ScaledMatrix w(memory, {"int4", DType::int4, {{1, width}, DType::bf16, has_zeros}}, 64,
+                           kGroups * width);
+      w.randomize(random);
+      const std::int64_t row = random.integer(0, 63);
+      support::set(w.scales, {row, group}, scale);
+      if (w.zeros) support::set(*w.zeros, {row, group}, zero);
+      const MutableTensor x = memory.matrix(DType::bf16, m, w.k);
+      // Beside the other groups, a tiny one would be lost in the bound.
+      const bool is_alone = scale == 1e-39;
+      fill(x, [&](auto, auto col) {
+        return is_alone && col / width != group ? 0 : random.normal() / 256;
+      });
       for (const int split_k : {1, 2}) {
         EXPECT_TRUE(
             is_product(multiply(memory, Tensor(x), w.operand(), {.config = {.split_k = split_k}}),
                        support::values(x), exact_values(w), w.k))
-            << scale << " in group " << group;
+            << scale << " and zero " << zero << " in group " << group << ", M = " << m;
       }
+    }
+  }
+}
+
+/// The slower decoder could hide broken tables. They show in the workspace, since they decode a
+/// weight of zero to a subnormal number.
+TEST(CpuScaledProduct, OrdinaryInt4ScalesAreDecodedByTable) {
+  for (const bool has_zeros : {false, true}) {
+    for (const std::int64_t m : {5, 35}) {
+      Buffers memory;
+      // Both the last panels and the last word of scales are padded.
+      const ScaledMatrix w(memory, {"int4", DType::int4, {{1, 32}, DType::bf16, has_zeros}}, 40,
+                           96);
+      fill(w.codes, [](auto, auto) { return 0x88; });
+      if (w.zeros) fill(*w.zeros, [](auto, auto) { return 8; });
+      const MutableTensor x = memory.matrix(DType::bf16, m, w.k);
+      fill(x, [](auto, auto) { return 1; });
+      const GemmArgs args{Tensor(x), w.operand(), memory.matrix(DType::f32, m, 40)};
+      if (explain(args).at(0).tier != "bf16") GTEST_SKIP() << "This set has no BF16 product";
+      const Buffer workspace = memory.buffer(workspace_size(args));
+      const std::span words(static_cast<std::uint32_t*>(workspace.data), workspace.bytes / 4);
+      const auto subnormal_pairs = [&](double scale) {
+        fill(w.scales, [&](auto, auto) { return scale; });
+        std::ranges::fill(words, 0);
+        gemm(args, {nullptr, workspace});
+        return std::ranges::count(words, 0x00010001U);
+      };
+      EXPECT_GE(subnormal_pairs(129), 2 * 16 * 16) << "M = " << m;
+      EXPECT_EQ(subnormal_pairs(-129), 0) << "M = " << m;
     }
   }
 }

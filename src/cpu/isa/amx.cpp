@@ -1,7 +1,7 @@
 // AMX.
 #include "cpu/isa/amx_bf16.h"
 #include "cpu/isa/amx_int8.h"
-#include "cpu/micro/bf16_int4.h"
+#include "cpu/micro/bf16_int4_tables.h"
 
 namespace nybl::cpu::micro::bf16 {
 namespace {
@@ -56,8 +56,9 @@ void multiply(const Rows<Bf16Block>& x, const Slab& w, std::byte* scratch, float
       return multiply_as<Nvfp4Weights>(x, w, scratch, sums);
     case Format::int4:
       if (w.scale_type == DType::f16) return multiply_as<Int4WithF16Scales>(x, w, scratch, sums);
-      return w.zeros.data == nullptr ? multiply_as<SymmetricInt4>(x, w, scratch, sums)
-                                     : multiply_as<Int4WithBf16Scales>(x, w, scratch, sums);
+      return w.zeros.data == nullptr
+                 ? multiply_as<Int4ByTable<false, LookUp::narrow>>(x, w, scratch, sums)
+                 : multiply_as<Int4ByTable<true, LookUp::narrow>>(x, w, scratch, sums);
     case Format::f32:
       __builtin_trap();  // Too many terms for any plan.
   }

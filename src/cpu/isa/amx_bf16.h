@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/isa/amx_tiles.h"
+#include "cpu/micro/bf16_walk.h"
 
 namespace nybl::cpu::micro::bf16 {
 namespace {
@@ -25,7 +26,8 @@ struct Bf16Strip : Strip<kPanels> {
   NYBL_INLINE void add_to_tiles(int row, const Done& done) const {
     const Bf16Block* rows = x.data + row;
     const int steps = blocks.end - blocks.begin;
-    BlockDecoder<Format, kPanels> decoder;
+    typename BlockDecoder<Format, Base>::Memory memory;
+    BlockDecoder<Format, Base> decoder(w, memory);
     const auto decode = [&](int step, int panel) {
       if (panel == 0) Format::template prefetch<Base>(w, blocks.begin + step);
       Base::template prefetch_weights<Format::kLines>(w, panel, blocks.begin + step);

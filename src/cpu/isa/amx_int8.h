@@ -33,7 +33,7 @@ NYBL_INLINE Words folded(Words codes, Words shifts) {
                              0, 2, 4,  6,  8,  12, 16, 24, 0, -2, -4,  -6,  -8,  -12, -16, -24,
                              0, 4, 8,  12, 16, 24, 32, 48, 0, -4, -8,  -12, -16, -24, -32, -48,
                              0, 8, 16, 24, 32, 48, 64, 96, 0, -8, -16, -24, -32, -48, -64, -96};
-  return look_up_bytes(as<Words>(kValues), (codes & 0x0F0F0F0FU) | shifts);
+  return look_up_bytes({as<Words>(kValues)}, (codes & 0x0F0F0F0FU) | shifts);
 }
 
 /// What `split` makes of the dequantised block.
@@ -116,7 +116,7 @@ struct Int8Strip : Strip<kPanels> {
       std::byte* out = decoded(step) + panel * kTileBytes + half * kTileBytes / 2;
       NYBL_UNROLL
       for (std::int64_t line = 0; line < kLines; ++line) {
-        const Words codes = load_line(w, panel, std::int64_t{block} * kLines + line);
+        const Words codes = load_line(w.values, panel, std::int64_t{block} * kLines + line);
         store(out + 2 * line * kLineBytes, folded(codes, shifts));
         store(out + (2 * line + 1) * kLineBytes, folded(codes >> 4, shifts));
       }

@@ -62,8 +62,17 @@ NYBL_INLINE static Halves look_up(Halves table, Words indices) {
   return as<Halves>(_mm512_permutexvar_epi16(as<__m512i>(indices), as<__m512i>(table)));
 }
 
-NYBL_INLINE static Words look_up_bytes(Words table, Words indices, std::uint64_t wanted = ~0ULL) {
-  return as<Words>(_mm512_maskz_permutexvar_epi8(wanted, as<__m512i>(indices), as<__m512i>(table)));
+/// In a table of 64 or 128 bytes.
+NYBL_INLINE static Words look_up_bytes(const Words (&table)[1], Words indices) {
+  return as<Words>(
+      _mm512_maskz_permutexvar_epi8(~0ULL, as<__m512i>(indices), as<__m512i>(table[0])));
+}
+
+/// Bytes that are not `wanted` keep their index.
+NYBL_INLINE static Words look_up_bytes(const Words (&table)[2], Words indices,
+                                       std::uint64_t wanted = ~0ULL) {
+  return as<Words>(_mm512_mask2_permutex2var_epi8(as<__m512i>(table[0]), as<__m512i>(indices),
+                                                  wanted, as<__m512i>(table[1])));
 }
 
 /// `values` for codes j and j + 4 of each word. They are lifted to BF16's highest exponents, and a
@@ -90,7 +99,6 @@ struct Decoder {
   static constexpr int kTerms = 1;
   static constexpr int kPeriod = kPairs / kLines;
   static constexpr bool kScalesSums = false;
-  static constexpr bool kKeepsCommon = false;  ///< Whether it is worth keeping for a whole run.
 
   template <class Strip>
   NYBL_INLINE static void prefetch(const Slab& /*w*/, int /*block*/) {}
@@ -216,71 +224,9 @@ struct Nvfp4Weights : Decoder<4> {
 
 }  // namespace
 
-NYBL_INLINE static Words load_line(const Slab& w, int panel, std::int64_t line) {
-  return load<Words>(w.values.data + vector_offset<Vectors>(w.values.stride, panel, line));
+NYBL_INLINE static Words load_line(const Panels& values, int panel, std::int64_t line) {
+  return load<Words>(values.data + vector_offset<Vectors>(values.stride, panel, line));
 }
-
-namespace {
-
-/// Such a format decodes only the runs that it `takes`, and leaves the others to its `Fallback`.
-template <class Format>
-concept HasFallback = requires {
-  typename Format::Fallback;
-};
-
-/// Decodes consecutive blocks of `kPanels` panels to memory.
-template <class Format, int kPanels>
-class BlockDecoder {
- public:
-  /// Comes before the panels of each block.
-  NYBL_INLINE void start(const Slab& w, int block) {
-    if (!Format::kKeepsCommon || block < end_) return;
-    end_ = Format::end_of_run(w, block);
-    if constexpr (HasFallback<Format>) is_taken_ = Format::takes(w, kPanels, block);
-    if (!is_taken_) return;
-    NYBL_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) kept_[panel] = Format::common(w, panel, block);
-  }
-
-  /// Writes `kPairs` lines for each term.
-  NYBL_INLINE void decode(const Slab& w, int panel, int block, std::byte* out) const {
-    if constexpr (HasFallback<Format>) {
-      if (!is_taken_) [[unlikely]]
-        return fall_back(w, panel, block, out);
-    }
-    decode_as<Format>(w, panel, block,
-                      Format::kKeepsCommon ? kept_[panel] : Format::common(w, panel, block), out);
-  }
-
- private:
-  [[gnu::noinline]] static void fall_back(const Slab w, int panel, int block, std::byte* out) {
-    using Fallback = typename Format::Fallback;
-    decode_as<Fallback>(w, panel, block, Fallback::common(w, panel, block), out);
-  }
-
-  template <class As, class Common>
-  NYBL_INLINE static void decode_as(const Slab& w, int panel, int block, const Common common,
-                                    std::byte* __restrict out) {
-    constexpr int kPerLine = kPairs / Format::kLines;
-    Words line{};
-    NYBL_UNROLL
-    for (int pair = 0; pair < kPairs; ++pair) {
-      if (pair % kPerLine == 0) {
-        line = load_line(w, panel, std::int64_t{block} * Format::kLines + pair / kPerLine);
-      }
-      NYBL_UNROLL
-      for (int term = 0; term < Format::kTerms; ++term) {
-        store(out + (term * kPairs + pair) * kLineBytes, As::pair(line, common, pair, term));
-      }
-    }
-  }
-
-  decltype(Format::common(Slab{}, 0, 0)) kept_[kPanels];
-  int end_ = 0;
-  bool is_taken_ = true;
-};
-
-}  // namespace
 
 static void split(const float* values, int blocks, Format weights, int terms, Bf16Block* out,
                   std::int64_t term_stride) {

@@ -92,24 +92,27 @@ struct FloatFormats {
   };
 
   struct Int4 : Decoder<4> {
-    static constexpr int kLines = Decoder<4>::kLines;
+    using Groups = Int4Group<Isa>[kVectors];
 
     void begin(const Slab& w, int line) {
       if (line != next_line) [[likely]]
         return;
-      const int block = line / kLines;
-      load_groups(w, scale_index(w, block), groups);
-      next_line += (w.scale_blocks - (block == 0 ? w.blocks_passed : 0)) * kLines;
+      if (line == 0) place = GroupPlace(w);
+      if (place.next(w)) prepare(w, place.first(), groups);
+      current = groups[place.offset()];
+      next_line = place.end * Decoder<4>::kLines;
     }
     /// Apart, so that it is compiled once for all tiles.
-    [[gnu::noinline]] static void load_groups(const Slab& w, int index, Int4Group<Isa>* out) {
-      prefetch_int4_scales<Isa>(w, index);
-      for (int v = 0; v < kVectors; ++v) out[v] = Int4Group<Isa>(w, v, index);
+    [[gnu::noinline]] static void prepare(const Slab& w, int first, Groups* __restrict out) {
+      prefetch_int4_scales<Isa>(w, first);
+      Int4Group<Isa>::prepare(w, first, out);
     }
-    Floats element(Words words, int v, int index) const { return groups[v].value(words, index); }
+    Floats element(Words words, int v, int index) const { return current[v].value(words, index); }
 
-    Int4Group<Isa> groups[kVectors];
     int next_line = 0;
+    GroupPlace place;
+    const Int4Group<Isa>* current = nullptr;
+    Groups groups[kGroupsAtOnce];
   };
 
   struct Widened : F32 {

@@ -77,6 +77,39 @@ struct OneRow : Isa {
     return block;
   }
 
+  /// Each vector takes half a word at a time. With a weight at a time, what its group shares would
+  /// be loaded for each, and the loads would take longer than the arithmetic.
+  [[gnu::flatten, gnu::noinline]] static void add_int4(const float* x, const Slab w, float* sums) {
+    using Int4 = typename FloatFormats<OneRow>::Int4;
+    Floats tile[1][kVectors];
+    load_sums<OneRow>(sums, tile);
+    Floats(&row)[kVectors] = tile[0];
+    Int4 format;
+    for (int line = 0; line < w.blocks * Int4::kLines; ++line, x += Int4::kPerWord) {
+      format.begin(w, line);
+      prefetch_values<OneRow, Int4>(w, line);
+      const Int4Group<OneRow>* groups = format.current;
+      NYBL_UNROLL
+      for (int step = 0; step < 2 * kVectors; ++step) {
+        const int first = step / kVectors * 4;
+        const int v = step % kVectors;
+        const Words words = load_words<OneRow>(w.values, v, line);
+        groups = anew(groups);
+        NYBL_UNROLL
+        for (int k = first; k < first + 4; ++k) {
+          row[v] = Isa::fma(splat<Floats>(x[k]), groups[v].value(words, k), row[v]);
+        }
+      }
+    }
+    store_sums<OneRow>(tile, sums);
+  }
+
+  static void run_int4(const float* x, const Slab& w, float* sums) {
+    for (int feature = 0; feature < kSlabFeatures; feature += kStripFeatures<OneRow>) {
+      add_int4(x, strip_of(w, feature), sums + feature);
+    }
+  }
+
   /// The other quantised formats only gain the wider tile.
   template <class Decoder>
   static void run_wide(const Rows<float>& x, const Slab& w, float* sums) {
@@ -90,7 +123,7 @@ struct OneRow : Isa {
     if (x.count == 1 && w.format == Format::fp8) return run_wide<typename Wide::Fp8>(x, w, sums);
     if (x.count == 1 && w.format == Format::nvfp4)
       return run_wide<typename Wide::Nvfp4>(x, w, sums);
-    if (x.count == 1 && w.format == Format::int4) return run_wide<typename Wide::Int4>(x, w, sums);
+    if (x.count == 1 && w.format == Format::int4) return run_int4(x.data, w, sums);
     if (x.count != 1 || w.format != Format::mxfp4 ||
         !is_moderate(x.data, w.blocks * kBlockElements)) {
       return Exact::run(x, w, scratch, sums);

@@ -62,11 +62,16 @@ NYBL_INLINE static void prefetch_strip(const Panels& panels, std::int64_t offset
   }
 }
 
-/// Of a strip that is `lines` long. Lines past its end are those of the next strip.
+/// In a strip that is `lines` long. Lines past its end are those of the next strip.
+template <class Isa>
+NYBL_INLINE static std::int64_t line_offset(const Panels& panels, std::int64_t line, int lines) {
+  const std::int64_t jump = kStripFeatures<Isa> / kPanelRows * panels.stride - lines * kLineBytes;
+  return line * kLineBytes + (line < lines ? 0 : jump);
+}
+
 template <class Isa>
 NYBL_INLINE static void prefetch_line(const Panels& panels, std::int64_t line, int lines) {
-  const std::int64_t jump = kStripFeatures<Isa> / kPanelRows * panels.stride - lines * kLineBytes;
-  prefetch_strip<Isa, kFirstLevel>(panels, line * kLineBytes + (line < lines ? 0 : jump));
+  prefetch_strip<Isa, kFirstLevel>(panels, line_offset<Isa>(panels, line, lines));
 }
 
 /// A stream asks for its weights about one memory latency before it needs them.
@@ -83,11 +88,12 @@ NYBL_INLINE static void prefetch_scales(const Slab& w, int scale) {
   if (scale % kWordBytes == 0) prefetch_line<Isa>(w.scales, scale / kWordBytes + 2, w.scale_lines);
 }
 
+/// For the four groups after those from `first` on.
 template <class Isa>
-NYBL_INLINE static void prefetch_int4_scales(const Slab& w, int scale) {
-  if (scale % 2 != 0) return;
-  prefetch_line<Isa>(w.scales, scale / 2 + 2, w.scale_lines);
-  if (w.zeros.data != nullptr) prefetch_line<Isa>(w.zeros, scale / 4 + 1, (w.scale_lines + 1) / 2);
+NYBL_INLINE static void prefetch_int4_scales(const Slab& w, int first) {
+  prefetch_line<Isa>(w.scales, first / 2 + 2, w.scale_lines);
+  prefetch_line<Isa>(w.scales, first / 2 + 3, w.scale_lines);
+  if (w.zeros.data != nullptr) prefetch_line<Isa>(w.zeros, first / 4 + 1, (w.scale_lines + 1) / 2);
 }
 
 NYBL_INLINE static Slab strip_of(Slab w, int first_feature) {

@@ -50,6 +50,14 @@ NYBL_INLINE static Vector in_register(Vector value) {
   return value;
 }
 
+/// Hides where a pointer came from, so that what it points to is loaded here. Otherwise GCC loads
+/// it once before a loop, and spills sums to make room.
+template <class T>
+NYBL_INLINE static const T* anew(const T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 template <class Isa>
 static constexpr int kLanes = sizeof(typename Isa::Floats) / sizeof(float);
 
@@ -75,10 +83,6 @@ NYBL_INLINE static typename Isa::Words load_words(const Panels& panels, int vect
 /// The index of a block's scale, in FP8 and INT4.
 NYBL_INLINE static int scale_index(const Slab& w, int block) {
   return w.first_scale + (w.blocks_passed + block) / w.scale_blocks;
-}
-
-NYBL_INLINE static bool starts_scale(const Slab& w, int block) {
-  return block == 0 || (w.blocks_passed + block) % w.scale_blocks == 0;
 }
 
 /// The first block after `block` that has another scale, or the slab's end.
