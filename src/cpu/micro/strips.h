@@ -75,7 +75,7 @@ NYBL_INLINE static void prefetch_line(const Panels& panels, std::int64_t line, i
 }
 
 /// A stream asks for its weights about one memory latency before it needs them.
-static constexpr int kLinesAhead = 8;
+static constexpr int kLinesAhead = 16;
 
 template <class Isa, class Format>
 NYBL_INLINE static void prefetch_values(const Slab& w, int line) {
