@@ -182,7 +182,7 @@ struct Nvfp4Weights : Decoder<4> {
 
   static consteval Tables tables() {
     const auto bits = [](float value) { return __builtin_bit_cast(std::uint32_t, value) >> 16; };
-    Tables tables{{}, {0xFFFF}};
+    Tables tables{{0}, {0xFFFF}};  // GCC 12 may load zeros for a table whose first is left out.
     for (int byte = 1; byte < 16; ++byte) {
       const float scale = byte * 0x1p-9F;
       tables.masks[byte] = 0xFF80 | (bits(1.5F * scale) - bits(scale));

@@ -82,7 +82,7 @@ struct alignas(kLineBytes) Int4Tables {
       }
       carries[mantissa] = (by_bytes ? 0x80 : 0x80 - slots * features) + count * features;
     }
-    // Every entry is assigned: GCC 12 loads zeros for a whole table whose first is left out.
+    // Every entry is assigned: GCC 12 may load zeros for a table whose first is left out.
     for (int i = 0; i < kBlockElements; ++i) {
       const int steps = slots == 8 ? (i ^ 16) - 16 : i % 16 - core::int4::kSymmetricZero;
       const std::uint32_t bits = rounded(static_cast<float>(steps)) + ((kLifted - 127) << 7);
