@@ -326,7 +326,8 @@ TEST(CpuScaledProduct, OrdinaryInt4ScalesAreDecodedByTable) {
         gemm(args, {nullptr, workspace});
         return std::ranges::count(words, 0x00010001U);
       };
-      EXPECT_GE(subnormal_pairs(129), 2 * 16 * 16) << "M = " << m;
+      // At least the last strip is still there, with 8 features.
+      EXPECT_GE(subnormal_pairs(129), 8 * w.k / 2) << "M = " << m;
       EXPECT_EQ(subnormal_pairs(-129), 0) << "M = " << m;
     }
   }

@@ -15,13 +15,17 @@
 
 namespace nybl::cpu::micro::bf16 {
 
+using Eighths [[gnu::vector_size(kLineBytes)]] = std::uint64_t;
+
 /// As a matrix of four by four.
 NYBL_INLINE static void transpose_quarters(Words (&rows)[4]) {
   const auto even = [](Words a, Words b) {
-    return as<Words>(_mm512_maskz_shuffle_i32x4(0xFFFF, as<__m512i>(a), as<__m512i>(b), 0x88));
+    return as<Words>(
+        __builtin_shufflevector(as<Eighths>(a), as<Eighths>(b), 0, 1, 4, 5, 8, 9, 12, 13));
   };
   const auto odd = [](Words a, Words b) {
-    return as<Words>(_mm512_maskz_shuffle_i32x4(0xFFFF, as<__m512i>(a), as<__m512i>(b), 0xDD));
+    return as<Words>(
+        __builtin_shufflevector(as<Eighths>(a), as<Eighths>(b), 2, 3, 6, 7, 10, 11, 14, 15));
   };
   NYBL_UNROLL
   for (int round = 0; round < 2; ++round) {
