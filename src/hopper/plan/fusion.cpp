@@ -13,6 +13,8 @@ namespace {
 constexpr double kEachSlice = 760;  ///< For the exchange of sums and the activation.
 constexpr double kEachSlabOfDown = 200;
 constexpr double kStepsSaved = 17'000;  ///< By not sorting, and not pausing between GEMMs.
+constexpr double kEachTileOfGemm =
+    30;  ///< More, for packed weights: shorter stages, and x in each.
 constexpr double kShortLayer = 50'000;
 constexpr double kDramLoss = 0.09;
 
@@ -68,8 +70,8 @@ std::optional<Fusion> plan_fusion(const LayerSizes& layer, int sm_count, int mem
   const int stages = streaming < kShortLayer ? 2 : 3;
 
   std::optional<Fusion> best;
-  double least =
-      overlap(streaming, tiles * tile_cycles(layer.kind) / sm_count, kDramLoss) + kStepsSaved;
+  const double gemm_tile = tile_cycles(layer.kind) + (is_packed(layer.kind) ? kEachTileOfGemm : 0);
+  double least = overlap(streaming, tiles * gemm_tile / sm_count, kDramLoss) + kStepsSaved;
   for (const int cluster : {2, 3, 4}) {
     const std::optional<Fusion> fusion = lay_out(layer, cluster, sm_count, stages);
     if (!fusion) continue;
