@@ -4,6 +4,7 @@
 
 #include "hopper/epilogue/activation.cuh"
 #include "hopper/fused/exchange.cuh"
+#include "hopper/fused/pipeline.cuh"
 #include "hopper/mainloop/policies.cuh"
 #include "hopper/ptx/element.cuh"
 
@@ -20,7 +21,8 @@ class FusedConsumer {
         walk_(params, coord.warpgroup),
         exchange_(shared, params.cluster, coord) {}
 
-  /// Each warp copies one token. The other rows keep what they had, and give sums never read.
+  /// Each warp copies one token; with no `tokens`, the first. The other rows keep what they had,
+  /// and give sums never read.
   __device__ __forceinline__ void load_x(const int* tokens, int size) const {
     const int row = exchange_.own_token();
     const int lane = coord_.afresh().lane;

@@ -76,7 +76,7 @@ __global__ void __maxnreg__(80) fused_layer(const __grid_constant__ FusedParams 
       run = next;
     }
   };
-  if (is_producer) {
+  if (is_producer) {  // INT4's consumers need more than an even share of the registers.
     ptx::setmaxnreg_dec<48>();
     return work(FusedProducer<Tile>(params, shared, coord));
   }

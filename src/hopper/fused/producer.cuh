@@ -2,7 +2,7 @@
 // never pauses.
 #pragma once
 
-#include "hopper/fused/block.cuh"
+#include "hopper/fused/pipeline.cuh"
 #include "hopper/ptx/copy.cuh"
 
 namespace nybl::hopper {
