@@ -8,11 +8,7 @@
 namespace nybl::hopper {
 
 inline constexpr int kStagedRowBytes = 2 * kSlabRows;
-
-/// Where a token's `unit` of 16 bytes lies.
-__device__ __forceinline__ unsigned staged_offset(unsigned token, unsigned unit) {
-  return token * kStagedRowBytes + (unit ^ token % 8) * 16;
-}
+static_assert(kStagedRowBytes == kKBlockBytes);
 
 template <int kPairs>
 __device__ __forceinline__ void narrow(const float (&values)[2 * kPairs], DType dtype,
@@ -28,7 +24,7 @@ class StagedRowWriter {
 
   __device__ explicit StagedRowWriter(ThreadCoord coord) {
     const unsigned lane = coord.lane;
-    offset_ = staged_offset(lane / 16 * 8 + lane % 8, coord.warp * 2 + lane / 8 % 2);
+    offset_ = swizzled_offset(lane / 16 * 8 + lane % 8, coord.warp * 2 + lane / 8 % 2);
   }
 
   template <int kPairs>
@@ -59,7 +55,7 @@ class StagedRowReader {
     const int feature =
         Tile::first_feature(Tile::slab_of(coord.warpgroup, 0)) + Tile::feature_of(unit * 8);
     const int token = row + Tile::first_token_of(0, unit * 8);
-    offset_ = staged_offset(row, unit);
+    offset_ = swizzled_offset(row, unit);
     tokens_left_ = bounds.tokens - token;
     features_left_ = bounds.features - feature;
     target_ = static_cast<std::uint16_t*>(out.data) +

@@ -151,7 +151,7 @@ class TileStore {
       }
 #pragma unroll
       for (int i = 0; i < kStep / 2; ++i) {
-        staged(i / 4 * 8 + coord_.lane % 4 * 2 + i % 2, coord_.row() + i / 2 % 2 * 8) = values[i];
+        staged(token_of_sum(i, coord_.lane), coord_.row() + i / 2 % 2 * 8) = values[i];
       }
       ptx::bar_sync_warpgroup(coord_.warpgroup);
       drain(step * kStep, first_feature(slab));

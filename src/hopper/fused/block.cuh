@@ -24,16 +24,7 @@ struct FusedTile {
 
   using AccumulatorBits = std::uint32_t[1][kTokens / 2];
   using Accumulators = float[1][kTokens / 2];
-
-  static __device__ int tile_bytes(const FusedMatrix& matrix) {
-    return is_int4(kKind) ? matrix.int4.tile_bytes : kSlabBytes;
-  }
 };
-
-/// Which of a group's tokens a thread's sum `i` is for.
-__device__ __forceinline__ int token_of_sum(int i, int lane) {
-  return i / 4 * 8 + lane % 4 * 2 + i % 2;
-}
 
 struct alignas(16) Group {
   int rows[kGroupTokens];  ///< Of partial sums. While the pairs are sorted, their indices.

@@ -6,6 +6,7 @@
 #include "hopper/fused/exchange.cuh"
 #include "hopper/fused/pipeline.cuh"
 #include "hopper/mainloop/policies.cuh"
+#include "hopper/operands/packed_loader.cuh"
 #include "hopper/ptx/element.cuh"
 
 namespace nybl::hopper {
@@ -73,8 +74,6 @@ class FusedConsumer {
     std::uint32_t bits[2][2];  ///< To widen them at once would be to wait for DRAM.
   };
 
-  __device__ int row_of(int sum) const { return coord_.row() + sum / 2 % 2 * 8; }
-
   __device__ __forceinline__ void multiply(typename Tile::Accumulators& acc,
                                            const SlabProduct& product, bool is_narrow) {
     Operands operands(params_.matrices[product.matrix].int4, coord_);
@@ -99,7 +98,7 @@ class FusedConsumer {
                                                   typename Tile::AccumulatorBits& bits,
                                                   const SlabProduct& product) {
     constexpr int kTileUnits = kGroupTileBytes / 16;
-    const int tile_bytes = Tile::tile_bytes(params_.matrices[product.matrix]);
+    const int tile_bytes = packed_tile_bytes<Tile>(params_.matrices[product.matrix].int4);
     const int first = product.is_down() ? params_.memory.x_k_blocks : product.begin - walk_.begin();
     std::uint32_t x = ptx::tile_start(shared_.tile(0)) + first * kTileUnits;
     pipeline_.for_each_stage(product, tile_bytes, [&](const WeightStage& stage) {
@@ -107,7 +106,8 @@ class FusedConsumer {
       if constexpr (Tile::kHasFactors) {
         if (stage.has_factors) {
           const auto* factors = reinterpret_cast<const float*>(stage.tiles + stage.bytes);
-          operands.load_row_factors([&](int, int half) { return factors[row_of(2 * half)]; });
+          operands.load_row_factors(
+              [&](int, int half) { return factors[coord_.row() + 8 * half]; });
         }
       }
 #pragma unroll

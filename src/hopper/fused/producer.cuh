@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hopper/fused/pipeline.cuh"
+#include "hopper/operands/packed_loader.cuh"
 #include "hopper/ptx/copy.cuh"
 
 namespace nybl::hopper {
@@ -24,7 +25,7 @@ class FusedProducer {
  private:
   __device__ __forceinline__ void load(const SlabProduct& product, int expert) {
     const FusedMatrix& matrix = params_.matrices[product.matrix];
-    const int tile_bytes = Tile::tile_bytes(matrix);
+    const int tile_bytes = packed_tile_bytes<Tile>(matrix.int4);
     const std::byte* tiles = matrix.tiles + expert * matrix.expert_bytes;
     const std::byte* factors = tiles + matrix.factors + product.slab * kFactorBytes;
     tiles += product.slab * matrix.slab_bytes + product.begin * tile_bytes;

@@ -87,6 +87,17 @@ struct ThreadCoord {
   __device__ int row() const { return warp * 16 + lane / 4; }
 };
 
+/// Which token a thread's sum `i` is for.
+__device__ __forceinline__ int token_of_sum(int i, int lane) {
+  return i / 4 * 8 + lane % 4 * 2 + i % 2;
+}
+
+/// Where a row's `unit` of 16 bytes lies in a tile under TMA's 128-byte swizzle.
+template <class Int>
+__device__ __forceinline__ Int swizzled_offset(Int row, Int unit) {
+  return row * kKBlockBytes + (unit ^ row % 8) * 16;
+}
+
 /// A value for each of 32 tokens takes one register: each lane holds that of this token,
 __device__ __forceinline__ int lent_token(int lane) {
   return lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2;

@@ -20,7 +20,7 @@ class GatheredActivations {
     source_ = static_cast<const std::byte*>(job.x.array.data) + done;
     row_bytes_ = static_cast<std::uint32_t>(job.x.array.row_stride * kElementBytes);
     bytes_left_ = job.x.k * kElementBytes - done;
-    target_ = row * kKBlockBytes + (unit ^ row % 8) * 16;
+    target_ = swizzled_offset(row, unit);
     const std::int32_t* rows = job.params.x_rows + job.work.bounds.token;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {

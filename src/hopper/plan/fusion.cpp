@@ -13,8 +13,7 @@ namespace {
 constexpr double kEachSlice = 760;  ///< For the exchange of sums and the activation.
 constexpr double kEachSlabOfDown = 200;
 constexpr double kStepsSaved = 17'000;  ///< By not sorting, and not pausing between GEMMs.
-constexpr double kEachTileOfGemm =
-    30;  ///< More, for packed weights: shorter stages, and x in each.
+constexpr double kEachTileOfGemm = 30;  ///< More if packed: its stages are shorter, and hold x.
 constexpr double kShortLayer = 50'000;
 constexpr double kDramLoss = 0.09;
 
