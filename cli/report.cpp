@@ -130,6 +130,8 @@ std::string describe(const Step& step) {
   if (!step.reduction.empty()) parts.push_back("reduction " + step.reduction);
   if (step.blocks != 0) parts.push_back(fmt::format("blocks {}", step.blocks));
   if (step.is_conditional) parts.emplace_back("conditional");
+  if (step.claims_tiles) parts.emplace_back("claims tiles");
+  if (step.has_head_start) parts.emplace_back("head start");
   return join(parts);
 }
 
@@ -214,7 +216,9 @@ void print_steps(Workload& workload, const Settings& settings, bool json) {
                          {"reduction", step.reduction},
                          {"config", to_string(step.config)},
                          {"blocks", step.blocks},
-                         {"is_conditional", step.is_conditional}});
+                         {"is_conditional", step.is_conditional},
+                         {"claims_tiles", step.claims_tiles},
+                         {"has_head_start", step.has_head_start}});
     }
     return print_json(object);
   }

@@ -47,10 +47,10 @@ std::vector<Product> read_sweep(std::istream& in) {
     Plan& p = timed.plan;
     cells >> shape >> kind >> family >> w.tokens >> w.features >> w.k_blocks >> w.groups >>
         w.sm_count >> w.memory_gbps >> w.is_ragged >> w.is_gathered >> w.previous_bytes >>
-        p.tile_index >> p.cluster.m >> p.cluster.n >> p.blocks_per_sm >> p.leaves_room >>
-        p.split.splits >> step >> p.split.in_cluster >> p.split.stream_k_splits >>
-        p.split.stream_k_tiles >> p.split.stream_k_cost >> timed.is_automatic >> calls >>
-        timed.microseconds;
+        w.may_claim >> p.tile_index >> p.cluster.m >> p.cluster.n >> p.blocks_per_sm >>
+        p.leaves_room >> p.split.splits >> step >> p.split.in_cluster >> p.split.claims >>
+        p.split.stream_k_splits >> p.split.stream_k_tiles >> p.split.stream_k_cost >>
+        timed.is_automatic >> calls >> timed.microseconds;
     if (!cells) throw std::runtime_error("expected a row of a sweep, got " + line);
     w.kind = static_cast<OperandKind>(kind);
     w.family = static_cast<Family>(family);

@@ -114,20 +114,20 @@ std::vector<double> microseconds_of(const std::vector<Graph>& graphs, cudaStream
 
 constexpr const char* kHeader =
     "shape,kind,family,tokens,features,k_blocks,groups,sm_count,memory_gbps,is_ragged,is_gathered,"
-    "previous_bytes,tile,cluster_m,cluster_n,blocks_per_sm,leaves_room,splits,step,in_cluster,"
-    "stream_k_splits,stream_k_tiles,stream_k_cost,is_automatic,calls,us";
+    "previous_bytes,may_claim,tile,cluster_m,cluster_n,blocks_per_sm,leaves_room,splits,step,"
+    "in_cluster,claims,stream_k_splits,stream_k_tiles,stream_k_cost,is_automatic,calls,us";
 
 void print_row(int shape, const Trial& trial, int calls, double microseconds) {
   const Workload& w = trial.work;
   const Plan& p = trial.plan;
   const hopper::SplitPolicy& s = p.split;
-  fmt::print("{},{},{},{},{},{},{},{},{},{:d},{:d},{},", shape, static_cast<int>(w.kind),
+  fmt::print("{},{},{},{},{},{},{},{},{},{:d},{:d},{},{:d},", shape, static_cast<int>(w.kind),
              static_cast<int>(w.family), w.tokens, w.features, w.k_blocks, w.groups, w.sm_count,
-             w.memory_gbps, w.is_ragged, w.is_gathered, w.previous_bytes);
-  fmt::print("{},{},{},{},{:d},{},{},{:d},{},{},{},{:d},{},{:.3f}\n", p.tile_index, p.cluster.m,
-             p.cluster.n, p.blocks_per_sm, p.leaves_room, s.splits, s.step, s.in_cluster,
-             s.stream_k_splits, s.stream_k_tiles, s.stream_k_cost, trial.is_automatic, calls,
-             microseconds);
+             w.memory_gbps, w.is_ragged, w.is_gathered, w.previous_bytes, w.may_claim);
+  fmt::print("{},{},{},{},{:d},{},{},{:d},{:d},{},{},{},{:d},{},{:.3f}\n", p.tile_index,
+             p.cluster.m, p.cluster.n, p.blocks_per_sm, p.leaves_room, s.splits, s.step,
+             s.in_cluster, s.claims, s.stream_k_splits, s.stream_k_tiles, s.stream_k_cost,
+             trial.is_automatic, calls, microseconds);
 }
 
 void sweep(int index, Operands& operands, cudaStream_t stream) {

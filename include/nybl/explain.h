@@ -28,6 +28,10 @@ struct Step {
   std::int64_t blocks = 0;  ///< Thread blocks, or the CPU's threads.
   /// Whether the data decide on the device if this step does anything: one tier of a product runs.
   bool is_conditional = false;
+  /// In Hopper's expert layers: whether a block takes each tile when it is ready for one,
+  bool claims_tiles = false;
+  /// and whether this product starts on some experts while the one before still runs.
+  bool has_head_start = false;
 
   bool operator==(const Step&) const = default;
 };

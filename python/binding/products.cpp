@@ -169,7 +169,8 @@ nb::list list_steps(const nb::tuple& arguments) {
   for (const Step& step :
        explain(operation.args, read_options(call), enter_device(operation.device))) {
     steps.append(nb::make_tuple(step.kernel, step.tier, step.reduction, fields_of(step.config),
-                                step.blocks, step.is_conditional));
+                                step.blocks, step.is_conditional, step.claims_tiles,
+                                step.has_head_start));
   }
   return steps;
 }

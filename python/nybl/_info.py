@@ -52,6 +52,10 @@ class Step:
     """Thread blocks, or the CPU's threads."""
     is_conditional: bool
     """Whether the data decide on the device if it does anything."""
+    claims_tiles: bool
+    """In Hopper's expert layers: whether a block takes each tile when it is ready for one."""
+    has_head_start: bool
+    """Whether it starts on some experts while the product before still runs."""
 
 
 _Product = Literal["gemm", "grouped_gemm", "gemm_list", "swiglu", "moe"]
@@ -87,8 +91,8 @@ def explain(op: _Product | Callable[..., Any], /, *arguments: Any, **keywords: A
     name = _name_of("explain", op)
     steps = getattr(_C, f"explain_{name}")(_arguments(name, *arguments, **keywords))
     return [
-        Step(kernel, tier, reduction, Config(*config), blocks, is_conditional)
-        for kernel, tier, reduction, config, blocks, is_conditional in steps
+        Step(kernel, tier, reduction, Config(*config), blocks, *flags)
+        for kernel, tier, reduction, config, blocks, *flags in steps
     ]
 
 

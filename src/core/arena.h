@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -26,6 +27,12 @@ class Arena {
   }
 
   Buffer take_buffer(std::size_t bytes) { return {take(bytes), bytes}; }
+
+  /// What the parts so far leave of this arena's `workspace`.
+  Buffer rest_of(Buffer workspace) {
+    if (workspace.data == nullptr) return {};
+    return {take(0), workspace.bytes - std::min(size(), workspace.bytes)};
+  }
 
   /// The workspace that holds all parts so far, wherever it starts.
   std::size_t size() const { return used_ == 0 ? 0 : used_ + kAlignment; }

@@ -22,7 +22,7 @@ MutableArray take_rows(Arena& arena, Matrix& reader) {
 template <class Measure>
 Buffer take_rest(Arena& arena, Buffer workspace, Measure measure) {
   if (workspace.data == nullptr) return arena.take_buffer(measure());
-  return {arena.take(0), workspace.bytes - std::min(arena.size(), workspace.bytes)};
+  return arena.rest_of(workspace);
 }
 
 }  // namespace

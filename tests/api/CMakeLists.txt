@@ -1,6 +1,6 @@
 add_executable(nybl_api_tests
-  activation_test.cpp devices_test.cpp errors_test.cpp explain_test.cpp feed_forward_test.cpp
-  formats_test.cpp fp8_tier_test.cpp fused_layer_test.cpp
+  activation_test.cpp claimed_tiles_test.cpp devices_test.cpp errors_test.cpp explain_test.cpp
+  feed_forward_test.cpp formats_test.cpp fp8_tier_test.cpp fused_layer_test.cpp
   gemm_edges_test.cpp gemm_list_test.cpp gemm_test.cpp grouped_gemm_test.cpp
   models_test.cpp overlap_test.cpp promises_test.cpp reference_test.cpp route_test.cpp
   sanitize_test.cpp scaled_errors_test.cpp scaled_feed_forward_test.cpp scaled_formats_test.cpp

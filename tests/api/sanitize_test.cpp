@@ -273,6 +273,24 @@ TEST_P(Sanitize, ScaledConversions) {
   }
 }
 
+TEST_P(Sanitize, ClaimedTiles) {
+  for (const int tile_m : {16, 64}) {
+    FeedForwardCase test(device(), {.m = sized(9, 500),
+                                    .d = 128,
+                                    .h = 128,
+                                    .w = {mxfp4, packed},
+                                    .experts = sized(3, 400),
+                                    .top_k = 4,
+                                    .row_step = 5});
+    Options options;
+    if (on_gpu()) {
+      options.config = {.tile_m = tile_m, .tile_n = 128, .split_k = 1, .cluster = Cluster{}};
+      EXPECT_TRUE(test.launches({.claims_tiles = true, .has_head_start = true}, options));
+    }
+    EXPECT_TRUE(test.passes(options));
+  }
+}
+
 TEST_P(Sanitize, MoeInPlace) {
   FeedForwardCase test(device(), {.m = 9, .d = 160, .h = 160, .experts = 3});
   EXPECT_TRUE(test.passes_in_place());

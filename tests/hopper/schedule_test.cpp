@@ -100,6 +100,28 @@ TEST(SplitSchedule, EvensOutTilesThatAreSortedByCost) {
   EXPECT_EQ(std::ranges::min(costs), std::ranges::max(costs));
 }
 
+TEST(SplitSchedule, ClaimsGiveEveryTileOnceInWhateverOrderTheyCome) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 300; ++trial) {
+    const std::uint32_t workers = 1 + random() % 20, tiles = random() % 100;
+    std::vector<SplitSchedule> running;
+    for (std::uint32_t worker = 0; worker < workers; ++worker) {
+      running.emplace_back(tiles, 7, 1, SplitPolicy{.claims = true}, worker, workers);
+    }
+    std::vector<int> k_blocks(tiles);
+    for (std::uint32_t claims = 0; !running.empty();) {
+      const auto schedule = running.begin() + static_cast<int>(random() % running.size());
+      if (schedule->is_past_first_wave()) schedule->take_claim(claims++);
+      if (KSplit split{}; schedule->next(split)) {
+        k_blocks.at(split.tile) += split.k_blocks;
+      } else {
+        running.erase(schedule);
+      }
+    }
+    EXPECT_EQ(k_blocks, std::vector<int>(tiles, 7)) << "trial " << trial;
+  }
+}
+
 /// Workers start from the last, each when an SM is free. With room for only one at a time, it must
 /// find every partial sum that it adds left by one that has ended.
 TEST(SplitSchedule, EndsWithRoomForOneWorker) {

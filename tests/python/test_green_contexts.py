@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import float64
 import pytest
 import torch
-from checks import assert_identical, integers
+from checks import assert_identical, assert_rows_close, integers
+from random_data import feed_forward, normal
 
 import nybl
 
@@ -65,3 +66,27 @@ def test_plans_follow_the_streams_sms(green, config):
         with torch.cuda.stream(green.Stream()):
             assert blocks() <= SMS
         assert 0.9 * sms <= blocks() <= sms
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, "mxfp4", "fp8"])
+@pytest.mark.parametrize("tokens", [2, 600])
+def test_layers_on_several_streams_and_parts_at_once(green, dtype, tokens):
+    ffn = feed_forward(160, 512, 256, device="cuda", dtype=dtype)
+    x = normal(tokens, 512, device="cuda")
+    routing = nybl.route(normal(tokens, 160, device="cuda"), 4)
+    arguments = (x, nybl.pack(ffn), *routing)
+    config = nybl.Config(cluster=(1, 1), split_k=1) if tokens > 32 else None
+    streams = [green.Stream(), green.Stream(), torch.cuda.Stream(), torch.cuda.Stream()]
+    outs = [[torch.full_like(x, torch.nan) for _ in range(8)] for _ in streams]
+    torch.cuda.synchronize()
+    for turn in range(8):
+        for stream, own in zip(streams, outs, strict=True):
+            with torch.cuda.stream(stream):
+                steps = nybl.explain("moe", *arguments, config=config)
+                assert any(s.has_head_start if config else s.kernel == "fused_layer" for s in steps)
+                nybl.moe(*arguments, config=config, out=own[turn])
+    for stream in streams:
+        stream.synchronize()
+    for own in outs:
+        assert_rows_close(own[0], float64.moe(x, ffn, *routing), 6e-3)
+        assert_identical(own[1:], own[:1] * 7)

@@ -18,6 +18,8 @@ bool agrees(const Step& step, const Step& wanted) {
   return has(step.kernel, wanted.kernel) && has(step.tier, wanted.tier) &&
          has(step.reduction, wanted.reduction) && has(step.blocks, wanted.blocks) &&
          has(step.is_conditional, wanted.is_conditional) &&
+         has(step.claims_tiles, wanted.claims_tiles) &&
+         has(step.has_head_start, wanted.has_head_start) &&
          has(config.tile_m, wanted.config.tile_m) && has(config.tile_n, wanted.config.tile_n) &&
          has(config.tile_k, wanted.config.tile_k) && has(config.split_k, wanted.config.split_k) &&
          has(config.cluster, wanted.config.cluster) &&
@@ -29,7 +31,8 @@ std::string list_of(const std::vector<Step>& steps) {
   for (const Step& step : steps) {
     text += "\n  " + step.kernel + " tier=" + step.tier + " reduction=" + step.reduction + " " +
             to_string(step.config) + " blocks=" + std::to_string(step.blocks) +
-            (step.is_conditional ? " conditional" : "");
+            (step.is_conditional ? " conditional" : "") +
+            (step.claims_tiles ? " claims tiles" : "") + (step.has_head_start ? " head start" : "");
   }
   return text;
 }

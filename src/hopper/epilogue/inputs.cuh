@@ -16,7 +16,7 @@ class Biases {
     for (auto& two : bits_)
       two[0] = two[1] = Tile::kMatrices == 1 && work.group == kFaultyGroups ? kNanInEveryType : 0;
     if (!params.has_biases) return;
-    ptx::griddepcontrol_wait();
+    if (!params.weights_are_settled) ptx::griddepcontrol_wait();
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       const core::Array& bias = params.biases[Tile::matrix(slab)];
@@ -27,8 +27,8 @@ class Biases {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const int feature = work.bounds.feature + min(row + 8 * half, work.bounds.features - 1);
-          bits_[slab][half] =
-              to_bits(static_cast<const Stored*>(bias.data)[bias.offset(work.group, 0, feature)]);
+          bits_[slab][half] = to_bits(
+              __ldcg(static_cast<const Stored*>(bias.data) + bias.offset(work.group, 0, feature)));
         }
       };
       if (bias.dtype == DType::f32) {

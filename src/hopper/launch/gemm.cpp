@@ -41,8 +41,7 @@ class Gemm {
         scratch_(problem, workspace),
         call_(problem, scratch_, launcher, layer) {}
 
-  /// Gives the shared memory that its last kernel takes of an SM.
-  int run() {
+  Launched run() {
     if (pairs_ != nullptr && !problem_.gated) {
       gather(*pairs_, {}, launcher_);
       pairs_ = nullptr;
@@ -76,7 +75,7 @@ class Gemm {
     }
   }
 
-  int run_plain() const {
+  Launched run_plain() const {
     interleave(problem_.x, scratch_.packed_tiles[0], launcher_);
     GemmParams params = call_.params({});
     params.inputs[kX] = {scratch_.packed_tiles[0], DType::bf16, 0, problem_.k(), 1};
@@ -128,7 +127,7 @@ class Gemm {
   }
 
   /// MXFP4 on both sides, in the tier of the widest row.
-  int run_folded(const Tiers& tiers) const {
+  Launched run_folded(const Tiers& tiers) const {
     const Spans w = measure_weights(tiers.span);
     const Spans x{scratch_.x_factors, 0, scratch_.span};
     measure_spans(problem_.x, x, {}, tiers.span, launcher_);
@@ -145,7 +144,7 @@ class Gemm {
   }
 
   /// The same, but each row of x in its own tier: real operands always have some wide rows.
-  int run_divided() const {
+  Launched run_divided() const {
     const Spans x{.factors = scratch_.x_factors, .of_rows = scratch_.row_spans[kX]};
     Spans w{.factors = scratch_.folded[kW].factors, .of_rows = scratch_.row_spans[kW]};
     if (problem_.w.storage == Storage::packed) {
@@ -171,7 +170,7 @@ class Gemm {
   }
 
   /// Rows that go back to their places store slowly, so a list of all rows has a launch of its own.
-  int launch_on_rows(GemmParams& params, OperandKind kind, RowList list) const {
+  Launched launch_on_rows(GemmParams& params, OperandKind kind, RowList list) const {
     params.gate = {list.count, params.m};
     call_.launch(params, kind);
     params.gate = {list.count, 1, params.m - 1};
@@ -181,7 +180,7 @@ class Gemm {
   }
 
   /// A layer's tokens are rounded once, and not once for each choice.
-  int run_rounded(OperandKind kind, TierGate gate) const {
+  Launched run_rounded(OperandKind kind, TierGate gate) const {
     const bool spreads = pairs_ != nullptr && gathering_first_pays(problem_);
     round_to_fp8(pairs_ != nullptr ? pairs_->x : problem_.x, pairs_, spreads, scratch_.folded[kX],
                  gate, launcher_);
@@ -210,14 +209,14 @@ class Gemm {
     return params;
   }
 
-  int run_16_bit(TierGate gate) const {
+  Launched run_16_bit(TierGate gate) const {
     const int terms = bf16_terms(problem_);
     if (terms == 0) return call_.launch(with_x_as_it_is(gate), kind_of(problem_));
     if (pairs_ != nullptr) gather(*pairs_, gate, launcher_);
     GemmParams params = call_.params(gate);
     params.inputs[kX] = core::read_only(scratch_.wide_x);
     params.log_x_terms = terms - 1;
-    int shared_bytes = 0;
+    Launched last;
     Matrix x = problem_.x;
     const std::int64_t pass = rows_per_pass(problem_);
     for (std::int64_t first = 0; first < problem_.m(); first += pass) {
@@ -226,9 +225,9 @@ class Gemm {
       params.out = moved(problem_.out, first, 0);
       if (terms == 2) split_into_bf16(x, first, scratch_.wide_x, gate, launcher_);
       if (terms == 1) dequantize(x, scratch_.wide_x, {}, gate, launcher_);
-      shared_bytes = call_.launch(params, kind_of(problem_));
+      last = call_.launch(params, kind_of(problem_));
     }
-    return shared_bytes;
+    return last;
   }
 
   const GemmProblem& problem_;
@@ -257,9 +256,9 @@ std::int64_t rows_to_realign(const GemmProblem& p) {
 }
 
 /// A workspace's size does not depend on strides, so these weights borrow the room of split-K.
-int run_realigned(const GemmProblem& whole, std::int64_t rows, Buffer workspace,
-                  const Launcher& launcher) {
-  int shared_bytes = 0;
+Launched run_realigned(const GemmProblem& whole, std::int64_t rows, Buffer workspace,
+                       const Launcher& launcher) {
+  Launched last;
   for (std::int64_t first = 0; first < whole.n(); first += rows) {
     GemmProblem part = whole;
     part.options.config.split_k = 1;
@@ -277,13 +276,13 @@ int run_realigned(const GemmProblem& whole, std::int64_t rows, Buffer workspace,
       w.values.data = room;
       room += packed_size(w);
     }
-    shared_bytes = Gemm(part, workspace, launcher, {}).run();
+    last = Gemm(part, workspace, launcher, {}).run();
   }
-  return shared_bytes;
+  return last;
 }
 
-int run(const GemmProblem& problem, Buffer workspace, const Launcher& launcher,
-        const InLayer& layer) {
+Launched run(const GemmProblem& problem, Buffer workspace, const Launcher& launcher,
+             const InLayer& layer) {
   const std::int64_t rows = rows_to_realign(problem);
   return rows > 0 ? run_realigned(problem, rows, workspace, launcher)
                   : Gemm(problem, workspace, launcher, layer).run();
@@ -298,10 +297,14 @@ void run_gemm(const GemmProblem& problem, Buffer workspace, const Launcher& laun
 }
 
 void run_block(const core::BlockSteps& steps, const Launcher& launcher,
-               const core::DispatchProblem* pairs) {
-  const int first_bytes =
-      steps.up.has_output() ? run(steps.up, steps.scratch, launcher, {0, pairs}) : 0;
-  run(steps.down, steps.scratch, launcher, {first_bytes});
+               const core::DispatchProblem* pairs, Progress* progress) {
+  InLayer first{.pairs = pairs}, second;
+  if (pairs != nullptr) {
+    first.progress = progress;
+    second.progress = progress + 1;
+  }
+  if (steps.up.has_output()) second.first = run(steps.up, steps.scratch, launcher, first);
+  run(steps.down, steps.scratch, launcher, second);
 }
 
 }  // namespace nybl::hopper

@@ -76,7 +76,7 @@ GemmParams GemmCall::params(TierGate gate) const {
   return params;
 }
 
-int GemmCall::launch(const GemmParams& given, OperandKind kind) const {
+Launched GemmCall::launch(const GemmParams& given, OperandKind kind) const {
   GemmParams params = given;
   const Family family = family_of(problem_);
   Config config = problem_.options.config;
@@ -98,13 +98,14 @@ int GemmCall::launch(const GemmParams& given, OperandKind kind) const {
   work.has_transposed_operand =
       params.x_path == LoadPath::mn_major || params.w_path == LoadPath::mn_major;
   work.follows_pass = bf16_terms(problem_) > 0;
-  work.previous_bytes = scratch_.tiers ? 0 : layer_.previous_bytes;
+  work.previous_bytes = scratch_.tiers ? 0 : layer_.first.shared_bytes;
+  work.may_claim = layer_.progress.has_value();
   const GemmLaunch gemm(work, launcher_);
   const Plan& chosen = gemm.plan();
   params.has_usual_output = has_usual_output(params, kind, family);
   if (launcher_.dry_run() == nullptr) make_maps(params, kind, family, chosen);
   // An expert layer's second GEMM starts only once its first has waited for the sort.
-  params.schedules_early = !work.is_ragged || (problem_.grouped && layer_.previous_bytes > 0);
+  params.schedules_early = !work.is_ragged || (problem_.grouped && layer_.first.shared_bytes > 0);
   params.prefetches_maps = params.k_blocks > 0 && params.x_path != LoadPath::non_tma &&
                            params.w_path != LoadPath::non_tma;
   const bool has_packed_here =
@@ -112,9 +113,15 @@ int GemmCall::launch(const GemmParams& given, OperandKind kind) const {
   const bool prefetches = params.prefetches_maps && params.schedules_early &&
                           !params.gate.is_conditional() && !has_packed_here;
   params.prefetch_k_blocks = prefetches ? chosen.prefetch_k_blocks : 0;
-  params.weights_are_settled = prefetches && layer_.previous_bytes > 0;
+  params.weights_are_settled = prefetches && layer_.first.shared_bytes > 0;
+  params.progress = layer_.progress.value_or(nullptr);
+  // Down may run beside this GEMM if it overwrites nothing in use: its output takes the room of
+  // the gathering pass, and its partial sums that of this GEMM's.
+  params.gives_head_start = work.is_gathered && chosen.split.claims && !scratch_.tiers;
+  params.takes_head_start = layer_.first.gives_head_start && params.weights_are_settled &&
+                            !work.follows_pass && !scratch_.tiers;
   gemm.launch(params);
-  return chosen.blocks_per_sm * chosen.shared_bytes;
+  return {chosen.blocks_per_sm * chosen.shared_bytes, params.gives_head_start};
 }
 
 }  // namespace nybl::hopper

@@ -1,15 +1,24 @@
 // One GEMM's launches of the GEMM kernel. gemm.cpp decides which there are.
 #pragma once
 
+#include <optional>
+
 #include "hopper/launch/launcher.h"
 #include "hopper/launch/scratch.h"
 
 namespace nybl::hopper {
 
+/// What a GEMM's last kernel leaves to the next GEMM.
+struct Launched {
+  int shared_bytes = 0;  ///< What it takes of an SM.
+  bool gives_head_start = false;
+};
+
 /// What a GEMM knows of its layer.
 struct InLayer {
-  int previous_bytes = 0;  ///< What the first GEMM takes of an SM, if this is the second.
+  Launched first{};                              ///< If this is the second.
   const core::DispatchProblem* pairs = nullptr;  ///< If its rows of x are still to be gathered.
+  std::optional<Progress*> progress{};           ///< In an expert layer.
 };
 
 class GemmCall {
@@ -21,8 +30,8 @@ class GemmCall {
   /// For x as it lies, and the weights as they are once packed.
   GemmParams params(TierGate gate) const;
 
-  /// Completes a copy of `given`. Gives the shared memory that the kernel takes of an SM.
-  int launch(const GemmParams& given, OperandKind kind) const;
+  /// Completes a copy of `given`.
+  Launched launch(const GemmParams& given, OperandKind kind) const;
 
   /// Where gate or up lies once packed.
   core::Array weight_input(int index) const;

@@ -93,6 +93,8 @@ void GemmLaunch::describe(const GemmParams& params, Step& step) const {
                    : split.in_cluster         ? "cluster"
                    : plan_.tile.tags_partials ? "tagged"
                                               : "flagged";
+  step.claims_tiles = split.claims;
+  step.has_head_start = params.takes_head_start;
   step.config = {plan_.tile.tokens, plan_.tile.features,
                  plan_.tile.k_blocks * k_block_elements(kind_), splits, plan_.cluster};
   if (family_ == Family::list) step.config.tensormap_update = params.list.update;

@@ -49,8 +49,7 @@ CUtensorMap make_tensor_map(const core::Array& array, LoadPath path, std::int64_
 
 bool can_gather(const core::Matrix& x) {
   return load_path_for(x.values, 1, x.rows, x.cols, 2) == LoadPath::k_major && x.cols % 8 == 0 &&
-         x.cols < 1LL << 30 && x.values.row_stride < 1LL << 31 &&
-         (x.rows - 1) * x.values.row_stride / 8 < 1LL << 32;
+         x.cols < 1LL << 30 && x.values.row_stride < 1LL << 31;
 }
 
 bool has_usual_output(const GemmParams& params, OperandKind kind, Family family) {

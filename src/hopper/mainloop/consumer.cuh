@@ -1,11 +1,12 @@
 // A warpgroup that multiplies the pipeline's stages and stores the result. It writes global memory
-// only after a stage is full, and so after the producer has waited for the previous kernel.
+// only after a stage is full, and so after the producer has waited for whatever else uses it.
 #pragma once
 
 #include "hopper/epilogue/exchange.cuh"
 #include "hopper/epilogue/store.cuh"
 #include "hopper/mainloop/pipeline.cuh"
 #include "hopper/mainloop/policies.cuh"
+#include "hopper/scheduler/head_start.cuh"
 
 namespace nybl::hopper {
 
@@ -38,7 +39,11 @@ class Consumer {
         compute(work);
       }
       if (work.is_last) break;
+      if (Tile::kMayGather && params_.gives_head_start && report_ == Report::none) {
+        report_ = Report::owed;
+      }
     }
+    report_first_work();
     Store::wait_for_staging();
   }
 
@@ -53,12 +58,23 @@ class Consumer {
   static constexpr bool kReleasesEarly = Tile::kStoresThroughStage;
   static constexpr int kNoStage = kMaxStages;
 
+  enum class Report { none, owed, made };
+
+  /// A K loop later, its stores have ended and need no wait.
+  __device__ __forceinline__ void report_first_work() {
+    if (report_ != Report::owed) [[likely]]
+      return;
+    HeadStart::report_stored(*params_.progress);
+    report_ = Report::made;
+  }
+
   __device__ __forceinline__ void compute(const Work& work) {
     Epilogue epilogue(params_, work, coord_.afresh());
     Store tile_store;
     if (kPreparesStore) tile_store = prepare_store(work);
     typename Tile::Accumulators acc;
     multiply(acc, work);
+    report_first_work();
 
     if (Reduction::reduce(params_, work, coord_.afresh(), acc, pipeline_.first_x())) {
       std::byte* staging =
@@ -259,6 +275,7 @@ class Consumer {
   Pipeline<Tile, Scheduler> pipeline_;
   std::uint32_t first_x_;  ///< As `ptx::tile_start`: a descriptor is then one instruction away.
   std::uint32_t first_w_;
+  Report report_ = Report::none;
   int held_ = 0;                  ///< The stage that was multiplied last.
   std::uint32_t peer_empty_ = 0;  ///< The first "empty" barrier of the block that this lane tells.
 };

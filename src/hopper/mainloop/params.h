@@ -9,6 +9,7 @@
 #include "core/problem.h"
 #include "hopper/convert/tier.h"
 #include "hopper/plan/tiles.h"
+#include "hopper/scheduler/progress.h"
 #include "hopper/scheduler/schedule.h"
 
 namespace nybl::hopper {
@@ -96,11 +97,13 @@ struct GemmParams {
   core::Array ends{};
   bool zero_tail = false;
   bool schedules_early = false;  ///< Whether the tiles are known before the previous kernel ends.
-  bool weights_are_settled = false;  ///< Whether they may be read before it ends.
+  bool weights_are_settled = false;  ///< Whether they and the biases may be read before it ends.
   bool streams_weights = false;      ///< Whether L2 may drop them first.
   bool prefetches_maps = false;
   bool has_usual_output = false;  ///< See `Output::is_usual`.
-  int prefetch_k_blocks = 0;      ///< Of weights, to ask L2 for while the previous kernel ends.
+  bool gives_head_start = false;  ///< See head_start.cuh.
+  bool takes_head_start = false;
+  int prefetch_k_blocks = 0;  ///< Of weights, to ask L2 for while the previous kernel ends.
   int stages = 0;
   int stage_tokens = 0;   ///< What a stage of one k-block has room for.
   int staging_bytes = 0;  ///< For each consumer, in a tile that may store by TMA.
@@ -124,6 +127,7 @@ struct GemmParams {
   const float* row_weights = nullptr;  ///< For x if there is an activation, or else for out.
   core::MutableArray out{};
   const std::int32_t* out_rows = nullptr;  ///< Where each row goes, if not to its own place.
+  Progress* progress = nullptr;  ///< In an expert layer. The first GEMM's lies before the second's.
 };
 
 static_assert(offsetof(GemmParams, last_x_map) == kLastX * sizeof(CUtensorMap));

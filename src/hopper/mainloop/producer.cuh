@@ -6,6 +6,7 @@
 #include "hopper/mainloop/pipeline.cuh"
 #include "hopper/mainloop/policies.cuh"
 #include "hopper/operands/gathered_loader.cuh"
+#include "hopper/scheduler/head_start.cuh"
 
 namespace nybl::hopper {
 
@@ -68,6 +69,7 @@ class Producer {
   using Activations = typename Operands::Activations;
   using Weights = typename Operands::Weights;
 
+  static constexpr bool kMayTakeHeadStart = Tile::kServesLayers && !Tile::kMayGather;
   /// The next kernel needs about this long to launch and to find its first tile. It must not come
   /// right at the start, where it would hold up this one's first loads of weights.
   static constexpr int kLeadKBlocks = 16;
@@ -87,11 +89,18 @@ class Producer {
         if (is_first) shared_.first_work.arrive();
       }
     }
-    if (is_first) ptx::griddepcontrol_wait();
+    if (kMayTakeHeadStart && params_.takes_head_start) {
+      if (is_first) head_start_.look_at(params_.progress[-1]);
+      if (!head_start_.covers(work.group)) ptx::griddepcontrol_wait();
+    } else if (is_first) {
+      ptx::griddepcontrol_wait();
+    }
   }
 
   /// The k-block of this work at which to let the next kernel launch.
   __device__ int start_of_next_kernel(const Work& work, bool is_first, int k_blocks_to_come) const {
+    // Its blocks must be waiting when the first SM comes free.
+    if (Tile::kMayGather && params_.gives_head_start && !is_first) return 0;
     const int left = work.k_blocks + k_blocks_to_come;
     const bool weights_come_late = is_first && !params_.weights_are_settled;
     return work.first_k_block + max(left - kLeadKBlocks, weights_come_late ? left * 3 / 8 : 0);
@@ -193,6 +202,7 @@ class Producer {
   SharedStorage<Tile, Scheduler>& shared_;
   ThreadCoord coord_;
   Pipeline<Tile, Scheduler> pipeline_;
+  HeadStart head_start_;
 };
 
 }  // namespace nybl::hopper

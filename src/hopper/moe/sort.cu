@@ -19,6 +19,7 @@ struct SortParams {
   unsigned run;              ///< Of pairs, for each block.
   const std::byte* weights;  ///< To prefetch.
   unsigned prefetches;
+  Progress* progress;
 };
 
 /// Dense ids are loaded without a branch between them, so that their latencies overlap.
@@ -80,6 +81,7 @@ __global__ void __launch_bounds__(32 * kMostWarps, 1)
     problem.sorted_weights[row] = load_weight(problem.choices, pair.token, pair.choice);
   });
   if (blockIdx.x > 0) return;
+  if (threadIdx.x < 2) params.progress[threadIdx.x] = {};
   for (int expert = threadIdx.x; expert < problem.choices.experts; expert += blockDim.x) {
     problem.ends[expert] = sort.end(expert);
   }
@@ -95,7 +97,7 @@ unsigned count_prefetches(unsigned pairs, const core::Matrix& weights) {
 
 }  // namespace
 
-void sort(const core::DispatchProblem& problem, const core::Matrix& weights,
+void sort(const core::DispatchProblem& problem, const core::Matrix& weights, Progress* progress,
           const Launcher& launcher) {
   constexpr unsigned kMostBlocks = 64;  // More would only read the same ids more often.
   constexpr int kMostBytes = 96 << 10;
@@ -104,8 +106,12 @@ void sort(const core::DispatchProblem& problem, const core::Matrix& weights,
   while (pair_sort_bytes(problem.choices.experts, warps) > kMostBytes) warps /= 2;
   const unsigned threads = 32 * warps;
   const unsigned run = core::round_up(core::ceil_div(pairs, kMostBlocks), threads);
-  const SortParams params{problem, pairs, run, static_cast<const std::byte*>(weights.values.data),
-                          count_prefetches(pairs, weights)};
+  const SortParams params{problem,
+                          pairs,
+                          run,
+                          static_cast<const std::byte*>(weights.values.data),
+                          count_prefetches(pairs, weights),
+                          progress};
   const unsigned blocks = params.prefetches > 0 ? kMostBlocks : core::ceil_div(pairs, run);
   launcher.launch("sort", reinterpret_cast<const void*>(sort_kernel),
                   {blocks, threads, pair_sort_bytes(problem.choices.experts, warps)}, &params);

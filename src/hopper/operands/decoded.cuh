@@ -28,7 +28,7 @@ class DecodedOperands : public OperandDefaults {
       : DecodedOperands(params.int4, coord) {
     if constexpr (Decoder::kHasRowFactors) {
       if (work.k_blocks == 0) return;
-      ptx::griddepcontrol_wait();  // The kernel before may be packing them.
+      if (!params.weights_are_settled) ptx::griddepcontrol_wait();
       load_row_factors([&](int slab, int half) {
         return __ldcg(&weight_factor<Tile>(params, work, coord, slab, half));
       });

@@ -38,17 +38,22 @@ class PackedWeights {
 
   __device__ __forceinline__ int load(typename Tile::StageW& stage, int first_k_block,
                                       ptx::Mbarrier& full) const {
-    // Both terms of the activations meet the same packed tile.
-    const int copies = Tile::kKBlocks == 2 ? log_terms_ + 1 : 1;
+    const int copies = Tile::kKBlocks > 1 ? log_terms_ + 1 : 1;
     for_each_slab(first_k_block, [&](int slab, const std::byte* source) {
       if (kMulticasts && multicast_.receivers != 0) {
         if (!multicast_.is_mine) return;
         return ptx::cp_async_bulk_multicast(stage[slab], source, bytes(first_k_block), full,
                                             multicast_.receivers);
       }
-      ptx::cp_async_bulk(stage[slab], source, bytes(first_k_block), full, policy_);
-      if (copies == 2) {
-        ptx::cp_async_bulk(stage[slab][0] + tile_bytes_, source, tile_bytes_, full, policy_);
+      if (copies == 1) {
+        ptx::cp_async_bulk(stage[slab], source, bytes(first_k_block), full, policy_);
+      } else {
+#pragma unroll
+        for (int i = 0; i < Tile::kKBlocks; ++i) {  // Both terms of x meet the same packed tile.
+          if (i >= 2 && i / 2 >= tiles(first_k_block)) break;
+          ptx::cp_async_bulk(stage[slab][0] + i * tile_bytes_, source + i / 2 * tile_bytes_,
+                             tile_bytes_, full, policy_);
+        }
       }
     });
     return slabs_ * copies * bytes(first_k_block);
@@ -63,7 +68,6 @@ class PackedWeights {
  private:
   static constexpr int kTilesPerKBlock = k_block_elements(Tile::kKind) / kPackedSide;
   static constexpr bool kMulticasts = multicasts_weights(Tile::kKind);
-  static_assert(Tile::kKBlocks * kTilesPerKBlock <= 2);
 
   /// Or a consumer would wait for DRAM in every work. L1 is not coherent, but folding always has a
   /// gate, which has waited for whatever wrote them.
@@ -77,12 +81,13 @@ class PackedWeights {
 
   __device__ int first_tile(int k_block) const { return (k_block >> log_terms_) * kTilesPerKBlock; }
 
-  /// A row may end between a stage's two packed tiles.
-  __device__ int bytes(int first_k_block) const {
-    const bool has_two = Tile::kKBlocks * kTilesPerKBlock == 2 && log_terms_ == 0 &&
-                         first_tile(first_k_block) + 1 < row_tiles_;
-    return has_two ? 2 * tile_bytes_ : tile_bytes_;
+  /// A row may end within a stage.
+  __device__ int tiles(int first_k_block) const {
+    constexpr int kMost = Tile::kKBlocks * kTilesPerKBlock;
+    return kMost == 1 ? 1 : min(kMost >> log_terms_, row_tiles_ - first_tile(first_k_block));
   }
+
+  __device__ int bytes(int first_k_block) const { return tiles(first_k_block) * tile_bytes_; }
 
   template <class Visit>
   __device__ __forceinline__ void for_each_slab(int first_k_block, Visit visit) const {

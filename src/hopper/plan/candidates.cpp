@@ -42,15 +42,16 @@ template <class Visit>
 void for_each_split(const Workload& work, const Estimate& estimate, const TileLayout& tile,
                     Visit visit) {
   constexpr int kMaxKBlocks = 1 << 22;  // Keeps the schedule's arithmetic within 32 bits.
+  const bool claims = work.may_claim && estimate.fits_claims();
   if (work.wanted.split_k || work.batch_invariant || work.family == Family::list ||
       work.k_blocks == 0 || work.k_blocks > kMaxKBlocks) {
     const int splits = work.wanted.split_k.value_or(1);
-    visit({.splits = splits});
+    visit({.splits = splits, .claims = claims && splits == 1});
     if (splits > 1 && estimate.fits_clusters(splits)) visit({.splits = splits, .in_cluster = true});
   } else if (work.groups > 1) {
     visit(estimate.split_for_any_routing());
     for (const int splits : {1, 2, 4}) {
-      if (splits == 1 || estimate.fits_workers(splits)) visit({.splits = splits});
+      if (splits == 1 || estimate.fits_workers(splits)) visit({.splits = splits, .claims = claims});
     }
   } else {
     double previous = 0;

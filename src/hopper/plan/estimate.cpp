@@ -266,7 +266,14 @@ double Estimate::cycles(const SplitPolicy& split) const {
   const Wave last = wave(static_cast<std::uint32_t>(tiles - earlier * workers_), split);
   const auto full_waves = static_cast<double>(earlier);
   double busy = full_waves * (full.loops + full.after) + last.loops + last.after;
-  if (work_.groups > 1) busy += card_.uneven_groups * std::max(full.loops, last.loops);
+  const double longest = std::max(full.loops, last.loops);
+  if (split.claims) {
+    const double waves = tiles_ / workers_;
+    const double tail = work_.is_gathered ? card_.hidden_tail : card_.claimed_tail;
+    busy = waves * (longest + card_.each_claim) + tail * longest;
+  } else if (work_.groups > 1) {
+    busy += (card_.uneven_groups + card_.drift * full_waves) * longest;
+  }
   const double streaming = full_waves * full.streaming + last.streaming + last.after;
   const double spare = std::min(std::max(last.loops - last.streaming, 0.0),
                                 std::max(full.streaming - full.loops, 0.0) * full_waves);

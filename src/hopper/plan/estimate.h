@@ -38,6 +38,9 @@ class Estimate {
   /// Whether every tile can have a cluster of this many blocks, all at once.
   bool fits_clusters(int splits) const;
 
+  /// Whether there are tiles to claim after the first wave. A cluster would have to agree on them.
+  bool fits_claims() const { return work_.groups > 1 && cluster_ == Cluster{} && !fits_workers(1); }
+
   /// No more than these can have work.
   int busy_blocks(const SplitPolicy& split) const;
 

@@ -26,6 +26,7 @@ struct Workload {
   bool has_transposed_operand = false;
   int previous_bytes = 0;     ///< Of an SM's shared memory, if this follows its layer's first GEMM.
   bool follows_pass = false;  ///< Whether a small kernel converts x first.
+  bool may_claim = false;     ///< Whether it has a cleared counter, as an expert layer's GEMMs do.
   int memory_gbps = kH100MemoryGbps;
   bool allows_clusters = true;  ///< Some parts of a GPU have too few SMs in any one GPC.
 

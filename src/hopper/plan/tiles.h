@@ -29,10 +29,12 @@ struct TileShape {
 
 /// Beside the sets of kinds.h.
 inline constexpr unsigned kForLists = 1 << 10, kForExchange = 1 << 11, kLinearOnly = 1 << 12;
+/// A lone consumer that decodes gets as many packed tiles in a stage without a gate as with one.
+inline constexpr unsigned kDeepens = 1 << 13;
 
 inline constexpr std::array kTileShapes{
     TileShape{16, 64, 1, kFor16Bit | kForDecoded},
-    TileShape{16, 64, 2, kFor16Bit | kForMxfp4},
+    TileShape{16, 64, 2, kFor16Bit | kForMxfp4 | kDeepens},
     TileShape{16, 128, 2, kForDecoded},
     TileShape{32, 64, 2, kForBf16 | kLinearOnly},
     TileShape{32, 128, 2, kForMxfp4 | kForPlain | kLinearOnly},
@@ -105,8 +107,10 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   constexpr int kBookkeepingBytes = 1024;
   constexpr int kMaxAccumulators = 128, kSmRegisters = 64 << 10;
 
-  const TileShape shape = kTileShapes.at(index);
+  TileShape shape = kTileShapes.at(index);
   const OperandTraits operands = traits_of(kind);
+  if ((shape.uses & kDeepens) != 0 && operands.is_packed && family == Family::linear)
+    shape.k_blocks *= 2;
   TileLayout tile{};
   tile.tokens = shape.tokens;
   tile.features = shape.features;

@@ -84,6 +84,12 @@ __device__ __forceinline__ void cp_async_bulk_wait_group_read() {
   cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
 }
 
+/// The same, until they have also written.
+template <int kPending>
+__device__ __forceinline__ void cp_async_bulk_wait_group() {
+  cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<kPending>{});
+}
+
 /// One lane's 16 bytes, or zeros unless they `exist`.
 __device__ __forceinline__ void cp_async_16(void* target, const void* source, bool exist) {
   asm volatile(
@@ -151,6 +157,11 @@ __device__ __forceinline__ void prefetch_tensormap(const void* map) {
 /// Makes this thread's ordinary stores to shared memory visible to wgmma and TMA.
 __device__ __forceinline__ void fence_proxy_async() {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+
+/// Orders TMA's use of global memory with this thread's own.
+__device__ __forceinline__ void fence_proxy_async_global() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
 }
 
 /// Stores four 8×8 matrices of 16-bit values. Lane 8m + j gives the address of matrix m's column j.

@@ -45,6 +45,11 @@ class GroupCursor {
     return __ffs(__ballot_sync(ptx::kAllLanes, begin_ <= tile && tile < end_)) - 1;
   }
 
+  /// The lanes whose groups have no tile from `tile` on.
+  __device__ std::uint32_t lanes_before(std::uint32_t tile) const {
+    return __ballot_sync(ptx::kAllLanes, end_ <= tile);
+  }
+
   __device__ std::uint32_t first_tile(int lane) const {
     return __shfl_sync(ptx::kAllLanes, begin_, lane);
   }

@@ -4,32 +4,40 @@
 #include "hopper/mainloop/work.cuh"
 #include "hopper/ptx/copy.cuh"
 #include "hopper/scheduler/group_cursor.cuh"
+#include "hopper/scheduler/head_start.cuh"
 
 namespace nybl::hopper {
 
 template <class Tile>
 class GroupScheduler {
  public:
-  struct SharedStorage {};
+  struct SharedStorage {
+    std::uint32_t earlier_claims;
+  };
 
   static __device__ Output output(const GemmParams& params, const Work&) {
     return {params.out,     1, 0, params.has_usual_output, params.maps + Tile::kOutMap,
             params.out_rows};
   }
 
-  __device__ __forceinline__ GroupScheduler(const GemmParams& params, SharedStorage&,
+  __device__ __forceinline__ GroupScheduler(const GemmParams& params, SharedStorage& shared,
                                             ThreadCoord coord)
       : params_(params),
+        shared_(shared),
+        warp_(coord.warp),
         lane_(coord.lane),
-        splits_(count_tiles(), params.k_blocks, Tile::kKBlocks, params.split, worker_index(params),
-                worker_count(params)) {}
+        splits_(count_tiles(), params.k_blocks, Tile::kKBlocks, params.split,
+                claims() ? blockIdx.x : worker_index(params), worker_count(params)) {
+    if (Tile::kMayGather && params.gives_head_start && blockIdx.x == gridDim.x - 1) announce();
+  }
 
   __device__ __forceinline__ bool next(Work& work) {
     KSplit split;
     int group = 0;
     int first_row = 0;
     int end_row = params_.m;
-    if (!splits_.next(split, Tile::kEvensWaves && is_ragged())) {
+    if (claims() && splits_.is_past_first_wave()) splits_.take_claim(claim());
+    if (!splits_.next(split, Tile::kEvensWaves && is_ragged() && !claims())) {
       // Rows past the last group are a GEMM over no K.
       split = {tail_tile_, 0, 0, {}};
       tail_tile_ += worker_count(params_);
@@ -50,7 +58,7 @@ class GroupScheduler {
             split.first_k_block,
             split.k_blocks,
             split.fixup,
-            k_blocks_to_come() == 0 && !params_.zero_tail,
+            k_blocks_to_come() == 0 && !params_.zero_tail && !claims(),
             params_.x_path,
             params_.w_path};
     work.bounds.token += first_row;
@@ -70,6 +78,28 @@ class GroupScheduler {
   static constexpr int kBadEnds = -1;
 
   __device__ bool is_ragged() const { return params_.ends.data != nullptr; }
+
+  /// The first blocks to launch then have the first tiles, for which a head start is likeliest.
+  __device__ bool claims() const { return Tile::kServesLayers && params_.split.claims; }
+
+  /// Gives all of the producer's warps the number of claims before this one.
+  __device__ __forceinline__ std::uint32_t claim() {
+    ptx::bar_sync_warpgroup(Tile::kConsumers);
+    if (warp_ == 1 && lane_ == 0) shared_.earlier_claims = atomicAdd(&params_.progress->claims, 1);
+    __syncwarp();
+    ptx::bar_sync_warpgroup(Tile::kConsumers);
+    return ptx::uniform(shared_.earlier_claims);
+  }
+
+  /// By the block with the first wave's last tile, which has to look this far anyway.
+  __device__ __forceinline__ void announce() {
+#pragma unroll 1
+    while (gridDim.x > cursor_.tiles_seen() && !cursor_.has_seen_all(params_.groups)) advance();
+    const std::uint32_t groups = cursor_.lanes_before(gridDim.x);
+    if (warp_ > 0) return;
+    HeadStart::announce(*params_.progress, gridDim.x * 4 * Tile::kConsumers, cursor_.first_group(),
+                        groups);
+  }
 
   __device__ TileGrid grid(int rows) const {
     return TileGrid(rows, params_.n, Tile::kTokens, Tile::kFeatures, cluster_place<Tile>(params_));
@@ -123,6 +153,8 @@ class GroupScheduler {
   }
 
   const GemmParams& params_;
+  SharedStorage& shared_;
+  int warp_;
   int lane_;
   GroupCursor cursor_;
   int coming_ends_ = 0;  ///< Fetched ahead, since each trip to L2 would delay a load.

@@ -19,6 +19,8 @@ struct SplitPolicy {
   std::int8_t step = kSplitKBlocks;
   /// and perhaps each tile has a cluster to itself, which needs no fix-up.
   bool in_cluster = false;
+  /// With no splits, a block may claim each tile when it is ready for one, and not be dealt them.
+  bool claims = false;
   /// Otherwise stream-K gives a tile at most this many splits,
   int stream_k_splits = 1;
   /// if the last wave has fewer tiles than this,
@@ -92,6 +94,11 @@ class SplitSchedule {
     const int tail = position_ < span_end_ ? static_cast<int>(span_end_ - position_) : 0;
     return tail * stage_k_blocks_ + (regular_.tile < regular_end_ ? regular_.k_blocks + 1 : 0);
   }
+
+  NYBL_HOST_DEVICE bool is_past_first_wave() const { return regular_.tile >= workers_; }
+
+  /// Under `SplitPolicy::claims`, before each `next` from then on: how many claims came before.
+  NYBL_HOST_DEVICE void take_claim(std::uint32_t earlier) { regular_.tile = workers_ + earlier; }
 
   /// Where tiles are sorted by cost, every other wave is dealt backwards, so that no worker has the
   /// dearest of each.
