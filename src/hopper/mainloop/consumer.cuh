@@ -91,7 +91,7 @@ class Consumer {
       tile_store.store(sums, epilogue, work, staging, staging_bytes);
     }
     __syncwarp();
-    if (Tile::kStoresThroughStage && !work.is_last) {
+    if (Tile::kStoresThroughStage && (!work.is_last || cluster_place<Tile>(params_).size() > 1)) {
       ptx::fence_proxy_async();
       release();
     }

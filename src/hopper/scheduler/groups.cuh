@@ -122,8 +122,10 @@ class GroupScheduler {
     first_row_ = begin_of(coming_ends_, __shfl_sync(ptx::kAllLanes, end_row_, 31));
     end_row_ = coming_ends_;
     cursor_.advance(lane_, [&](int) { return grid(end_row_ - first_row_).count(); });
-    // Tiles of one width take one time, so the workers stay level.
-    if constexpr (Tile::kEvensWaves) cursor_.sort(lane_, grid(end_row_ - first_row_).share(16));
+    // Tiles of one width take one time, so the workers stay level. Claims need that only at the
+    // end, and until then narrow tiles keep DRAM busy beside wide ones.
+    if (Tile::kEvensWaves && (!claims() || cursor_.has_seen_all(params_.groups)))
+      cursor_.sort(lane_, grid(end_row_ - first_row_).share(16));
     coming_ends_ = load_end(cursor_.first_group() + 32 + lane_);
   }
 
