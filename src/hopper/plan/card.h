@@ -52,7 +52,6 @@ struct Card {
   double odd_cluster = 422;  ///< More, since those pack badly into a GPC.
   double each_partial = 177;
   double second_split = 676;
-  double each_claim = 60;
 
   // Cycles for a launch.
   double launch = 2110;
@@ -86,9 +85,9 @@ struct Card {
   double lone_tail = 0.143;      ///< Of a last wave's slack in DRAM, what earlier waves cannot use.
   double group_reread = 0.168;   ///< Of the repeated reads of a group's further tiles.
   double uneven_groups = 0.206;  ///< Of a wave, while the widest tiles keep the rest waiting.
-  double drift = 0.04;           ///< More for each earlier wave, where tiles are dealt.
-  double claimed_tail = 0.6;     ///< Of a wave, while the last claimed tiles keep the rest waiting,
-  double hidden_tail = 0.4;      ///< and the same where the next GEMM has a head start.
+  double drift = 0.033;          ///< More for each earlier wave, where tiles are dealt.
+  double claimed_tail = 0.5;     ///< Of a wave, while the last claimed tiles keep the rest waiting,
+  double hidden_tail = 0.25;     ///< and the same where the next GEMM has a head start.
   double held_stages = 0.248;    ///< Those that are with the consumers.
 };
 

@@ -268,9 +268,8 @@ double Estimate::cycles(const SplitPolicy& split) const {
   double busy = full_waves * (full.loops + full.after) + last.loops + last.after;
   const double longest = std::max(full.loops, last.loops);
   if (split.claims) {
-    const double waves = tiles_ / workers_;
     const double tail = work_.is_gathered ? card_.hidden_tail : card_.claimed_tail;
-    busy = waves * (longest + card_.each_claim) + tail * longest;
+    busy = (tiles_ / workers_ + tail) * longest;
   } else if (work_.groups > 1) {
     busy += (card_.uneven_groups + card_.drift * full_waves) * longest;
   }
