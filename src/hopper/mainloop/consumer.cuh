@@ -44,6 +44,7 @@ class Consumer {
       }
     }
     report_first_work();
+    if (is_in_cluster()) wait_for_peers();
     Store::wait_for_staging();
   }
 
@@ -66,6 +67,18 @@ class Consumer {
       return;
     HeadStart::report_stored(*params_.progress);
     report_ = Report::made;
+  }
+
+  __device__ bool is_in_cluster() const { return cluster_place<Tile>(params_).size() > 1; }
+
+  /// To arrive at a barrier of a block that has ended is a fault, and the cluster's own barrier
+  /// may overtake those arrivals.
+  __device__ __forceinline__ void wait_for_peers() {
+#pragma unroll 1
+    for (int stage = 0; stage < params_.stages; ++stage) {
+      pipeline_.wait_until_empty();
+      pipeline_.advance();
+    }
   }
 
   __device__ __forceinline__ void compute(const Work& work) {
@@ -91,7 +104,7 @@ class Consumer {
       tile_store.store(sums, epilogue, work, staging, staging_bytes);
     }
     __syncwarp();
-    if (Tile::kStoresThroughStage && (!work.is_last || cluster_place<Tile>(params_).size() > 1)) {
+    if (Tile::kStoresThroughStage && (!work.is_last || is_in_cluster())) {
       ptx::fence_proxy_async();
       release();
     }

@@ -63,7 +63,6 @@ class Producer {
       if (coord_.warp == 0 && is_first) shared_.first_work.arrive();
       pipeline_.full().arrive();
     }
-    if (cluster_place<Tile>(params_).size() > 1) wait_for_peers();
   }
 
  private:
@@ -80,16 +79,6 @@ class Producer {
     if (which == kLastX) return params_.last_x_box_rows > 0;
     if (which == kX) return params_.x_path != LoadPath::gathered;
     return Operands::kMapsWeights && which <= Tile::kMatrices;
-  }
-
-  /// To arrive at a barrier of a block that has ended is a fault, and the cluster's own barrier
-  /// may overtake those arrivals.
-  __device__ __forceinline__ void wait_for_peers() {
-#pragma unroll 1
-    for (int stage = 1; stage < params_.stages; ++stage) {
-      pipeline_.advance();
-      pipeline_.wait_until_empty();
-    }
   }
 
   __device__ __forceinline__ void hand_over(const Work& work, bool is_first) {
