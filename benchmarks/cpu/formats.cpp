@@ -78,7 +78,9 @@ std::vector<Column> four_bit_columns(std::int64_t k) {
           {fmt::format("INT4, groups of {}", group), {DType::int4, {{1, group}, DType::bf16}}},
           {"INT4, groups of 32", DType::int4},
           {fmt::format("With zeros, {}", group), {DType::int4, {{1, group}, DType::bf16, true}}},
-          {"With zeros, 32", {DType::int4, {{1, 32}, DType::bf16, true}}}};
+          {"With zeros, 32", {DType::int4, {{1, 32}, DType::bf16, true}}},
+          {"FP16 scales", {DType::int4, {{1, group}, DType::f16}}},
+          {"FP16 scales, zeros", {DType::int4, {{1, group}, DType::f16, true}}}};
 }
 
 void print_header(const char* first, const std::vector<Column>& columns) {
@@ -101,8 +103,6 @@ void print_row(std::int64_t rows, const std::vector<Race>& results) {
 void compare_formats(const std::vector<std::int64_t>& ms, std::int64_t n, std::int64_t k,
                      int rounds, Clock clock) {
   std::vector<Column> columns = four_bit_columns(k);
-  const Block group = columns[2].format.scaling.block;
-  columns.push_back({"INT4, FP16 scales, zeros", {DType::int4, {group, DType::f16, true}}});
   columns.push_back({"FP8", DType::fp8});
   print_header("M", columns);
   std::vector<Weights> weights;
