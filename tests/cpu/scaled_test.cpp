@@ -122,7 +122,8 @@ TEST_P(CpuScaled, UnpackGivesBackEveryByte) {
 
 TEST_P(CpuScaled, EveryTileHeightAndTailIsRightAndStaysInsideItsBuffers) {
   int round = 0;
-  for (const std::int64_t m : {1, 1, 2, 3, 4, 12, 13, 14, 15, 16, 17, 18, 33, 49}) {
+  for (const std::int64_t m :
+       {1, 1, 2, 3, 4, 12, 13, 14, 15, 16, 17, 18, 33, 49, 5, 6, 7, 8, 9, 10, 11}) {
     Buffers memory(++round % 2 == 0 ? Guard::before : Guard::behind);
     const ScaledMatrix w(memory, kind, random.integer(1, m < 5 ? 140 : 70),
                          random.integer(1, m < 5 ? 700 : 350), round % 5 == 2);
@@ -145,7 +146,7 @@ TEST_P(CpuScaled, ARowHasTheSameBitsInAnyBatchAndTile) {
   const Packed packed = pack(w.operand(), memory.buffer(packed_size(w.operand())));
   auto x = std::get<Tensor>(random_operand(memory, random, DType::bf16, 33, w.k));
   const std::vector<double> all = multiply(memory, x, packed);
-  for (const std::int64_t m : {1, 2}) {
+  for (const std::int64_t m : {1, 2, 5, 12}) {
     x.shape[0] = m;
     const std::span first = std::span(all).first(m * 20);
     EXPECT_TRUE(same(multiply(memory, x, packed), first)) << m;

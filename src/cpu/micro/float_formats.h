@@ -12,6 +12,7 @@ namespace nybl::cpu::micro {
 /// A decoder walks along a strip, in runs of `kRun` elements. It has:
 ///   kLines, kPerWord          the lines of a block, and the elements of a word
 ///   begin(w, run)             reads what a run shares
+///   free_registers()          has the next elements load that again
 ///   element(words, v, index)  element `index` of each word of vector `v`
 ///   scale(w, run, v)          if `kScalesSums`, the factor that a run's sums still need
 template <class Isa>
@@ -27,7 +28,9 @@ struct FloatFormats {
     static constexpr int kRun = kRunElements;
     static constexpr bool kStreams = true;
     static constexpr bool kScalesSums = kRun == kHalfElements;
+    static constexpr bool kIsQuantized = kBits <= 8;
     static void begin(const Slab& /*w*/, int /*run*/) {}
+    static void free_registers() {}
   };
 
   struct F32 : Decoder<32> {
@@ -107,6 +110,7 @@ struct FloatFormats {
       prefetch_int4_scales<Isa>(w, first);
       Int4Group<Isa>::prepare(w, first, out);
     }
+    void free_registers() { current = anew(current); }
     Floats element(Words words, int v, int index) const { return current[v].value(words, index); }
 
     int next_line = 0;
@@ -128,6 +132,27 @@ struct FloatFormats {
       return as<Floats>(load_words<Isa>(w.values, v, run * (kRun + 1) + kRun));
     }
   };
+
+  /// Calls `body` with a null pointer to the format's decoder.
+  template <class Body>
+  static void with_decoder(Format format, const Body& body) {
+    switch (format) {
+      case Format::bf16:
+        return body(static_cast<Bf16*>(nullptr));
+      case Format::f16:
+        return body(static_cast<F16*>(nullptr));
+      case Format::f32:
+        return body(static_cast<F32*>(nullptr));
+      case Format::mxfp4:
+        return body(static_cast<Mxfp4*>(nullptr));
+      case Format::fp8:
+        return body(static_cast<Fp8*>(nullptr));
+      case Format::nvfp4:
+        return body(static_cast<Nvfp4*>(nullptr));
+      case Format::int4:
+        return body(static_cast<Int4*>(nullptr));
+    }
+  }
 };
 
 }  // namespace nybl::cpu::micro

@@ -9,6 +9,12 @@
 
 namespace nybl::cpu::micro {
 
+/// A register tile half as wide, and so twice as tall.
+template <class Isa>
+struct Narrow : Isa {
+  static constexpr int kVectors = Isa::kVectors / 2;
+};
+
 template <class Isa>
 struct FloatProduct {
   using Floats = typename Isa::Floats;
@@ -17,9 +23,12 @@ struct FloatProduct {
   using Widened = typename Formats::Widened;
   static constexpr int kVectors = Isa::kVectors;
   static constexpr int kTileRows = Isa::kFloatRows;
+  /// Beside so many sums, 32 registers cannot hold what a decoder's run shares.
+  static constexpr int kCrowdedSums = 20;
 
   /// Calls `use(k, weights)` for each k in order, and `end(run, scales)` where sums need scales.
-  template <class Format, bool kStreaming, class Use, class End>
+  /// The caller keeps `kSums` vectors in registers.
+  template <class Format, bool kStreaming, int kSums = 0, class Use, class End>
   NYBL_INLINE static void decode(const Slab& w, Use use, End end) {
     constexpr int kRuns = kBlockElements / Format::kRun;
     Format format;
@@ -31,6 +40,7 @@ struct FloatProduct {
         if constexpr (kStreaming) prefetch_values<Isa, Format>(w, line);
         NYBL_UNROLL
         for (int index = 0; index < Format::kPerWord; ++index) {
+          if constexpr (kSums >= kCrowdedSums) format.free_registers();
           Floats weights[kVectors];
           NYBL_UNROLL
           for (int v = 0; v < kVectors; ++v) {
@@ -61,46 +71,55 @@ struct FloatProduct {
   template <class Format, int kRows>
   [[gnu::flatten, gnu::noinline]] static void multiply(const Rows<float>& x, const Slab& w,
                                                        float* __restrict sums) {
+    constexpr bool kIsTall = kRows > kTileRows;
     Floats tile[kRows][kVectors] = {};
     if constexpr (!Format::kScalesSums) load_sums<Isa>(sums, tile);
     const auto add = [&](int k, const Floats(&weights)[kVectors]) {
+      const float* three = x.data + k;
       NYBL_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const auto value = splat<Floats>(x.data[row * x.stride + k]);
+        // One address reaches three rows. Tall tiles lack the registers for one to each.
+        if (kIsTall && row % 3 == 0) three = anew(row == 0 ? three : three + 3 * x.stride);
+        const auto value =
+            splat<Floats>(kIsTall ? three[row % 3 * x.stride] : x.data[row * x.stride + k]);
         NYBL_UNROLL
         for (int v = 0; v < kVectors; ++v) tile[row][v] = Isa::fma(value, weights[v], tile[row][v]);
       }
     };
-    decode<Format, Format::kStreams>(w, add, [&](int /*run*/, const Floats(&scales)[kVectors]) {
-      add_scaled<Isa>(tile, scales, sums);
-    });
+    decode<Format, Format::kStreams, kRows * kVectors>(
+        w, add,
+        [&](int /*run*/, const Floats(&scales)[kVectors]) { add_scaled<Isa>(tile, scales, sums); });
     if constexpr (!Format::kScalesSums) store_sums<Isa>(tile, sums);
   }
 
-  template <class Format>
-  static void run_as(const Rows<float>& x, const Slab& w, std::byte* scratch, float* sums) {
-    using Copy =
-        std::conditional_t<Format::kScalesSums, typename Formats::WidenedWithScales, Widened>;
-    multiply_slab<Isa, FloatProduct, Format, Copy>(x, w, scratch, sums);
+  /// Takes more than `kStreamTileRows` rows as one tile, which decodes each weight once.
+  template <class Format, int kRows = kStreamRows>
+  static void multiply_at_once(const Rows<float>& x, const Slab& w, float* sums) {
+    if constexpr (kRows > kStreamTileRows + 1) {
+      if (x.count < kRows) return multiply_at_once<Format, kRows - 1>(x, w, sums);
+    }
+    for (int feature = 0; feature < kSlabFeatures; feature += kStripFeatures<Isa>) {
+      multiply<Format, kRows>(x, strip_of(w, feature), sums + feature);
+    }
+  }
+
+  static void run_tall(const Rows<float>& x, const Slab& w, float* sums) {
+    Formats::with_decoder(w.format, [&]<class Format>(Format* /*type*/) {
+      if constexpr (Format::kIsQuantized) multiply_at_once<Format>(x, w, sums);
+    });
   }
 
   static void run(const Rows<float>& x, const Slab& w, std::byte* scratch, float* sums) {
-    switch (w.format) {
-      case core::Format::bf16:
-        return run_as<typename Formats::Bf16>(x, w, scratch, sums);
-      case core::Format::f16:
-        return run_as<typename Formats::F16>(x, w, scratch, sums);
-      case core::Format::f32:
-        return run_as<typename Formats::F32>(x, w, scratch, sums);
-      case core::Format::mxfp4:
-        return run_as<typename Formats::Mxfp4>(x, w, scratch, sums);
-      case core::Format::fp8:
-        return run_as<typename Formats::Fp8>(x, w, scratch, sums);
-      case core::Format::nvfp4:
-        return run_as<typename Formats::Nvfp4>(x, w, scratch, sums);
-      case core::Format::int4:
-        return run_as<typename Formats::Int4>(x, w, scratch, sums);
-    }
+    Formats::with_decoder(w.format, [&]<class Format>(Format* /*type*/) {
+      if constexpr (Format::kIsQuantized && kStripFeatures<Isa> >= 2 * kPanelRows) {
+        if (x.count > kStreamTileRows && x.count <= kStreamRows) {
+          return FloatProduct<Narrow<Isa>>::run_tall(x, w, sums);
+        }
+      }
+      using Copy =
+          std::conditional_t<Format::kScalesSums, typename Formats::WidenedWithScales, Widened>;
+      multiply_slab<Isa, FloatProduct, Format, Copy>(x, w, scratch, sums);
+    });
   }
 };
 

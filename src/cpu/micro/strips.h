@@ -115,12 +115,13 @@ static void multiply_tile(const Rows<Element>& x, std::int64_t row, const Slab& 
   }
 }
 
+static constexpr int kStreamTileRows = 4;
+
 /// The first rows bring the strip from memory, and the others decode it again from the cache.
 template <class Product, class Format, class Element>
 static void multiply_streamed(const Rows<Element>& x, const Slab& strip, float* sums) {
-  constexpr int kRows = 4;
-  for (int row = 0; row < x.count; row += kRows) {
-    multiply_tile<Product, Format, kRows>(x, row, strip, sums);
+  for (int row = 0; row < x.count; row += kStreamTileRows) {
+    multiply_tile<Product, Format, kStreamTileRows>(x, row, strip, sums);
   }
 }
 
