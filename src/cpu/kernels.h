@@ -53,10 +53,6 @@ struct Slab {
 /// multiples of it.
 inline constexpr int kFp8SumBlocks = 8;
 
-/// With few rows, that product keeps so many decoded blocks of INT4 in its scratch.
-inline constexpr int kInt4CopyBlocks = 4;
-inline constexpr int kInt4CopyBytes = kInt4CopyBlocks * kBlockElements * kSlabFeatures * 2;
-
 /// In FP8, NVFP4 and INT4, each half of a block has one scale.
 inline constexpr int kHalfElements = kBlockElements / 2;
 

@@ -171,9 +171,6 @@ void Plan::choose_chunks(const core::GemmProblem& problem) {
   if (tiles || tile_m > kStreamRows) {
     widened_bytes_ = float_bytes + (is_scaled(format) ? float_bytes / kHalfElements : 0);
   }
-  if (arithmetic == Arithmetic::bf16 && format == Format::int4) {
-    widened_bytes_ = std::max<std::int64_t>(widened_bytes_, kInt4CopyBytes);
-  }
   if (sums_runs) {
     tall_blocks_ = kFoldBlocks;
     stream_blocks_ = core::round_up(stream_blocks_, kFoldBlocks);

@@ -33,7 +33,8 @@ TEST(CpuKernels, TheForcedInstructionSetIsTheOneInUse) {
 TEST(CpuKernels, EveryTileHeightAndTailIsRightAndStaysInsideItsBuffers) {
   support::Random random(1);
   for (const Types& types : kAllTypes) {
-    for (const std::int64_t m : {1, 2, 3, 4, 7, 12, 13, 14, 15, 16, 17, 18, 32, 33, 49}) {
+    for (const std::int64_t m :
+         {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 32, 33, 49}) {
       Buffers memory(m % 2 == 0 ? Guard::before : Guard::behind);
       const std::int64_t n =
           16 * random.integer(1, 9) - random.integer(0, 1) * random.integer(1, 15);

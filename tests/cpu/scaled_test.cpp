@@ -3,10 +3,12 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "nybl/reference.h"
 #include "scaled_fixture.h"
@@ -216,7 +218,7 @@ void expect_exact_weights_by_few_rows(Buffers& memory, const ScaledMatrix& w) {
   const std::vector<double> values = exact_values(w);
   const std::int64_t n = w.codes.shape[0];
   const Packed packed = pack(w.operand(), memory.buffer(packed_size(w.operand())));
-  for (std::int64_t first = 0, m = 1; first < w.k; first += m, m = m % 6 + 1) {
+  for (std::int64_t first = 0, m = 1; first < w.k; first += m, m = m % 12 + 1) {
     Buffers own;
     const MutableTensor x = own.matrix(DType::bf16, m, w.k);
     fill(x, [&](auto row, auto col) { return (first + row) % w.k == col ? 1 : 0; });
@@ -255,6 +257,25 @@ TEST(CpuScaledProduct, EveryInt4WeightIsRoundedAtEveryUsualZero) {
   expect_exact_weights_by_few_rows(memory, w);
 }
 
+/// Below 1/16 AMX has a decoder of its own, which one larger scale would keep from its neighbours.
+TEST(CpuScaledProduct, EveryInt4WeightIsRoundedAtEveryFp16Scale) {
+  constexpr int kSixteenth = 11 << 10;
+  constexpr int kLargest = 24 << 10;
+  for (const auto [least, count, zeros] :
+       {std::array{1, kSixteenth - 1, 16}, std::array{0, kLargest + 1, 128}}) {
+    Buffers memory;
+    const ScaledMatrix w(memory, {"int4", DType::int4, {{1, 32}, DType::f16, true}},
+                         (count + 63) / 64 * 32, 64);
+    fill(w.codes, [](auto row, auto col) { return 0x10 + (row + col) % 8 * 0x22; });
+    auto* scales = static_cast<std::uint16_t*>(w.scales.data);
+    for (std::int64_t i = 0; i < 2 * w.scales.shape[0]; ++i) {
+      scales[i / 2 * w.scales.strides[0] + i % 2] = (least + i % count) | (i % 3 == 0 ? 0x8000 : 0);
+    }
+    fill(*w.zeros, [zeros = zeros](auto row, auto group) { return (row / 3 + 7 * group) % zeros; });
+    expect_exact_weights(memory, w);
+  }
+}
+
 TEST(CpuScaledProduct, Int4WeightsAreRoundedAtSubnormalAndHugeScales) {
   for (const int exponent : {-133, 80, 115}) {
     Buffers memory;
@@ -271,18 +292,24 @@ TEST(CpuScaledProduct, OneUnusualInt4GroupIsRightAnywhere) {
     double scale;
     int zero;
   };
-  constexpr Case kCases[] = {{-0.01, 3}, {0, 3},    {1e-39, 3}, {0x1p120, 3},   {0x1p123, 3},
-                             {kInf, 3},  {kNan, 3}, {0.01, 17}, {0.01, 128 + 5}};
+  constexpr Case kCases[] = {{-0.01, 3},      {0, 3},     {1e-39, 3}, {0x1p120, 3},
+                             {0x1p123, 3},    {kInf, 3},  {kNan, 3},  {0.01, 17},
+                             {0.01, 128 + 5}, {0.01, 16}, {0.07, 3},  {600, 3}};
   constexpr std::int64_t kGroups = 11;
   support::Random random(9);
   int round = 0;
   for (const auto [scale, zero] : kCases) {
-    for (const std::int64_t m : {1, 4, 7, 13}) {
+    for (const auto& [m, dtype] : {std::pair{1, DType::bf16},
+                                   {4, DType::bf16},
+                                   {7, DType::bf16},
+                                   {13, DType::bf16},
+                                   {7, DType::f16},
+                                   {35, DType::f16}}) {
       const bool has_zeros = zero != 3 || random.integer(0, 1) == 0;
       const int width = ++round % 3 == 0 ? 96 : 32;
       const std::int64_t group = round % kGroups;
       Buffers memory;
-      const ScaledMatrix w(memory, {"int4", DType::int4, {{1, width}, DType::bf16, has_zeros}}, 64,
+      const ScaledMatrix w(memory, {"int4", DType::int4, {{1, width}, dtype, has_zeros}}, 64,
                            kGroups * width);
       w.randomize(random);
       const std::int64_t row = random.integer(0, 63);
@@ -308,7 +335,7 @@ TEST(CpuScaledProduct, OneUnusualInt4GroupIsRightAnywhere) {
 /// weight of zero to a subnormal number.
 TEST(CpuScaledProduct, OrdinaryInt4ScalesAreDecodedByTable) {
   for (const bool has_zeros : {false, true}) {
-    for (const std::int64_t m : {5, 35}) {
+    for (const std::int64_t m : {13, 35}) {
       Buffers memory;
       // Both the last panels and the last word of scales are padded.
       const ScaledMatrix w(memory, {"int4", DType::int4, {{1, 32}, DType::bf16, has_zeros}}, 40,
@@ -331,6 +358,31 @@ TEST(CpuScaledProduct, OrdinaryInt4ScalesAreDecodedByTable) {
       EXPECT_GE(subnormal_pairs(129), 8 * w.k / 2) << "M = " << m;
       EXPECT_EQ(subnormal_pairs(-129), 0) << "M = " << m;
     }
+  }
+}
+
+/// The same for AMX's faster decoder of FP16 scales, which keeps the sign of a weight of zero.
+TEST(CpuScaledProduct, OrdinaryFp16ScalesTakeTheFasterDecoder) {
+  for (const std::int64_t m : {1, 35}) {
+    Buffers memory;
+    const ScaledMatrix w(memory, {"int4", DType::int4, {{1, 32}, DType::f16}}, 64, 128);
+    fill(w.codes, [](auto, auto) { return 0x88; });
+    const MutableTensor x = memory.matrix(DType::bf16, m, w.k);
+    fill(x, [](auto, auto) { return 1; });
+    const GemmArgs args{Tensor(x), w.operand(), memory.matrix(DType::f32, m, 64)};
+    if (explain(args).at(0).tier != "bf16") GTEST_SKIP() << "This set multiplies them in FP32";
+    const Buffer workspace = memory.buffer(workspace_size(args));
+    const std::span words(static_cast<std::uint32_t*>(workspace.data), workspace.bytes / 4);
+    const auto negative_zeros = [&](double scale) {
+      fill(w.scales, [&](auto, auto) { return scale; });
+      std::ranges::fill(words, 0);
+      gemm(args, {nullptr, workspace});
+      return std::ranges::count(words, 0x80008000U);
+    };
+    // At least the last strip is still there, with 32 features.
+    EXPECT_GE(negative_zeros(-0x1p-24), 32 * w.k / 2) << "M = " << m;
+    EXPECT_GE(negative_zeros(-0.0624), 32 * w.k / 2) << "M = " << m;
+    EXPECT_EQ(negative_zeros(-0.0625), 0) << "M = " << m;
   }
 }
 

@@ -10,8 +10,9 @@
 namespace nybl::cpu::micro::bf16 {
 namespace {
 
-struct DotProduct : Vectors {
-  static constexpr int kVectors = 4;
+template <int kPanels>
+struct DotTile : Vectors {
+  static constexpr int kVectors = kPanels;
   static constexpr int kTileRows = 6;
 
   struct Widened : Bf16Weights {
@@ -25,8 +26,8 @@ struct DotProduct : Vectors {
 
   template <class Format>
   [[gnu::flatten]] static void widen(const Slab w, std::byte* out, std::int64_t stride) {
-    typename BlockDecoder<Format, DotProduct>::Memory memory;
-    BlockDecoder<Format, DotProduct> decoder(w, memory);
+    typename BlockDecoder<Format, DotTile>::Memory memory;
+    BlockDecoder<Format, DotTile> decoder(w, memory);
     for (int block = 0; block < w.blocks; ++block) {
       decoder.start(w, block);
       _Pragma("GCC unroll 1") for (int v = 0; v < kVectors; ++v) {
@@ -55,7 +56,7 @@ struct DotProduct : Vectors {
     constexpr int kPerLine = kPairs / Format::kLines;
     const int line = block * Format::kLines + first / kPerLine + pair / kPerLine;
     if (!std::is_base_of_v<Widened, Format> && pair % kPerLine == 0) {
-      prefetch_values<DotProduct, Format>(w, line);
+      prefetch_values<DotTile, Format>(w, line);
     }
     Words weights[kVectors];
     NYBL_UNROLL
@@ -96,9 +97,9 @@ struct DotProduct : Vectors {
   [[gnu::flatten, gnu::noinline]] static void multiply(const Rows<Bf16Block>& x, const Slab& w,
                                                        float* __restrict sums) {
     Floats tile[kRows][kVectors] = {};
-    if constexpr (!Format::kScalesSums) load_sums<DotProduct>(sums, tile);
+    if constexpr (!Format::kScalesSums) load_sums<DotTile>(sums, tile);
     for (int block = 0; block < w.blocks;) {
-      Format::template prefetch<DotProduct>(w, block);
+      Format::template prefetch<DotTile>(w, block);
       const int end = Format::end_of_run(w, block);
       add_run<Format>(x, w, block, end, tile);
       block = end;
@@ -106,12 +107,15 @@ struct DotProduct : Vectors {
         Floats scales[kVectors];
         NYBL_UNROLL
         for (int v = 0; v < kVectors; ++v) scales[v] = load_fp8_scales<Vectors>(w, v, end - 1);
-        add_scaled<DotProduct>(tile, scales, sums);
+        add_scaled<DotTile>(tile, scales, sums);
       }
     }
-    if constexpr (!Format::kScalesSums) store_sums<DotProduct>(tile, sums);
+    if constexpr (!Format::kScalesSums) store_sums<DotTile>(tile, sums);
   }
 };
+
+using DotProduct = DotTile<kSlabPanels>;
+using NarrowDotProduct = DotTile<kSlabPanels / 2>;
 
 }  // namespace
 }  // namespace nybl::cpu::micro::bf16

@@ -92,27 +92,16 @@ struct FloatProduct {
     if constexpr (!Format::kScalesSums) store_sums<Isa>(tile, sums);
   }
 
-  /// Takes more than `kStreamTileRows` rows as one tile, which decodes each weight once.
-  template <class Format, int kRows = kStreamRows>
-  static void multiply_at_once(const Rows<float>& x, const Slab& w, float* sums) {
-    if constexpr (kRows > kStreamTileRows + 1) {
-      if (x.count < kRows) return multiply_at_once<Format, kRows - 1>(x, w, sums);
-    }
-    for (int feature = 0; feature < kSlabFeatures; feature += kStripFeatures<Isa>) {
-      multiply<Format, kRows>(x, strip_of(w, feature), sums + feature);
-    }
-  }
-
   static void run_tall(const Rows<float>& x, const Slab& w, float* sums) {
     Formats::with_decoder(w.format, [&]<class Format>(Format* /*type*/) {
-      if constexpr (Format::kIsQuantized) multiply_at_once<Format>(x, w, sums);
+      if constexpr (Format::kIsQuantized) multiply_at_once<Isa, FloatProduct, Format>(x, w, sums);
     });
   }
 
   static void run(const Rows<float>& x, const Slab& w, std::byte* scratch, float* sums) {
     Formats::with_decoder(w.format, [&]<class Format>(Format* /*type*/) {
       if constexpr (Format::kIsQuantized && kStripFeatures<Isa> >= 2 * kPanelRows) {
-        if (x.count > kStreamTileRows && x.count <= kStreamRows) {
+        if (needs_narrow_tile(x.count)) {
           return FloatProduct<Narrow<Isa>>::run_tall(x, w, sums);
         }
       }

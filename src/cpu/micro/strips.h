@@ -125,6 +125,21 @@ static void multiply_streamed(const Rows<Element>& x, const Slab& strip, float* 
   }
 }
 
+/// Where a tile half as wide is to be had, it takes such rows at once and decodes each weight once.
+NYBL_INLINE static bool needs_narrow_tile(int rows) {
+  return rows > kStreamTileRows && rows <= kStreamRows;
+}
+
+template <class Isa, class Product, class Format, int kRows = kStreamRows, class Element>
+static void multiply_at_once(const Rows<Element>& x, const Slab& w, float* sums) {
+  if constexpr (kRows > kStreamTileRows + 1) {
+    if (x.count < kRows) return multiply_at_once<Isa, Product, Format, kRows - 1>(x, w, sums);
+  }
+  for (int feature = 0; feature < kSlabFeatures; feature += kStripFeatures<Isa>) {
+    Product::template multiply<Format, kRows>(x, strip_of(w, feature), sums + feature);
+  }
+}
+
 /// All rows share one widened copy of the strip. Meanwhile its next blocks come from memory.
 template <class Isa, class Product, class Format, class Widened, class Element>
 static void multiply_widened(const Rows<Element>& x, const Slab& strip, std::byte* scratch,
