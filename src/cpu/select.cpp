@@ -33,14 +33,14 @@ bool has_avx512_bf16() {
 }
 
 bool has_amx() {
-  constexpr unsigned kBf16TileAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
+  constexpr unsigned kNeeded = 0xFU << 22;  // AMX-BF16, AVX-512 FP16, AMX-TILE and AMX-INT8
   unsigned unused = 0;
   unsigned features = 0;
   __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
   // Linux lends the tiles on request. It refuses before 5.16, or if a signal stack is too small.
   constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
   constexpr int kTileData = 18;
-  return has_avx512_bf16() && (features & kBf16TileAndInt8) == kBf16TileAndInt8 &&
+  return has_avx512_bf16() && (features & kNeeded) == kNeeded &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif

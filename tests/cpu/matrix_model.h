@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "formats/small_floats.h"
+
 namespace nybl::cpu::micro {
 namespace {
 
@@ -70,6 +72,26 @@ template <class Floats>
                                           : (words[i] + 0x7FFFU + (words[i] >> 16 & 1U)) >> 16;
   }
   return __builtin_bit_cast(Floats, halves);
+}
+
+/// FP32 holds any product of two FP16 numbers, and rounding a difference through it changes
+/// nothing.
+template <class Halves, class Operation>
+[[gnu::noinline]] Halves in_f16(Halves a, Halves b, const Operation& operation) {
+  for (int i = 0; i < 32; ++i) {
+    a[i] = core::F16::narrow(operation(core::F16::widen(a[i]), core::F16::widen(b[i])), false);
+  }
+  return a;
+}
+
+template <class Halves>
+Halves vsubph(Halves a, Halves b) {
+  return in_f16(a, b, [](float first, float second) { return first - second; });
+}
+
+template <class Halves>
+Halves vmulph(Halves a, Halves b) {
+  return in_f16(a, b, [](float first, float second) { return first * second; });
 }
 
 inline void tilerelease() { tiles = {}; }

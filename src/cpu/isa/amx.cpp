@@ -1,5 +1,6 @@
 // AMX.
 #include "cpu/isa/amx_bf16.h"
+#include "cpu/isa/amx_int4.h"
 #include "cpu/isa/amx_int8.h"
 #include "cpu/micro/bf16_int4_tables.h"
 

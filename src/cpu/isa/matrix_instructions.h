@@ -1,5 +1,5 @@
-// AMX and AVX-512 BF16, each named after its instruction. tests/cpu/matrix_model.h models them.
-// GCC's own tile intrinsics do not tell it that they touch memory.
+// AMX, and AVX-512 BF16 and FP16, each named after its instruction. tests/cpu/matrix_model.h models
+// them. GCC's own tile intrinsics do not tell it that they touch memory.
 #pragma once
 
 #include <cstdint>
@@ -57,6 +57,20 @@ NYBL_INLINE static Floats vcvtne2ps2bf16(Floats high, Floats low) {
   Floats halves;
   asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(high), "v"(low));
   return halves;
+}
+
+template <class Halves>
+NYBL_INLINE static Halves vsubph(Halves a, Halves b) {
+  Halves difference;
+  asm("vsubph %2, %1, %0" : "=v"(difference) : "v"(a), "v"(b));
+  return difference;
+}
+
+template <class Halves>
+NYBL_INLINE static Halves vmulph(Halves a, Halves b) {
+  Halves product;
+  asm("vmulph %2, %1, %0" : "=v"(product) : "v"(a), "v"(b));
+  return product;
 }
 
 }  // namespace nybl::cpu::micro

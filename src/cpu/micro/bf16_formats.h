@@ -44,6 +44,13 @@ NYBL_INLINE static bool any(Words mask) {
   return _mm512_test_epi32_mask(as<__m512i>(mask), as<__m512i>(mask)) != 0;
 }
 
+/// The bits of `chosen` that `mask` has in each half, and the rest from `others`.
+template <class Vector>
+NYBL_INLINE static Vector select_bits(std::int16_t mask, Vector chosen, Vector others) {
+  return as<Vector>(_mm512_ternarylogic_epi32(as<__m512i>(chosen), as<__m512i>(others),
+                                              _mm512_set1_epi16(mask), 0xE4));
+}
+
 /// Truncates both to BF16, and leaves in them what that lost.
 NYBL_INLINE static Words take_term(Floats& first, Floats& second) {
   const auto pair = as<Words>(_mm512_mask_shuffle_epi8(as<__m512i>(second), 0x3333333333333333U,

@@ -1,4 +1,4 @@
-// INT4 weights as pairs of BF16 numbers, each rounded to the type of its scale.
+// INT4 weights with any BF16 scales, as pairs of BF16 numbers.
 #pragma once
 
 #include <cstdint>
@@ -40,21 +40,6 @@ struct Int4WithBf16Scales : Decoder<4> {
                           group.offsets[half]);
     };
     return as<Words>(vcvtne2ps2bf16(weights(1), weights(0)));
-  }
-};
-
-struct Int4WithF16Scales : Decoder<4> {
-  static constexpr int kTerms = 2;
-  using Group = Int4Group<Vectors>;
-
-  template <int kPanels>
-  static void prepare(Slab w, int first, Group (*out)[kPanels]) {
-    w.scale_type = DType::f16;  // Known at compile time.
-    Group::prepare(w, first, out);
-  }
-
-  static Words pair(Words line, const Group& group, int pair, int term) {
-    return term_of(group.value(line, pair % 4), group.value(line, pair % 4 + 4), term);
   }
 };
 

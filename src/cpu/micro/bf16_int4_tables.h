@@ -185,8 +185,7 @@ struct Int4ByTable : Decoder<4> {
 
  private:
   NYBL_INLINE static Words with_mantissas(Words values, Words mantissas) {
-    return as<Words>(_mm512_ternarylogic_epi32(as<__m512i>(mantissas), as<__m512i>(values),
-                                               _mm512_set1_epi16(0x7F), 0xE4));
+    return select_bits(0x7F, mantissas, values);
   }
 
   NYBL_INLINE static Words by_mantissa(const std::uint8_t* table, Words bytes,
