@@ -43,9 +43,16 @@ struct Bf16Strip : Strip<kPanels> {
       int product = 0;
       if (const int ahead = step + Base::kStepsAhead; ahead < decoded_steps) {
         decoder.start(w, blocks.begin + ahead);
-        Base::template multiply_step<kRowTiles>(rows, x.count, decoded(step), kPanelBytes,
-                                                [&](int panel) { decode(ahead, panel); });
-        product = 1;
+        // Decoding hides behind the products of all the weights' terms, not only the first.
+        for_tiles<Format::kTerms>([&](auto term) {
+          Base::template multiply_step<kRowTiles>(rows, x.count, decoded(step) + term * kTileBytes,
+                                                  kPanelBytes, [&](int panel) {
+                                                    const int turn = term * kPanels + panel;
+                                                    if ((turn + 1) % Format::kTerms == 0)
+                                                      decode(ahead, turn / Format::kTerms);
+                                                  });
+        });
+        product = Format::kTerms;
       }
       for (; product < x.terms * Format::kTerms; ++product) {
         Base::template multiply_step<kRowTiles>(
