@@ -115,12 +115,28 @@ static void multiply_tile(const Rows<Element>& x, std::int64_t row, const Slab& 
   }
 }
 
+static constexpr int kStreamTileRows = 4;
+
 /// The first rows bring the strip from memory, and the others decode it again from the cache.
 template <class Product, class Format, class Element>
 static void multiply_streamed(const Rows<Element>& x, const Slab& strip, float* sums) {
-  constexpr int kRows = 4;
-  for (int row = 0; row < x.count; row += kRows) {
-    multiply_tile<Product, Format, kRows>(x, row, strip, sums);
+  for (int row = 0; row < x.count; row += kStreamTileRows) {
+    multiply_tile<Product, Format, kStreamTileRows>(x, row, strip, sums);
+  }
+}
+
+/// Where a tile half as wide is to be had, it takes such rows at once and decodes each weight once.
+NYBL_INLINE static bool needs_narrow_tile(int rows) {
+  return rows > kStreamTileRows && rows <= kStreamRows;
+}
+
+template <class Isa, class Product, class Format, int kRows = kStreamRows, class Element>
+static void multiply_at_once(const Rows<Element>& x, const Slab& w, float* sums) {
+  if constexpr (kRows > kStreamTileRows + 1) {
+    if (x.count < kRows) return multiply_at_once<Isa, Product, Format, kRows - 1>(x, w, sums);
+  }
+  for (int feature = 0; feature < kSlabFeatures; feature += kStripFeatures<Isa>) {
+    Product::template multiply<Format, kRows>(x, strip_of(w, feature), sums + feature);
   }
 }
 
