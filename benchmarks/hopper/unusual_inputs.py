@@ -45,6 +45,10 @@ def _small(bench: Bench) -> Iterator[Pairing]:
     large = [nybl.pack(make(scales=(125, 128))) for _ in range(COPIES)]
     name = "Scale bytes 125..128 against 124..127, BF16 × MXFP4, M=16, N=K=8192"
     yield name, _gemm(x, large), _gemm(x, packed), COPIES
+    int4 = [random_data.weights(size, size, device=device, dtype="int4") for _ in range(COPIES)]
+    int4 = [nybl.pack(nybl.INT4(w.codes, w.scales.half())) for w in int4]
+    name = "BF16 against FP16 activations, INT4 with FP16 scales, M=16, N=K=8192"
+    yield name, _gemm(x, int4), _gemm(x.half(), int4), COPIES
     yield from (_invariant(bench, 1, n) for n in (8192, 1024))
 
 

@@ -117,13 +117,18 @@ class Simulation {
         const int half = i / 16, step = i / 8 % 2, reg = i / 2 % 4;
         const Index at =
             place.at(reg % 2, 32 * half + 16 * step + reg / 2 * 8 + place.thread % 4 * 2 + i % 2);
+        Fragment fragments[4] = {};
+        const auto share = decoder_.load_share(tile, place.thread);
+        if (!is_rare) {
+          decoder_.template decode<false>(fragments, share, half);
+        } else if constexpr (Decoder::kSplits) {
+          decoder_.decode_split(fragments, share, half);
+        } else {
+          decoder_.template decode<true>(fragments, share, half);
+        }
         double got = 0;
-        for (int term = 0; term < decoder_.terms(); ++term) {
-          Fragment fragments[2];
-          const auto share = decoder_.load_share(tile, place.thread);
-          is_rare ? decoder_.template decode<true>(fragments, share, half, term)
-                  : decoder_.template decode<false>(fragments, share, half, term);
-          const std::uint32_t bits = fragments[step][reg] >> i % 2 * 16;
+        for (const int term : {0, 2}) {
+          const std::uint32_t bits = fragments[term + step][reg] >> i % 2 * 16;
           got += Decoder::kGivesF16 ? core::F16::widen(bits) : core::Bf16::widen(bits);
         }
         if (!is_inside(w_, at) || std::isnan(factors[at.row])) continue;

@@ -72,18 +72,22 @@ class DecodedOperands : public OperandDefaults {
     if constexpr (kUnrollsRareScales) {
       if (is_whole(stage)) return multiply_whole<Loop, true>(acc, stage, release_previous, next);
     }
-    const int log_terms = decoder_.terms() - 1;
 #pragma unroll 1
-    for (int pass = 0; pass < stage.k_blocks << log_terms; ++pass) {
-      const int k_block = pass >> log_terms;
+    for (int k_block = 0; k_block < stage.k_blocks; ++k_block) {
+      if constexpr (Decoder::kSplits) {
+        if (decoder_.has_rare_scale(scales_)) {
+          multiply_split<Loop>(acc, stage, k_block);
+          continue;
+        }
+      }
 #pragma unroll
       for (int half = 0; half < 2; half += kRareHalves) {
         change_units<Loop>(acc, stage, k_block, half);
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
           multiply_packed<Loop, true, true>(
-              acc[slab], load_share(stage, k_block, slab), stage.x_tile(k_block),
-              {half, pass & log_terms}, [] {}, [] {});
+              acc[slab], load_share(stage, k_block, slab), stage.x_tile(k_block), half, [] {},
+              [] {});
         }
         ptx::wgmma_wait_group<0>();  // Or this rare loop would tie up registers of its own.
       }
@@ -157,7 +161,7 @@ class DecodedOperands : public OperandDefaults {
           look_at(next());
         }
       };
-      multiply_packed<Loop, kAnyScale, false>(acc[i % kSlabs], share_, stage.x_tile(i / kSlabs), {},
+      multiply_packed<Loop, kAnyScale, false>(acc[i % kSlabs], share_, stage.x_tile(i / kSlabs), 0,
                                               load_next, [&] {
                                                 if (i == 0) release_previous();
                                               });
@@ -175,34 +179,51 @@ class DecodedOperands : public OperandDefaults {
       const auto load_next = [&] {
         share_ = load_share(stage, min(k_block + 1, stage.k_blocks - 1), 0);
       };
-      multiply_packed<Loop, false, false>(acc[0], share_, stage.x_tile(k_block), {}, load_next,
+      multiply_packed<Loop, false, false>(acc[0], share_, stage.x_tile(k_block), 0, load_next,
                                           [] {});
       ptx::wgmma_wait_group<0>();
     } while (++k_block < stage.k_blocks);
   }
 
-  /// What the rare loop takes of a packed tile at a time.
-  struct Part {
-    int first_half = 0;
-    int term = 0;
-  };
+  /// Both terms of a weight meet the same x.
+  template <class Loop>
+  __device__ __forceinline__ void multiply_split(typename Tile::AccumulatorBits& acc,
+                                                 const Stage<Tile>& stage, int k_block) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const Share share = load_share(stage, k_block, slab);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Fragment fragments[4];
+        decoder_.decode_split(fragments, share, half);
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          ptx::Wgmma<Loop::kWidth>::template from_registers<kType, Loop::kMnMajorX>(
+              acc[slab], fragments[i],
+              ptx::advance_k<Loop::kMnMajorX>(stage.x_tile(k_block), 2 * half + i % 2));
+        }
+        ptx::wgmma_commit_group();
+        ptx::wgmma_wait_group<0>();  // There are no registers for another half.
+      }
+    }
+  }
 
   /// A tile is decoded while the tensor cores read the one before. Its registers then take turns
   /// with that one's, so a stage of one tile goes by halves.
   template <class Loop, bool kAnyScale, bool kIsRare, class LoadNext, class Release>
   __device__ __forceinline__ void multiply_packed(std::uint32_t (&acc)[Tile::kTokens / 2],
                                                   const Share& share, std::uint64_t x_tile,
-                                                  Part part, LoadNext load_next,
+                                                  int first_half, LoadNext load_next,
                                                   Release earlier_tiles_done) {
     constexpr int kBatch = kIsRare ? 1 : kHalvesAtOnce;
     Fragment fragments[4];
 #pragma unroll
     for (int done = 0; done < (kIsRare ? kRareHalves : 2); done += kBatch) {
-      const int first = part.first_half + done;
+      const int first = first_half + done;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
-        decoder_.template decode<kAnyScale>(fragments + 2 * (first + i), share, first + i,
-                                            part.term);
+        decoder_.template decode<kAnyScale>(fragments + 2 * (first + i), share, first + i);
       if (kLoadsEarly && first + kBatch == 2) load_next();
       ptx::wgmma_fence();
 #pragma unroll

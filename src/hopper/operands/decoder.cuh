@@ -17,16 +17,14 @@ using Fragment = std::uint32_t[4];
 // clang-format off
 template <class D>
 concept DecoderPolicy = requires(const D decoder, const std::byte* tile, unsigned thread,
-                                 typename D::Share share, Fragment* fragments, int half, int term) {
+                                 typename D::Share share, Fragment* fragments, int half) {
   /// What one thread decodes of a packed tile.
   { decoder.load_share(tile, thread) } -> std::same_as<typename D::Share>;
   /// Fills two fragments, for one half of the tile's k.
-  decoder.template decode<false>(fragments, share, half, 0);
+  decoder.template decode<false>(fragments, share, half);
   /// Whether a stage needs `decode<true>`, which takes any scale and may be slower.
   { decoder.has_rare_scale(D::template load_scales<1>(tile, thread)) } -> std::same_as<bool>;
-  /// That may give each weight as a sum of terms.
-  { decoder.terms() } -> std::same_as<int>;
-  decoder.template decode<true>(fragments, share, half, term);
+  decoder.template decode<true>(fragments, share, half);
 };
 // clang-format on
 
@@ -40,12 +38,14 @@ struct DecoderDefaults {
   /// Whether they leave out one from 1 to 2 that changes along K, which `load_significand` gives.
   static constexpr bool kHasSignificands = false;
 
+  /// Whether rare scales need `decode_split`, which gives each weight as a sum of two terms.
+  static constexpr bool kSplits = false;
+
   template <int kTiles>
   static __device__ uint4 load_scales(const std::byte*, unsigned) {
     return {};
   }
   static __device__ bool has_rare_scale(uint4) { return false; }
-  static __device__ int terms() { return 1; }
 
   /// Given the factors of the thread's two rows.
   template <class Share>

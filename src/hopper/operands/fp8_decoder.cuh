@@ -115,8 +115,7 @@ struct Fp8Decoder : DecoderDefaults {
   static __device__ bool has_rare_scale(uint4 scales) { return scales.x >> 31 != 0; }
 
   template <bool kAnyScale>
-  static __device__ __forceinline__ void decode(Fragment* fragments, const Share& share, int half,
-                                                int /*term*/) {
+  static __device__ __forceinline__ void decode(Fragment* fragments, const Share& share, int half) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const std::uint32_t word = word_of(share.codes[half], i / 4 * 2 + i % 2);

@@ -58,6 +58,7 @@ template <bool kToF16>
 class Int4Decoder : public DecoderDefaults {
  public:
   static constexpr bool kGivesF16 = kToF16;
+  static constexpr bool kSplits = !kToF16;
 
   struct Share {
     uint4 codes;
@@ -80,31 +81,39 @@ class Int4Decoder : public DecoderDefaults {
     return share;
   }
 
-  __device__ bool has_rare_scale(uint4) const { return terms() == 2; }
-  __device__ int terms() const { return !kToF16 && layout_.has_f16_scales ? 2 : 1; }
+  __device__ bool has_rare_scale(uint4) const { return kSplits && layout_.has_f16_scales; }
 
-  template <bool kAnyScale>
-  __device__ __forceinline__ void decode(Fragment* fragments, const Share& share, int half,
-                                         int term) const {
-    const std::uint32_t zeros = share.zeros[half];
+  template <bool>
+  __device__ __forceinline__ void decode(Fragment* fragments, const Share& share, int half) const {
+    for_each_pair<kToF16>(share, half, [&](int step, int word, std::uint32_t pair) {
+      ptx::pin(fragments[step][word] = pair);
+    });
+  }
+
+  /// Fills two fragments with the first terms, and two with the second.
+  __device__ __forceinline__ void decode_split(Fragment* fragments, const Share& share,
+                                               int half) const {
+    for_each_pair<true>(share, half, [&](int step, int word, std::uint32_t pair) {
+      const uint2 low = split(pair), high = split(pair >> 16);
+      ptx::pin(fragments[step][word] = __byte_perm(low.x, high.x, 0x7632));
+      ptx::pin(fragments[2 + step][word] = __byte_perm(low.y, high.y, 0x7632));
+    });
+  }
+
+ private:
+  template <bool kF16, class Use>
+  __device__ __forceinline__ void for_each_pair(const Share& share, int half, Use use) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const std::uint32_t scale = ptx::repeat_half(share.scales[half], row);
 #pragma unroll
       for (int p = 0; p < 4; ++p) {
         const std::uint32_t codes = word_of(share.codes, 2 * half + row) >> 4 * p;
-        std::uint32_t& fragment = fragments[p / 2][p % 2 * 2 + row];
-        fragment = weights<kToF16>(codes, zeros, row, scale);
-        if (kAnyScale && !kToF16) {
-          const std::uint32_t split = bf16_term(weights<true>(codes, zeros, row, scale), term);
-          fragment = terms() == 2 ? split : fragment;
-        }
-        ptx::pin(fragment);
+        use(p / 2, p % 2 * 2 + row, weights<kF16>(codes, share.zeros[half], row, scale));
       }
     }
   }
 
- private:
   /// Below a float whose last bit is worth 1, an integer needs no conversion.
   template <bool kF16>
   __device__ __forceinline__ std::uint32_t weights(std::uint32_t codes, std::uint32_t zeros,
@@ -121,15 +130,10 @@ class Int4Decoder : public DecoderDefaults {
   }
 
   /// The first term stays below the weight, so that the second is not 0 against an infinite x.
-  static __device__ __forceinline__ std::uint32_t bf16_term(std::uint32_t f16_pair, int term) {
-    std::uint32_t parts[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float weight = ptx::cvt_f32_f16(f16_pair >> 16 * i);
-      const std::uint32_t first = weight == 0 ? 0 : (core::bits_of(weight) - 1) & 0xFFFF0000U;
-      parts[i] = term == 0 ? first : core::bits_of(weight - core::float_of(first));
-    }
-    return __byte_perm(parts[0], parts[1], 0x7632);
+  static __device__ __forceinline__ uint2 split(std::uint32_t f16) {
+    const float weight = ptx::cvt_f32_f16(f16);
+    const std::uint32_t first = (core::bits_of(weight) - (weight != 0 ? 1 : 0)) & 0xFFFF0000U;
+    return {first, core::bits_of(weight - core::float_of(first))};
   }
 
   const Int4Layout& layout_;

@@ -41,8 +41,8 @@ struct Mxfp4Decoder : DecoderDefaults {
   /// Extracted pairs are 2^126 too small. Up to byte 128 a scale has room to make up for that, so
   /// one multiplication does it all; larger scales take two.
   template <bool kAnyScale>
-  static __device__ __forceinline__ void decode(Fragment* fragments, const Share& share, int block,
-                                                int /*term*/) {
+  static __device__ __forceinline__ void decode(Fragment* fragments, const Share& share,
+                                                int block) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int index = 2 * block + half;

@@ -31,8 +31,8 @@ struct Mxfp4F16Decoder : DecoderDefaults {
   }
 
   template <bool kAnyScale>
-  static __device__ __forceinline__ void decode(Fragment* fragments, const Share& share, int block,
-                                                int /*term*/) {
+  static __device__ __forceinline__ void decode(Fragment* fragments, const Share& share,
+                                                int block) {
     constexpr std::uint32_t kMoved = 0x7FF87FF8U;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -80,8 +80,7 @@ struct Nvfp4Decoder : DecoderDefaults {
   }
 
   template <bool kAnyScale>
-  static __device__ __forceinline__ void decode(Fragment* fragments, const Share& share, int half,
-                                                int /*term*/) {
+  static __device__ __forceinline__ void decode(Fragment* fragments, const Share& share, int half) {
     // Scales come 2^120 too small and codes 2^126, which takes two steps to make up for.
     constexpr std::uint32_t kStep = bf16_power((120 + 126 - kNvfp4Headroom) / 2) * 0x10001U;
 #pragma unroll
