@@ -331,58 +331,65 @@ TEST(CpuScaledProduct, OneUnusualInt4GroupIsRightAnywhere) {
   }
 }
 
+/// Multiplies INT4 weights of zero, and looks at what their decoder left in the workspace.
+class DecodedZeros {
+ public:
+  DecodedZeros(const Scaling& scaling, std::int64_t m, std::int64_t n, std::int64_t k)
+      : w_(memory_, {"int4", DType::int4, scaling}, n, k) {
+    fill(w_.codes, [](auto, auto) { return 0x88; });
+    if (w_.zeros) fill(*w_.zeros, [](auto, auto) { return 8; });
+    const MutableTensor x = memory_.matrix(DType::bf16, m, k);
+    fill(x, [](auto, auto) { return 1; });
+    args_ = {Tensor(x), w_.operand(), memory_.matrix(DType::f32, m, n)};
+    workspace_ = memory_.buffer(workspace_size(args_));
+  }
+
+  bool is_bf16_product() const { return explain(args_).at(0).tier == "bf16"; }
+
+  /// How often they decode to this pair of BF16 numbers, where every group has this scale.
+  std::int64_t count(std::uint32_t pair, double scale) const {
+    const std::span words(static_cast<std::uint32_t*>(workspace_.data), workspace_.bytes / 4);
+    fill(w_.scales, [&](auto, auto) { return scale; });
+    std::ranges::fill(words, 0);
+    gemm(args_, {nullptr, workspace_});
+    return std::ranges::count(words, pair);
+  }
+
+ private:
+  Buffers memory_;
+  ScaledMatrix w_;
+  GemmArgs args_;
+  Buffer workspace_;
+};
+
 /// The slower decoder could hide broken tables. They show in the workspace, since they decode a
 /// weight of zero to a subnormal number.
 TEST(CpuScaledProduct, OrdinaryInt4ScalesAreDecodedByTable) {
+  constexpr std::uint32_t kSubnormals = 0x00010001U;
+  constexpr std::int64_t k = 96;
   for (const bool has_zeros : {false, true}) {
     for (const std::int64_t m : {13, 35}) {
-      Buffers memory;
       // Both the last panels and the last word of scales are padded.
-      const ScaledMatrix w(memory, {"int4", DType::int4, {{1, 32}, DType::bf16, has_zeros}}, 40,
-                           96);
-      fill(w.codes, [](auto, auto) { return 0x88; });
-      if (w.zeros) fill(*w.zeros, [](auto, auto) { return 8; });
-      const MutableTensor x = memory.matrix(DType::bf16, m, w.k);
-      fill(x, [](auto, auto) { return 1; });
-      const GemmArgs args{Tensor(x), w.operand(), memory.matrix(DType::f32, m, 40)};
-      if (explain(args).at(0).tier != "bf16") GTEST_SKIP() << "This set has no BF16 product";
-      const Buffer workspace = memory.buffer(workspace_size(args));
-      const std::span words(static_cast<std::uint32_t*>(workspace.data), workspace.bytes / 4);
-      const auto subnormal_pairs = [&](double scale) {
-        fill(w.scales, [&](auto, auto) { return scale; });
-        std::ranges::fill(words, 0);
-        gemm(args, {nullptr, workspace});
-        return std::ranges::count(words, 0x00010001U);
-      };
+      const DecodedZeros decoded({{1, 32}, DType::bf16, has_zeros}, m, 40, k);
+      if (!decoded.is_bf16_product()) GTEST_SKIP() << "This set has no BF16 product";
       // At least the last strip is still there, with 8 features.
-      EXPECT_GE(subnormal_pairs(129), 8 * w.k / 2) << "M = " << m;
-      EXPECT_EQ(subnormal_pairs(-129), 0) << "M = " << m;
+      EXPECT_GE(decoded.count(kSubnormals, 129), 8 * k / 2) << "M = " << m;
+      EXPECT_EQ(decoded.count(kSubnormals, -129), 0) << "M = " << m;
     }
   }
 }
 
 /// The same for AMX's faster decoder of FP16 scales, which keeps the sign of a weight of zero.
 TEST(CpuScaledProduct, OrdinaryFp16ScalesTakeTheFasterDecoder) {
+  constexpr std::uint32_t kNegativeZeros = 0x80008000U;
+  constexpr std::int64_t k = 128;
   for (const std::int64_t m : {1, 35}) {
-    Buffers memory;
-    const ScaledMatrix w(memory, {"int4", DType::int4, {{1, 32}, DType::f16}}, 64, 128);
-    fill(w.codes, [](auto, auto) { return 0x88; });
-    const MutableTensor x = memory.matrix(DType::bf16, m, w.k);
-    fill(x, [](auto, auto) { return 1; });
-    const GemmArgs args{Tensor(x), w.operand(), memory.matrix(DType::f32, m, 64)};
-    if (explain(args).at(0).tier != "bf16") GTEST_SKIP() << "This set multiplies them in FP32";
-    const Buffer workspace = memory.buffer(workspace_size(args));
-    const std::span words(static_cast<std::uint32_t*>(workspace.data), workspace.bytes / 4);
-    const auto negative_zeros = [&](double scale) {
-      fill(w.scales, [&](auto, auto) { return scale; });
-      std::ranges::fill(words, 0);
-      gemm(args, {nullptr, workspace});
-      return std::ranges::count(words, 0x80008000U);
-    };
+    const DecodedZeros decoded({{1, 32}, DType::f16}, m, 64, k);
+    if (!decoded.is_bf16_product()) GTEST_SKIP() << "This set multiplies them in FP32";
     // At least the last strip is still there, with 32 features.
-    EXPECT_GE(negative_zeros(-0x1p-24), 32 * w.k / 2) << "M = " << m;
-    EXPECT_GE(negative_zeros(-0.0624), 32 * w.k / 2) << "M = " << m;
-    EXPECT_EQ(negative_zeros(-0.0625), 0) << "M = " << m;
+    EXPECT_GE(decoded.count(kNegativeZeros, -0x1p-24), 32 * k / 2) << "M = " << m;
+    EXPECT_GE(decoded.count(kNegativeZeros, -0.0624), 32 * k / 2) << "M = " << m;
+    EXPECT_EQ(decoded.count(kNegativeZeros, -0.0625), 0) << "M = " << m;
   }
 }
 
