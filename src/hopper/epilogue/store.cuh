@@ -122,41 +122,47 @@ class TileStore {
   __device__ __forceinline__ void store_rolled(const typename Tile::Accumulators& acc,
                                                const Epilogue& epilogue) {
     if constexpr (Tile::kStoresByTma) reader_ = Reader(out_.array, bounds_, coord_);
-    const bool stores_vectors = out_.array.dtype != DType::f32 && out_.beta == 0 &&
-                                bounds_.features % 8 == 0 && has_vector_rows(out_.array, 2);
     wait_for_staging();
     ptx::bar_sync_warpgroup(coord_.warpgroup);
+    // The tallest tiles have registers for the loop only once a part has left.
+    constexpr int kFirst = Tile::kLayout.accumulators > kMostSplitAccumulators ? 1 : 0;
+    if (kFirst > 0) store_part(0, epilogue.inputs(acc, 0, 0), epilogue);
 #pragma unroll 1
-    for (int part = 0; part / kSlabs * kStep < min(bounds_.tokens, Tile::kTokens); ++part) {
+    for (int part = kFirst; part / kSlabs * kStep < min(bounds_.tokens, Tile::kTokens); ++part) {
       coord_ = coord_.afresh();
-      auto inputs = epilogue.inputs(acc, 0, 0);
+      auto inputs = epilogue.inputs(acc, kFirst % kSlabs, kFirst / kSlabs);
 #pragma unroll
-      for (int known = 1; known < kParts; ++known) {
+      for (int known = kFirst + 1; known < kParts; ++known) {
         if (known == part) inputs = epilogue.inputs(acc, known % kSlabs, known / kSlabs);
       }
-      float values[kStep / 2];
-      epilogue.values(inputs, out_.alpha, values);
-      const int slab = part % kSlabs;
-      const int step = part / kSlabs;
-      if (stores_vectors) {
-        const int token = step * kStep + coord_.thread() / 8;
-        const std::int64_t shifts[] = {row_shift(token), row_shift(token + 16)};
-        std::byte* buffer = staging_ + part % 2 * kBufferBytes;  // So one barrier is enough.
-        std::uint32_t pairs[kStep / 4];
-        narrow(values, out_.array.dtype, pairs);
-        writer_.write(pairs, buffer);
-        ptx::bar_sync_warpgroup(coord_.warpgroup);
-        reader_.store(buffer, step, slab, shifts);
-        continue;
-      }
-#pragma unroll
-      for (int i = 0; i < kStep / 2; ++i) {
-        staged(token_of_sum(i, coord_.lane), coord_.row() + i / 2 % 2 * 8) = values[i];
-      }
-      ptx::bar_sync_warpgroup(coord_.warpgroup);
-      drain(step * kStep, first_feature(slab));
-      ptx::bar_sync_warpgroup(coord_.warpgroup);
+      store_part(part, inputs, epilogue);
     }
+  }
+
+  __device__ __forceinline__ void store_part(int part, const typename Epilogue::Inputs& inputs,
+                                             const Epilogue& epilogue) {
+    float values[kStep / 2];
+    epilogue.values(inputs, out_.alpha, values);
+    const int slab = part % kSlabs;
+    const int step = part / kSlabs;
+    if (out_.array.dtype != DType::f32 && out_.beta == 0 && bounds_.features % 8 == 0 &&
+        has_vector_rows(out_.array, 2)) {
+      const int token = step * kStep + coord_.thread() / 8;
+      const std::int64_t shifts[] = {row_shift(token), row_shift(token + 16)};
+      std::byte* buffer = staging_ + part % 2 * kBufferBytes;  // So one barrier is enough.
+      std::uint32_t pairs[kStep / 4];
+      narrow(values, out_.array.dtype, pairs);
+      writer_.write(pairs, buffer);
+      ptx::bar_sync_warpgroup(coord_.warpgroup);
+      return reader_.store(buffer, step, slab, shifts);
+    }
+#pragma unroll
+    for (int i = 0; i < kStep / 2; ++i) {
+      staged(token_of_sum(i, coord_.lane), coord_.row() + i / 2 % 2 * 8) = values[i];
+    }
+    ptx::bar_sync_warpgroup(coord_.warpgroup);
+    drain(step * kStep, first_feature(slab));
+    ptx::bar_sync_warpgroup(coord_.warpgroup);
   }
 
   __device__ float& staged(int token, int feature) const {

@@ -26,9 +26,12 @@ core::BasicArray<Void> moved(core::BasicArray<Void> array, std::int64_t row, std
 }
 
 /// Gathering in the producer rules out multicast, and is done again for every tile of features.
-bool gathering_first_pays(const GemmProblem& problem) {
+bool gathers_first(const GemmProblem& problem) {
   constexpr std::int64_t kManyFeatures = 2048, kManyRows = 192;
-  return problem.n() >= kManyFeatures && problem.m() >= kManyRows * problem.w.groups;
+  const Config& wanted = problem.options.config;
+  return (problem.n() >= kManyFeatures && problem.m() >= kManyRows * problem.w.groups) ||
+         wanted.cluster.value_or(Cluster{}) != Cluster{} ||
+         wanted.tile_n.value_or(kSlabRows) < kSlabRows;
 }
 
 /// The passes that prepare a GEMM's operands, and the tiers that may multiply them.
@@ -181,7 +184,7 @@ class Gemm {
 
   /// A layer's tokens are rounded once, and not once for each choice.
   Launched run_rounded(OperandKind kind, TierGate gate) const {
-    const bool spreads = pairs_ != nullptr && gathering_first_pays(problem_);
+    const bool spreads = pairs_ != nullptr && gathers_first(problem_);
     round_to_fp8(pairs_ != nullptr ? pairs_->x : problem_.x, pairs_, spreads, scratch_.folded[kX],
                  gate, launcher_);
     GemmParams params = call_.params(gate);
@@ -200,7 +203,7 @@ class Gemm {
              load_path_for(params.inputs[which], params.groups, params.n, params.k, 2) ==
                  LoadPath::k_major;
     };
-    if (can_gather(pairs_->x) && has_tma(kW) && has_tma(kUp) && !gathering_first_pays(problem_)) {
+    if (can_gather(pairs_->x) && has_tma(kW) && has_tma(kUp) && !gathers_first(problem_)) {
       params.inputs[kX] = pairs_->x.values;
       params.x_rows = pairs_->sorted_tokens;
     } else {
@@ -301,7 +304,7 @@ void run_block(const core::BlockSteps& steps, const Launcher& launcher,
   InLayer first{.pairs = pairs}, second;
   if (pairs != nullptr) {
     first.progress = progress;
-    second.progress = progress + 1;
+    second.progress = progress == nullptr ? nullptr : progress + 1;  // A dry run has no memory.
   }
   if (steps.up.has_output()) second.first = run(steps.up, steps.scratch, launcher, first);
   run(steps.down, steps.scratch, launcher, second);

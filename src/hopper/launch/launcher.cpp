@@ -95,10 +95,11 @@ Launcher::BorrowedContext::~BorrowedContext() {
   if (is_pushed) driver().pop_context(&popped);
 }
 
-unsigned Launcher::blocks_for(std::int64_t tasks) const {
-  constexpr int kBlocksPerSm = 16;
-  return static_cast<unsigned>(
-      std::min<std::int64_t>(tasks, std::int64_t{sm_count_} * kBlocksPerSm));
+unsigned Launcher::blocks_for(Name name, std::int64_t tasks, unsigned threads) const {
+  // Each wave of blocks takes a microsecond to find that its gate is closed, so there is one.
+  constexpr unsigned kSurelyResident = 1024, kBlocksPerSm = 16;
+  const unsigned each = name.is_conditional ? kSurelyResident / threads : kBlocksPerSm;
+  return static_cast<unsigned>(std::min<std::int64_t>(tasks, std::int64_t{sm_count_} * each));
 }
 
 CUfunction Launcher::function_of(const void* kernel) const {

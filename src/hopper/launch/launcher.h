@@ -51,8 +51,8 @@ class Launcher {
   void launch_tasks(Name name, void (*kernel)(Params), std::int64_t tasks, unsigned threads,
                     const Params& params, int shared_bytes = 0) const {
     if (tasks == 0) return;
-    launch(name, reinterpret_cast<const void*>(kernel), {blocks_for(tasks), threads, shared_bytes},
-           &params);
+    launch(name, reinterpret_cast<const void*>(kernel),
+           {blocks_for(name, tasks, threads), threads, shared_bytes}, &params);
   }
 
  private:
@@ -62,7 +62,7 @@ class Launcher {
     ~BorrowedContext();
   };
 
-  unsigned blocks_for(std::int64_t tasks) const;
+  unsigned blocks_for(Name name, std::int64_t tasks, unsigned threads) const;
   CUfunction function_of(const void* kernel) const;
 
   cudaStream_t stream_;

@@ -21,7 +21,7 @@ const void* kernel_if_any() {
     constexpr bool kIsList = kFamily == Family::list;
     return reinterpret_cast<const void*>(
         &gemm<T, OperandsOf<T>, std::conditional_t<kIsList, ListScheduler<T>, GroupScheduler<T>>,
-              std::conditional_t<kIsList, NoReduction<T>, SplitKReduction<T>>,
+              std::conditional_t<T::kLayout.splits_k, SplitKReduction<T>, NoReduction<T>>,
               std::conditional_t<kFamily == Family::gated, GatedEpilogue<typename T::Stored>,
                                  LinearEpilogue<typename T::Stored>>>);
   } else {

@@ -33,24 +33,29 @@ class Producer {
     Scheduler scheduler(params_, shared_.scheduler, coord_);
     bool is_first = true;
     for (Work work; scheduler.next(work); is_first = false) {
-      const LoadJob job{params_,
-                        work,
-                        scheduler.input(kX),
-                        scheduler.input(kW + Tile::matrix(coord_.warp % 2)),
-                        Scheduler::weight_group(work),
-                        cluster_place<Tile>(params_),
-                        coord_.warp % 2,
-                        coord_.afresh().lane};
+      const auto job = [&](const LoadOptions& options) {
+        return LoadJob{params_,
+                       work,
+                       scheduler.input(kX),
+                       scheduler.input(kW + Tile::matrix(coord_.warp % 2)),
+                       Scheduler::weight_group(work),
+                       options,
+                       coord_.warp % 2,
+                       coord_.afresh().lane};
+      };
       if constexpr (Tile::kMayGather) {
         if (work.x_path == LoadPath::gathered) {
-          load_gathered(job, is_first, scheduler.k_blocks_to_come());
+          load_gathered(job({}), is_first, scheduler.k_blocks_to_come());
           continue;
         }
       }
-      if (coord_.warp < 2) {
-        load_activations(job, is_first, scheduler.k_blocks_to_come());
+      const LoadOptions options{cluster_place<Tile>(params_), work.x_path, work.w_path,
+                                Tile::kTakesXTerms ? params_.log_x_terms : 0,
+                                params_.last_x_box_rows};
+      if (kHasDefaultLoops && options.are_default()) {
+        load(job({}), is_first, scheduler.k_blocks_to_come());
       } else {
-        load_weights(job, is_first);
+        load(job(options), is_first, scheduler.k_blocks_to_come());
       }
     }
 
@@ -69,7 +74,9 @@ class Producer {
   using Activations = typename Operands::Activations;
   using Weights = typename Operands::Weights;
 
-  static constexpr bool kMayTakeHeadStart = Tile::kServesLayers && !Tile::kMayGather;
+  static constexpr bool kMayTakeHeadStart = Tile::kMayClaim && Tile::kMatrices == 1;
+  /// Those take half the instructions, which wide tiles of packed weights need for decoding.
+  static constexpr bool kHasDefaultLoops = is_packed(Tile::kKind) && Tile::kTokens >= 128;
   /// The next kernel needs about this long to launch and to find its first tile. It must not come
   /// right at the start, where it would hold up this one's first loads of weights.
   static constexpr int kLeadKBlocks = 16;
@@ -126,13 +133,18 @@ class Producer {
     });
   }
 
+  __device__ __forceinline__ void load(const LoadJob& job, bool is_first, int k_blocks_to_come) {
+    coord_.warp < 2 ? load_activations(job, is_first, k_blocks_to_come)
+                    : load_weights(job, is_first);
+  }
+
   __device__ __forceinline__ void load_activations(const LoadJob& job, bool is_first,
                                                    int k_blocks_to_come) {
     const Work& work = job.work;
     const int next_starts_at = start_of_next_kernel(work, is_first, k_blocks_to_come);
     const Activations activations(job);
     hand_over(work, is_first);
-    if (Operands::kAnyXPath && job.work.x_path == LoadPath::non_tma) [[unlikely]] {
+    if (Operands::kAnyXPath && job.options.x_path == LoadPath::non_tma) [[unlikely]] {
       return fill_without_tma(job.work,
                               [&](int k_block) { Activations::copy(pipeline_.x(), job, k_block); });
     }
@@ -151,7 +163,7 @@ class Producer {
       ptx::griddepcontrol_wait();
     }
     if constexpr (Operands::kAnyWPath) {
-      if (job.work.w_path == LoadPath::non_tma) [[unlikely]] {
+      if (job.options.w_path == LoadPath::non_tma) [[unlikely]] {
         return fill_without_tma(job.work,
                                 [&](int k_block) { Weights::copy(pipeline_.w(), job, k_block); });
       }

@@ -30,7 +30,8 @@ struct Tile {
   static constexpr OperandKind kKind = kTileKind;
   static constexpr TileLayout kLayout = tile_layout(kKind, kFamily, kIndex);
   static constexpr bool kServesLayers = serves(kKind, kLayers) && kFamily != Family::list;
-  static constexpr bool kMayGather = kFamily == Family::gated;
+  static constexpr bool kMayClaim = kLayout.claims;
+  static constexpr bool kMayGather = kLayout.gathers;
   /// The two kinds among which MXFP4 activations divide their rows.
   static constexpr bool kMayScatter =
       kFamily == Family::linear && (kKind == OperandKind::int8 || kKind == OperandKind::mxfp4);

@@ -88,9 +88,12 @@ class BlockScaledOperands : public OperandDefaults {
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       scale_sums<Loop::kWidth>(acc[slab], changes_[slab].ratio);
     }
-    for_each_wgmma([&](int step, int slab) {
-      for (std::uint32_t& word : fragments[step][slab]) ptx::pin(word &= changes_[slab].mask);
-    });
+    const std::uint32_t masks = changes_[0].mask & changes_[Tile::kSlabs - 1].mask;
+    if (__any_sync(ptx::kAllLanes, masks == 0)) [[unlikely]] {
+      for_each_wgmma([&](int step, int slab) {
+        for (std::uint32_t& word : fragments[step][slab]) ptx::pin(word &= changes_[slab].mask);
+      });
+    }
     ptx::wgmma_fence();
     for_each_wgmma([&](int step, int slab) {
       ptx::Wgmma<Loop::kWidth>::template from_registers<ptx::MmaType::e4m3, false>(

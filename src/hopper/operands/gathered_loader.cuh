@@ -32,7 +32,7 @@ class GatheredActivations {
   __device__ __forceinline__ void load(typename Tile::StageX& stage, ptx::Mbarrier& full) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      if (i > 0 && (i == 2 || i % 4 == 0) && 16 * i >= tokens_) break;
+      if (i > 0 && i % kAtOnce == 0 && 16 * i >= tokens_) break;
       const std::byte* row = ptx::mad_wide(rows_[i], row_bytes_, source_);
 #pragma unroll
       for (int c = 0; c < Tile::kKBlocks; ++c) {
@@ -47,6 +47,7 @@ class GatheredActivations {
 
  private:
   static constexpr int kCopies = Tile::kTokens / 16;
+  static constexpr int kAtOnce = kCopies > 4 ? 4 : 2;  ///< A branch costs as much as three copies.
 
   int tokens_;
   const std::byte* source_;  ///< In row 0.

@@ -42,7 +42,7 @@ enum class OperandKind : std::uint8_t {
 inline constexpr unsigned kFor16Bit = 1, kFor8Bit = 2, kForMxfp4 = 4;
 inline constexpr unsigned kForNibbles = 8, kForF16Nibbles = 16, kForBytes = 32;
 inline constexpr unsigned kForBlockScaled = 64, kForLargeGemms = 128, kForPlain = 256,
-                          kForBf16 = 512;
+                          kForBf16 = 512, kForFolded = 1024;
 inline constexpr unsigned kForScaled = kForNibbles | kForF16Nibbles | kForBytes;
 inline constexpr unsigned kForDecoded = kForMxfp4 | kForScaled;
 
@@ -66,7 +66,7 @@ inline constexpr std::array kOperandTraits{
     OperandTraits{"bf16", 64, kPackedTileBytes, true, 224, kForMxfp4, kFused},
     OperandTraits{"int8", 128, kDirectSlabBytes, false, 224, kFor8Bit, 0},
     OperandTraits{"fp8", 128, kDirectSlabBytes, false, 232, kFor8Bit, 0},
-    OperandTraits{"fp8", 128, 2 * kPackedTileBytes, true, 224, kFor8Bit, kLayers},
+    OperandTraits{"fp8", 128, 2 * kPackedTileBytes, true, 224, kFor8Bit | kForFolded, kLayers},
     OperandTraits{"bf16", 64, kNvfp4TileBytes, true, 224, kForNibbles, kFused},
     OperandTraits{"bf16", 64, Int4Layout::kMostBytes, true, 224, kForNibbles, kFused},
     OperandTraits{"f16", 64, Int4Layout::kMostBytes, true, 224, kForF16Nibbles, kFused},

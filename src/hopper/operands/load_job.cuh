@@ -5,6 +5,20 @@
 
 namespace nybl::hopper {
 
+/// What a loader's loop would have to test in every stage. By default there is nothing.
+struct LoadOptions {
+  ClusterPlace place{};
+  LoadPath x_path = LoadPath::k_major;
+  LoadPath w_path = LoadPath::k_major;
+  int log_x_terms = 0;
+  int last_x_box_rows = 0;
+
+  __device__ bool are_default() const {
+    return place.size() == 1 && x_path == LoadPath::k_major && w_path == LoadPath::k_major &&
+           log_x_terms == 0 && last_x_box_rows == 0;
+  }
+};
+
 /// What one warp loads for a work. An operand's two warps take every other box.
 struct LoadJob {
   const GemmParams& params;
@@ -12,7 +26,7 @@ struct LoadJob {
   Input x;
   Input w;  ///< The matrix that holds this warp's slabs.
   int weight_group;
-  ClusterPlace place;
+  LoadOptions options;
   int half;
   int lane;
 

@@ -18,11 +18,11 @@ class PackedWeights {
  public:
   __device__ __forceinline__ explicit PackedWeights(const LoadJob& job)
       : policy_(job.weight_policy()),
-        multicast_(Multicast::of_weights(job.place, job.half)),
+        multicast_(Multicast::of_weights(job.options.place, job.half)),
         tile_bytes_(packed_tile_bytes<Tile>(job.params.int4)),
         half_(job.half),
         slabs_(job.own_slabs<Tile>()),
-        log_terms_(Tile::kTakesXTerms ? job.params.log_x_terms : 0),
+        log_terms_(job.options.log_x_terms),
         row_tiles_(core::ceil_div(job.x.k, kPackedSide)) {
     // The array's rows are rows of packed tiles, and its strides count bytes.
     const core::Array& w = job.w.array;

@@ -54,9 +54,9 @@ class SwizzledActivations {
  public:
   __device__ __forceinline__ explicit SwizzledActivations(const LoadJob& job)
       : map_(static_cast<const CUtensorMap*>(job.x.map)),
-        multicast_(Multicast::of_activations(job.place, job.half)),
-        k_major_(!kMayBeTransposed || job.work.x_path == LoadPath::k_major),
-        log_terms_(Tile::kTakesXTerms ? job.params.log_x_terms : 0),
+        multicast_(Multicast::of_activations(job.options.place, job.half)),
+        k_major_(!kMayBeTransposed || job.options.x_path == LoadPath::k_major),
+        log_terms_(job.options.log_x_terms),
         box_rows_(k_major_ ? Tile::kTokenStep : kSlabRows),
         first_row_(job.half * box_rows_),
         token_(job.work.bounds.token + first_row_) {
@@ -64,10 +64,10 @@ class SwizzledActivations {
     const int steps = core::ceil_div(bounds.tokens, Tile::kTokenStep);
     const int boxes = job.own(k_major_ ? steps : (steps + 1) >> 1);
     int rows = boxes * (k_major_ ? job.params.x_box_rows : kSlabRows);
-    if (job.params.last_x_box_rows > 0 && bounds.token + bounds.tokens == job.params.m &&
+    if (job.options.last_x_box_rows > 0 && bounds.token + bounds.tokens == job.params.m &&
         boxes > 0 && steps % 2 != job.half) {
       last_box_ = boxes - 1;
-      rows += job.params.last_x_box_rows - Tile::kTokenStep;
+      rows += job.options.last_x_box_rows - Tile::kTokenStep;
     }
     bytes_ = rows * Tile::kKBlocks * kKBlockBytes;
     boxes_ = multicast_.is_mine ? boxes : 0;
@@ -123,9 +123,9 @@ class SwizzledWeights {
   __device__ __forceinline__ explicit SwizzledWeights(const LoadJob& job)
       : map_(job.w.map),
         policy_(job.weight_policy()),
-        multicast_(Multicast::of_weights(job.place, job.half)),
+        multicast_(Multicast::of_weights(job.options.place, job.half)),
         k_major_(kKBlockElements > 64 || kBoxRows < kSlabRows ||
-                 job.work.w_path == LoadPath::k_major),
+                 job.options.w_path == LoadPath::k_major),
         half_(job.half),
         feature_(job.work.bounds.feature + Tile::first_feature(job.half)),
         group_(job.weight_group),

@@ -42,9 +42,9 @@ template <class Visit>
 void for_each_split(const Workload& work, const Estimate& estimate, const TileLayout& tile,
                     Visit visit) {
   constexpr int kMaxKBlocks = 1 << 22;  // Keeps the schedule's arithmetic within 32 bits.
-  const bool claims = work.may_claim && estimate.fits_claims();
-  if (work.wanted.split_k || work.batch_invariant || work.family == Family::list ||
-      work.k_blocks == 0 || work.k_blocks > kMaxKBlocks) {
+  const bool claims = work.may_claim && tile.claims && estimate.fits_claims();
+  if (work.wanted.split_k || work.batch_invariant || !tile.splits_k || work.k_blocks == 0 ||
+      work.k_blocks > kMaxKBlocks) {
     const int splits = work.wanted.split_k.value_or(1);
     visit({.splits = splits, .claims = claims && splits == 1});
     if (splits > 1 && estimate.fits_clusters(splits)) visit({.splits = splits, .in_cluster = true});
@@ -95,7 +95,7 @@ void add_plans(const Workload& work, Plan plan, std::vector<Plan>& plans) {
 
 std::vector<Config> enumerate_configs(OperandKind kind, Family family) {
   std::vector<Config> all;
-  for_each_shape(kind, family, [&](int, const TileLayout&, Config config) {
+  for_each_shape(kind, family, [&](int, const TileLayout& tile, Config config) {
     if (family == Family::list) {
       config.split_k = 1;
       for (const auto update : {TensormapUpdate::smem, TensormapUpdate::gmem}) {
@@ -107,7 +107,7 @@ std::vector<Config> enumerate_configs(OperandKind kind, Family family) {
     all.push_back(config);
     for (const int splits : {1, 2, 4, 8}) {
       config.split_k = splits;
-      all.push_back(config);
+      if (splits == 1 || tile.splits_k) all.push_back(config);
     }
   });
   return all;
@@ -142,9 +142,10 @@ std::vector<Plan> candidates(const Workload& work) {
       work.kind, work.family, [&](int index, const TileLayout& tile, const Config& config) {
         const Cluster cluster = config.cluster.value_or(Cluster{});
         // These would multicast nothing. But an even number of tiles may fill a dense GEMM's waves.
-        const bool loses = (work.is_gathered && cluster.n == 2) ||
-                           (!multicasts_weights(work.kind) && cluster.m == 2 && work.groups > 1);
-        if (core::agrees(shape, config) &&
+        const bool loses = !multicasts_weights(work.kind) && cluster.m == 2 && work.groups > 1;
+        const bool is_able = (!work.is_gathered || (tile.gathers && cluster == Cluster{})) &&
+                             (tile.splits_k || work.wanted.split_k.value_or(1) == 1);
+        if (is_able && core::agrees(shape, config) &&
             (shape.cluster || (!loses && (work.allows_clusters || cluster == Cluster{}))) &&
             !copies_needlessly(work, tile)) {
           add_plans(work, {.tile_index = index, .tile = tile, .cluster = cluster}, plans);

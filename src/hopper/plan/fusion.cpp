@@ -15,6 +15,8 @@ constexpr double kEachSlabOfDown = 200;
 constexpr double kStepsSaved = 17'000;  ///< By not sorting, and not pausing between GEMMs.
 constexpr double kEachTileOfGemm = 30;  ///< More if packed: its stages are shorter, and hold x.
 constexpr double kShortLayer = 50'000;
+/// Past this, GEMMs of 16-bit weights gain more by claiming their tiles than the steps cost.
+constexpr double kLongLayer = 220'000;
 constexpr double kDramLoss = 0.09;
 
 /// For an SM to take in and multiply 64 × 64 weights, fused or not.
@@ -64,6 +66,7 @@ std::optional<Fusion> plan_fusion(const LayerSizes& layer, int sm_count, int mem
   const double tiles = 3 * groups * slices * slabs;
   const double streaming =
       tiles * traits_of(layer.kind).slab_bytes / dram_rate_of(kH100, memory_gbps);
+  if (!is_packed(layer.kind) && streaming > kLongLayer) return std::nullopt;
 
   // More in flight keeps DRAM busier but shares it unevenly, which a short layer cannot make up.
   const int stages = streaming < kShortLayer ? 2 : 3;

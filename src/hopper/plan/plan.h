@@ -22,7 +22,7 @@ struct Workload {
   Config wanted{};
   int sm_count = 0;
   bool is_ragged = false;  ///< Whether the device decides the rows, as it does even for one group.
-  bool is_gathered = false;  ///< Whether x is, and so cannot be multicast.
+  bool is_gathered = false;  ///< Whether x is, which rules out clusters.
   bool has_transposed_operand = false;
   int previous_bytes = 0;     ///< Of an SM's shared memory, if this follows its layer's first GEMM.
   bool follows_pass = false;  ///< Whether a small kernel converts x first.

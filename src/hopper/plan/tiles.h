@@ -19,6 +19,8 @@ inline constexpr int kReservedPerBlock = 1024;
 inline constexpr int kMaxStages = 12;
 /// Activations are loaded, and outputs stored, this many tokens at a time.
 inline constexpr int kTokenStep = 32;
+/// Of a thread, in a tile whose K may be cut: the workspace has room for so many partial sums.
+inline constexpr int kMostSplitAccumulators = 128;
 
 struct TileShape {
   int tokens;
@@ -28,9 +30,10 @@ struct TileShape {
 };
 
 /// Beside the sets of kinds.h.
-inline constexpr unsigned kForLists = 1 << 10, kForExchange = 1 << 11, kLinearOnly = 1 << 12;
+inline constexpr unsigned kForLists = 1 << 16, kForExchange = 1 << 17, kLinearOnly = 1 << 18,
+                          kGatedOnly = 1 << 19;
 /// A lone consumer that decodes gets as many packed tiles in a stage without a gate as with one.
-inline constexpr unsigned kDeepens = 1 << 13;
+inline constexpr unsigned kDeepens = 1 << 20;
 
 inline constexpr std::array kTileShapes{
     TileShape{16, 64, 1, kFor16Bit | kForDecoded},
@@ -50,9 +53,11 @@ inline constexpr std::array kTileShapes{
     TileShape{128, 256, 2, kForMxfp4},
     TileShape{256, 128, 1,
               kFor16Bit | kForDecoded | kFor8Bit | kForBlockScaled | kForLargeGemms | kForLists},
-    TileShape{256, 64, 1, kForExchange | kFor16Bit | kFor8Bit | kForMxfp4 | kForLargeGemms},
+    TileShape{256, 64, 1,
+              kForExchange | kGatedOnly | kFor16Bit | kFor8Bit | kForMxfp4 | kForLargeGemms},
     TileShape{64, 32, 1, kFor16Bit},
     TileShape{160, 128, 2, kForMxfp4},
+    TileShape{160, 128, 1, kForFolded | kGatedOnly},
 };
 inline constexpr int kTileCount = kTileShapes.size();
 
@@ -73,6 +78,7 @@ struct TileLayout {
   int matrices;       ///< 2 where gate and up are multiplied side by side.
   int consumers;      ///< Warpgroups that multiply.
   int slabs;          ///< Of weights, for each consumer.
+  int accumulators;   ///< Of a thread.
   int token_step;     ///< `kTokenStep`, or the whole of a smaller tile.
   int width_step;     ///< Between the widths of its K loops.
   int slab_bytes;     ///< Of one slab's one k-block.
@@ -87,8 +93,11 @@ struct TileLayout {
   Exchange exchange;
   /// Whether the epilogue borrows the tile's last stage, which leaves room for a longer pipeline.
   bool stores_through_stage;
-  bool stores_by_tma;       ///< So that the next tile starts while this one leaves.
-  bool fits_stages;         ///< Whether its stages shrink to the tokens that tiles really get.
+  bool stores_by_tma;  ///< So that the next tile starts while this one leaves.
+  bool fits_stages;    ///< Whether its stages shrink to the tokens that tiles really get.
+  bool claims;         ///< Whether it can claim tiles, in an expert layer,
+  bool gathers;        ///< and gather the rows of x.
+  bool splits_k;
   bool tags_partials;       ///< Whether its splits of K are added as in reduce/tagged.cuh.
   bool has_clusters;        ///< Narrow tiles wait on DRAM, where multicast gains nothing.
   bool splits_in_clusters;  ///< Whether they can also be added as in reduce/cluster.cuh.
@@ -105,7 +114,7 @@ struct TileLayout {
 
 constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   constexpr int kBookkeepingBytes = 1024;
-  constexpr int kMaxAccumulators = 128, kSmRegisters = 64 << 10;
+  constexpr int kMostAccumulators = 160, kSmRegisters = 64 << 10;
 
   TileShape shape = kTileShapes.at(index);
   const OperandTraits operands = traits_of(kind);
@@ -126,9 +135,15 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   tile.threads = (tile.consumers + 1) * kWarpgroupThreads;
   tile.stores_through_stage = tile.consumers == 1 && !operands.is_packed;
   tile.stores_by_tma = tile.consumers == 2 && shape.tokens >= 64 && family != Family::list;
-  tile.fits_stages = shape.tokens > 128 && shape.k_blocks == 1;
+  tile.fits_stages = shape.tokens == 256 && shape.k_blocks == 1;
   tile.tags_partials = shape.tokens <= 32;
-  tile.has_clusters = shape.tokens >= 64;
+  const int accumulators = tile.accumulators = tile.slabs * shape.tokens / 2;
+  tile.has_clusters = shape.tokens >= 64 && accumulators <= kMostSplitAccumulators;
+  tile.splits_k = family != Family::list && accumulators <= kMostSplitAccumulators;
+  tile.splits_in_clusters = tile.splits_k && accumulators < kMostSplitAccumulators;
+  // The tile of 32 features is for small dense layers, which this code would slow by 2%.
+  tile.claims = serves(kind, kLayers) && family != Family::list && shape.features >= kSlabRows;
+  tile.gathers = tile.claims && family == Family::gated;
   // Undecoded narrow tiles wait on DRAM and wide ones do not, so those do better mixed.
   tile.evens_waves = operands.is_packed && shape.tokens > 16;
   tile.token_step = std::min(shape.tokens, kTokenStep);
@@ -150,8 +165,6 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
     return std::min((kSmBytes / blocks - kReservedPerBlock - tile.fixed_bytes) / tile.stage_bytes,
                     kMaxStages);
   };
-  const int accumulators = tile.slabs * shape.tokens / 2;
-  tile.splits_in_clusters = family != Family::list && accumulators < kMaxAccumulators;
   const int most_to_share = tile.consumers == 1 && !operands.is_packed ? 64 : 32;
   const int fewest_stages = shape.k_blocks == 1 || operands.is_packed ? 4 : 3;
   tile.blocks_per_sm = accumulators <= most_to_share && stages_with(2) >= fewest_stages ? 2 : 1;
@@ -163,10 +176,9 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   tile.stages = stages_with(tile.blocks_per_sm);
 
   const unsigned use = family == Family::list ? kForLists : operands.tiles;
-  const bool suits_family =
-      family == Family::gated ? (shape.uses & kLinearOnly) == 0 : tile.exchange == Exchange::none;
-  const bool wanted = (shape.uses & use) != 0 && suits_family;
-  tile.exists = wanted && tile.slabs <= 2 && accumulators <= kMaxAccumulators;
+  const unsigned other_family = family == Family::gated ? kLinearOnly : kGatedOnly;
+  tile.exists = (shape.uses & use) != 0 && (shape.uses & other_family) == 0 && tile.slabs <= 2 &&
+                accumulators <= kMostAccumulators;
   return tile;
 }
 

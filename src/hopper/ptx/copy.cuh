@@ -105,10 +105,15 @@ __device__ __forceinline__ void cp_async_4(void* target, const void* source) {
                : "memory");
 }
 
-/// An address in one instruction, and not on the unit that decoding needs.
+/// An address in one instruction, and not on the unit that decoding needs. Given as `mad.wide`,
+/// ptxas takes the moving part out of `base`, and adds it with two more.
 __device__ __forceinline__ const std::byte* mad_wide(std::uint32_t index, std::uint32_t stride,
                                                      const std::byte* base) {
-  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(index), "r"(stride));
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0;"
+      "  mad.lo.cc.u32 low, %1, %2, low; madc.hi.u32 high, %1, %2, high;"
+      "  mov.b64 %0, {low, high}; }"
+      : "+l"(base)
+      : "r"(index), "r"(stride));
   return base;
 }
 

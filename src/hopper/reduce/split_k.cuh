@@ -37,7 +37,7 @@ struct SplitKReduction {
   }
 };
 
-/// For a scheduler that never cuts K.
+/// Where K is never cut.
 template <class Tile>
 struct NoReduction {
   static __device__ bool reduce(const GemmParams&, const Work&, ThreadCoord,

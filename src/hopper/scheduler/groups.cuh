@@ -80,7 +80,7 @@ class GroupScheduler {
   __device__ bool is_ragged() const { return params_.ends.data != nullptr; }
 
   /// The first blocks to launch then have the first tiles, for which a head start is likeliest.
-  __device__ bool claims() const { return Tile::kServesLayers && params_.split.claims; }
+  __device__ bool claims() const { return Tile::kMayClaim && params_.split.claims; }
 
   /// Gives all of the producer's warps the number of claims before this one.
   __device__ __forceinline__ std::uint32_t claim() {
