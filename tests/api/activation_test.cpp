@@ -87,6 +87,29 @@ TEST_P(Activations, EightBitTier) {
   });
 }
 
+/// Its 160 accumulators leave no registers for the usual loop over a tile's parts.
+TEST_P(Activations, HoppersTallestTile) {
+  if (!on_gpu()) GTEST_SKIP() << "the tile is Hopper's";
+  const Config tall{.tile_m = 160, .tile_n = 128};
+  const FeedForwardSpec spec{.m = 1500,
+                             .d = 1056,
+                             .h = 1184,
+                             .w = {mxfp4, packed},
+                             .experts = 9,
+                             .top_k = 2,
+                             .bias = bf16,
+                             .row_step = 13};
+  for_each_activation(device(), spec, [&](FeedForwardCase& test, std::size_t) {
+    if (!test.args().ffn.gate) return;
+    for (const Precision precision : {Precision::full, Precision::fast}) {
+      const Options options{.precision = precision, .config = tall, .down_config = Config{}};
+      const char* tier = precision == Precision::fast ? "fp8" : "bf16";
+      EXPECT_TRUE(test.launches({.tier = tier, .config = tall}, options));
+      EXPECT_TRUE(test.passes(options));
+    }
+  });
+}
+
 TEST_P(Activations, RandomShapesAndStrides) {
   Random random(1);
   for (int trial = 0; trial < sized(18, 96) && !failed_enough(); ++trial) {

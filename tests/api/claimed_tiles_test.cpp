@@ -98,6 +98,18 @@ TEST_P(ClaimedTiles, GraphsReplayWithNewData) {
   }
 }
 
+TEST_P(ClaimedTiles, APassGathersForKernelsThatCannot) {
+  if (!on_gpu()) GTEST_SKIP() << "only Hopper gathers within a GEMM";
+  FeedForwardCase test(device(), layer({bf16, bf16}, 700, 20));
+  EXPECT_FALSE(test.launches({.kernel = "gather"}));
+  for (const Config& config : {Config{.tile_n = 32}, {.cluster = Cluster{2, 1}}}) {
+    const Options options{.config = config, .down_config = Config{}};
+    EXPECT_TRUE(test.launches({.kernel = "gather"}, options));
+    EXPECT_TRUE(test.launches({.config = config}, options));
+    EXPECT_TRUE(test.passes(options));
+  }
+}
+
 /// There down would overwrite what gate and up still read, or needs a pass over all of h.
 TEST_P(ClaimedTiles, NoHeadStartPastAnotherPass) {
   FeedForwardSpec ungated = layer({bf16, bf16}, 700, 200);

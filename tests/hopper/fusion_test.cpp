@@ -9,6 +9,7 @@
 
 #include "hopper/fused/ring.h"
 #include "hopper/moe/pair_sort_size.h"
+#include "hopper/plan/card.h"
 
 namespace nybl::hopper {
 namespace {
@@ -107,6 +108,15 @@ TEST(Fusion, HasRoomForAnyRouting) {
     ASSERT_LE(fusion->memory.bytes() + kReservedPerBlock, kSmBytes);
   }
   EXPECT_GT(planned, 500);
+}
+
+TEST(Fusion, LeavesLongLayersOf16BitWeightsToTheGemms) {
+  const auto fuses = [](OperandKind kind, int tokens) {
+    return plan_fusion({kind, tokens, 8, 128, 2048, 768}, 132, kH100MemoryGbps).has_value();
+  };
+  EXPECT_TRUE(fuses(OperandKind::bf16, 2));
+  EXPECT_FALSE(fuses(OperandKind::bf16, 32));
+  EXPECT_TRUE(fuses(OperandKind::mxfp4, 16));
 }
 
 }  // namespace

@@ -138,6 +138,28 @@ TEST(Plan, HalvesASlabOnlyWhereTmaCanLoadTheHalves) {
   EXPECT_TRUE(std::ranges::none_of(candidates(work), halves));
 }
 
+TEST(Plan, AsksOfAKernelOnlyWhatItCanDo) {
+  std::mt19937 random(8);
+  int tall = 0;
+  for (int trial = 0; trial < 1000; ++trial) {
+    const OperandKind kind = kKinds[trial % std::size(kKinds)];
+    if (!serves(kind, kLayers)) continue;
+    Workload work = random_workload(random, kind, Family::gated);
+    work.is_ragged = work.may_claim = true;
+    work.is_gathered = random() % 2 == 0;
+    if (random() % 3 == 0) work.wanted.split_k = 2;
+    const std::vector<Plan> plans = candidates(work);
+    ASSERT_FALSE(plans.empty());
+    for (const Plan& plan : plans) {
+      tall += plan.tile.splits_k ? 0 : 1;
+      ASSERT_TRUE(plan.tile.splits_k || plan.split.splits * plan.split.stream_k_splits == 1);
+      ASSERT_TRUE(plan.tile.claims || !plan.split.claims);
+      ASSERT_TRUE(!work.is_gathered || (plan.tile.gathers && plan.cluster == Cluster{}));
+    }
+  }
+  EXPECT_GT(tall, 0);
+}
+
 TEST(Plan, EveryCandidateHasATimeAndBlocks) {
   std::mt19937 random(7);
   int in_clusters = 0;

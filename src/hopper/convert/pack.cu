@@ -167,8 +167,8 @@ void pack(const core::Matrix& w, void* storage, GroupsInUse groups, TierGate gat
     case core::Format::mxfp4: {
       const PackedGrid grid(w.rows, w.cols);
       const Sweep sweep(w.groups, grid.down * kPackedSide / 2, grid.across);
-      return launcher.launch_tasks({"pack", gate.is_conditional()}, pack_kernel, sweep.tasks,
-                                   kSweepThreads,
+      return launcher.launch_tasks(Launcher::Name::of_fallback("pack", gate), pack_kernel,
+                                   sweep.tasks, kSweepThreads,
                                    {sweep, w, static_cast<std::byte*>(storage), groups, gate});
     }
     case core::Format::fp8:
@@ -209,7 +209,8 @@ void split_into_bf16(const core::Matrix& x, std::int64_t first_row, const core::
   if (core::row_of(x.format).is_scaled) return split_scaled(x, first_row, terms, launcher);
   core::Matrix rows = x;
   rows.values.data = &core::element<std::uint16_t>(x.values, {0, first_row, 0});
-  launch_copy({"split_f16", gate.is_conditional()}, split_kernel, rows, terms, gate, launcher);
+  launch_copy(Launcher::Name::of_fallback("split_f16", gate), split_kernel, rows, terms, gate,
+              launcher);
 }
 
 }  // namespace nybl::hopper

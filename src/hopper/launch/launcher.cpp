@@ -98,7 +98,7 @@ Launcher::BorrowedContext::~BorrowedContext() {
 unsigned Launcher::blocks_for(Name name, std::int64_t tasks, unsigned threads) const {
   // Each wave of blocks takes a microsecond to find that its gate is closed, so there is one.
   constexpr unsigned kSurelyResident = 1024, kBlocksPerSm = 16;
-  const unsigned each = name.is_conditional ? kSurelyResident / threads : kBlocksPerSm;
+  const unsigned each = name.is_fallback ? kSurelyResident / threads : kBlocksPerSm;
   return static_cast<unsigned>(std::min<std::int64_t>(tasks, std::int64_t{sm_count_} * each));
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/backend.h"
+#include "hopper/convert/tier.h"
 #include "hopper/launch/driver.h"
 
 namespace nybl::hopper {
@@ -24,8 +25,14 @@ class Launcher {
   struct Name {
     const char* kernel;
     bool is_conditional;
+    bool is_fallback;  ///< Whether its gate is usually closed.
 
-    Name(const char* name, bool conditional = false) : kernel(name), is_conditional(conditional) {}
+    Name(const char* name, bool conditional = false, bool fallback = false)
+        : kernel(name), is_conditional(conditional), is_fallback(fallback) {}
+
+    static Name of_fallback(const char* name, TierGate gate) {
+      return {name, gate.is_conditional(), gate.is_conditional()};
+    }
   };
 
   explicit Launcher(const core::Call& call);

@@ -27,26 +27,26 @@ struct TileShape {
   int features;
   int k_blocks;  ///< In a stage.
   unsigned uses;
+  unsigned linear_only = 0;  ///< The sets that have it only without a gate.
 };
 
 /// Beside the sets of kinds.h.
-inline constexpr unsigned kForLists = 1 << 16, kForExchange = 1 << 17, kLinearOnly = 1 << 18,
-                          kGatedOnly = 1 << 19;
+inline constexpr unsigned kForLists = 1 << 16, kForExchange = 1 << 17, kGatedOnly = 1 << 18;
 /// A lone consumer that decodes gets as many packed tiles in a stage without a gate as with one.
-inline constexpr unsigned kDeepens = 1 << 20;
+inline constexpr unsigned kDeepens = 1 << 19;
 
 inline constexpr std::array kTileShapes{
     TileShape{16, 64, 1, kFor16Bit | kForDecoded},
-    TileShape{16, 64, 2, kFor16Bit | kForMxfp4 | kDeepens},
-    TileShape{16, 128, 2, kForDecoded},
-    TileShape{32, 64, 2, kForBf16 | kLinearOnly},
-    TileShape{32, 128, 2, kForMxfp4 | kForPlain | kLinearOnly},
+    TileShape{16, 64, 2, kFor16Bit | kForMxfp4 | kDeepens, kForMxfp4},
+    TileShape{16, 128, 2, kForDecoded, kForBytes},
+    TileShape{32, 64, 2, kForBf16, kForBf16},
+    TileShape{32, 128, 2, kForMxfp4 | kForPlain, kForMxfp4},
     TileShape{32, 256, 2, kForMxfp4},
     TileShape{64, 64, 1, kFor16Bit | kForDecoded | kForLists},
     TileShape{64, 64, 2, kFor16Bit},
     TileShape{64, 128, 2, kForMxfp4 | kForNibbles | kForBytes},
     TileShape{64, 256, 2, kForMxfp4 | kForNibbles},
-    TileShape{128, 64, 1, kFor16Bit | kForLists | kLinearOnly},
+    TileShape{128, 64, 1, kFor16Bit | kForLists, kFor16Bit},
     TileShape{128, 128, 1, kFor16Bit | kFor8Bit | kForBytes | kForBlockScaled | kForLists},
     TileShape{128, 128, 2, kForMxfp4 | kForNibbles | kForF16Nibbles},
     TileShape{128, 256, 1, kForBf16 | kFor8Bit | kForBytes | kForBlockScaled | kForLists},
@@ -176,8 +176,9 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   tile.stages = stages_with(tile.blocks_per_sm);
 
   const unsigned use = family == Family::list ? kForLists : operands.tiles;
-  const unsigned other_family = family == Family::gated ? kLinearOnly : kGatedOnly;
-  tile.exists = (shape.uses & use) != 0 && (shape.uses & other_family) == 0 && tile.slabs <= 2 &&
+  const bool suits_family =
+      family == Family::gated ? (shape.linear_only & use) == 0 : (shape.uses & kGatedOnly) == 0;
+  tile.exists = (shape.uses & use) != 0 && suits_family && tile.slabs <= 2 &&
                 accumulators <= kMostAccumulators;
   return tile;
 }
