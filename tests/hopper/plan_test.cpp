@@ -66,6 +66,15 @@ TEST(Plan, NeverCutsKOnItsOwnWhenBatchInvariant) {
   }
 }
 
+TEST(Plan, OnlyGateAndUpExchange) {
+  for (const OperandKind kind : kKinds) {
+    for (int index = 0; index < kTileCount; ++index) {
+      const TileLayout tile = tile_layout(kind, Family::linear, index);
+      EXPECT_TRUE(!tile.exists || tile.exchange == Exchange::none) << index;
+    }
+  }
+}
+
 TEST(Plan, HasTheStableConfigs) {
   for (const OperandKind kind : kKinds) {
     if (!serves(kind, kFused)) continue;  // The others are tiers.

@@ -55,7 +55,7 @@ inline constexpr std::array kTileShapes{
               kFor16Bit | kForDecoded | kFor8Bit | kForBlockScaled | kForLargeGemms | kForLists},
     TileShape{256, 64, 1,
               kForExchange | kGatedOnly | kFor16Bit | kFor8Bit | kForMxfp4 | kForLargeGemms},
-    TileShape{64, 32, 1, kFor16Bit},
+    TileShape{64, 32, 1, kFor16Bit | kGatedOnly},
     TileShape{160, 128, 2, kForMxfp4},
     TileShape{160, 128, 1, kForFolded | kGatedOnly},
 };
