@@ -50,21 +50,28 @@ class Estimate {
  private:
   struct Wave {
     double loops = 0;
+    double stage = 0;      ///< Of those, one stage.
     double after = 0;      ///< The reduction.
     double streaming = 0;  ///< From DRAM, beside the loops.
   };
 
   void add_groups(double count, double rows);
-  double sm_cycles(double width, double slabs, double bytes, int blocks, double readers) const;
   double decoding_cycles() const;
-  double k_block_cycles(double busy_workers, double l2_rate) const;
+  double sm_cycles(double width, int blocks, double readers) const;
+  double k_block_cycles(double busy_workers, double l2_rate, double sharing) const;
+  double fullness(double blocks, const SplitPolicy& split) const;
+  double sharing(double full, bool is_staggered, const SplitPolicy& split) const;
   double staggered_l2_rate() const;
-  double accumulator_bytes() const;
-  double fixup_cycles(int partials) const;
-  double start_cycles(const SplitPolicy& split) const;
-  Wave wave(std::uint32_t tiles, const SplitPolicy& split) const;
-  double dram_rate() const { return dram_rate_of(card_, work_.memory_gbps); }
   double epilogue_cycles() const;
+  double sum_bytes(double widths) const;
+  double leaving_cycles() const;
+  double fixup_cycles(int partials) const;
+  bool is_layer() const { return work_.family == Family::gated || work_.previous_bytes > 0; }
+  double late_cycles(double blocks, const SplitPolicy& split) const;
+  double start_cycles(const SplitPolicy& split) const;
+  double dram_rate() const { return dram_rate_of(card_, work_.memory_gbps); }
+  double dram_slowness(double busy, double full) const;
+  Wave wave(std::uint32_t tiles, const SplitPolicy& split) const;
 
   const Card& card_;
   const Workload& work_;
@@ -72,12 +79,16 @@ class Estimate {
   const TileLayout& tile_;
   Cluster cluster_;
   int slabs_;
+  int blocks_;   ///< Of a worker.
   int workers_;  ///< Blocks, or clusters of them, that run at once.
   double tiles_ = 0;
   double dram_bytes_ = 0;
+  double slowest_ = 0;  ///< The widest tile's k-block, with the plan's share of an SM.
   // Sums over the tiles, for one k-block.
   double widths_ = 0;
-  double sm_cycles_[2] = {};  ///< With an SM to itself, and with the plan's share of one.
+  double partial_widths_ = 0;  ///< As a fix-up rounds them.
+  double sm_cycles_[2] = {};   ///< With an SM to itself, and with half of one.
+  double power_cycles_ = 0;    ///< The least that the power limit allows, with every SM busy.
   double l2_bytes_ = 0;
 };
 
