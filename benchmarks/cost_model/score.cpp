@@ -30,6 +30,7 @@ struct Product {
   int shape;
   Workload work;
   std::vector<Timed> plans{};
+  std::size_t present = 0;  ///< The plan that the constants in card.h choose.
 
   double best() const { return std::ranges::min(plans, {}, &Timed::microseconds).microseconds; }
 };
@@ -75,42 +76,75 @@ std::vector<double> predict(const Product& product, const Card& card) {
   return microseconds;
 }
 
-/// The chosen plan's time over the best one's.
-double slowdown(const Product& product, const Card& card) {
-  const std::vector<double> predicted = predict(product, card);
-  std::pair<double, double> chosen{HUGE_VAL, HUGE_VAL};
+std::size_t choice(const Product& product, const std::vector<double>& predicted) {
+  std::pair<double, std::size_t> chosen{HUGE_VAL, 0};
   for (std::size_t i = 0; i < predicted.size(); ++i) {
-    const Timed& timed = product.plans[i];
-    if (timed.is_automatic && predicted[i] < chosen.first)
-      chosen = {predicted[i], timed.microseconds};
+    if (product.plans[i].is_automatic) chosen = std::min(chosen, {predicted[i], i});
   }
-  return chosen.second / product.best();
+  return chosen.second;
 }
 
-/// The time lost to near choices, and the error of the times, which keeps the constants physical.
-double loss(const Product& product, const Card& card) {
-  constexpr double kNear = 0.012, kErrorWeight = 0.5;
-  const std::vector<double> predicted = predict(product, card);
-  const double least = std::ranges::min(predicted), best = product.best();
-  const auto count = static_cast<double>(predicted.size());
-  double weights = 0, lost = 0, mean = 0, squares = 0;
+/// The chosen plan's time over the best one's.
+double slowdown(const Product& product, const Card& card) {
+  return product.plans[choice(product, predict(product, card))].microseconds / product.best();
+}
+
+/// The time lost to near choices. A miss of 10% costs more, and the present choice wins near ties.
+double regret(const Product& product, const std::vector<double>& predicted) {
+  constexpr double kNear = 0.012, kMiss = 0.05, kChange = 0.025;
+  const double least = predicted[choice(product, predicted)], best = product.best();
+  double weights = 0, lost = 0;
   for (std::size_t i = 0; i < predicted.size(); ++i) {
-    const Timed& timed = product.plans[i];
-    const double weight = timed.is_automatic ? std::exp((1 - predicted[i] / least) / kNear) : 0;
+    if (!product.plans[i].is_automatic) continue;
+    const double weight = std::exp((least - predicted[i]) / best / kNear);
+    const double excess = product.plans[i].microseconds / best - 1;
     weights += weight;
-    lost += weight * (timed.microseconds / best - 1);
-    mean += (predicted[i] - timed.microseconds) / best / count;
-    squares += std::pow((predicted[i] - timed.microseconds) / best, 2) / count;
+    lost += weight * (excess + kMiss / (1 + std::exp((0.09 - excess) / kNear)) +
+                      (i == product.present ? 0 : kChange));
   }
-  const bool is_part = product.work.family == Family::gated || product.work.previous_bytes > 0 ||
-                       is_8_bit(product.work.kind);
-  return lost / weights + kErrorWeight * (squares - (is_part ? mean * mean : 0));
+  return lost / weights;
+}
+
+/// A square up to about `knee`, and a line beyond it.
+double robust_square(double error, double knee) {
+  return 2 * knee * (std::hypot(error, knee) - knee);
+}
+
+/// The error of the times, which keeps the constants physical. It counts most between good plans.
+double error(const Product& product, const std::vector<double>& predicted, bool is_part) {
+  const double best = product.best();
+  const auto mean_of = [&](auto function) {
+    double weights = 0, sum = 0;
+    for (std::size_t i = 0; i < predicted.size(); ++i) {
+      const Timed& timed = product.plans[i];
+      const double weight =
+          (std::exp(4 * (1 - timed.microseconds / best)) + 0.05) * (timed.is_automatic ? 1 : 0.2);
+      weights += weight;
+      sum += weight * function((predicted[i] - timed.microseconds) / best);
+    }
+    return sum / weights;
+  };
+  const double mean = mean_of([](double each) { return each; });
+  return 2.5 * mean_of([&](double each) { return robust_square(each - mean, 0.05); }) +
+         (is_part ? 0 : 0.6 * robust_square(mean, 0.1));
+}
+
+/// Other cards count less, and dense layers more, since sweeps have few of them.
+double loss(const Product& product, const Card& card) {
+  const Workload& work = product.work;
+  const bool is_layer = work.family == Family::gated || work.previous_bytes > 0;
+  const double weight =
+      (work.memory_gbps == kH100MemoryGbps ? 1 : 0.35) * (is_layer && work.groups == 1 ? 2 : 1);
+  const std::vector<double> predicted = predict(product, card);
+  return weight *
+         (regret(product, predicted) + error(product, predicted, is_layer || is_8_bit(work.kind)));
 }
 
 using Constants = std::array<double, sizeof(Card) / sizeof(double)>;
 
-/// A random search, a few constants at a time. DRAM's and L2's rates are limits, and stay.
-Card calibrate(const std::vector<Product>& products, int trials) {
+/// A random search, a few constants at a time. The first two stay.
+Card calibrate(std::vector<Product> products, int trials) {
+  for (Product& product : products) product.present = choice(product, predict(product, kH100));
   const auto total = [&](const Constants& constants) {
     double sum = 0;
 #pragma omp parallel for reduction(+ : sum) schedule(dynamic, 16)
