@@ -27,6 +27,7 @@ struct Card {
   // Cycles in a K loop.
   double latency = 1350;              ///< From freeing a stage to its being full again,
   double dram_latency = 344;          ///< more where its weights come from DRAM,
+  double group_dram_latency = 1340;   ///< or that for groups, which keep DRAM busy,
   double packed_latency = 2560;       ///< and in all for packed weights.
   double decoding_stage = 144;        ///< What a decoding consumer's loop adds to each stage,
   double short_decoding_stage = 183;  ///< and to one of a single k-block.

@@ -93,9 +93,8 @@ void Estimate::add_groups(double count, double rows) {
   const double width = rounded(tile_.width_step);
   const double w_bytes = slabs_ * tile_.slab_bytes;
   const double x_bytes = (work_.is_gathered ? width : rounded(tile_.token_step)) * kKBlockBytes;
-  const double l2_bytes =
-      w_bytes * cluster_.n * (multicasts_weights(work_.kind) ? 1 : cluster_.m) +
-      x_bytes * cluster_.m * (work_.is_gathered ? cluster_.n : 1) * card_.x_traffic;
+  const double l2_bytes = w_bytes * cluster_.n * (multicasts_weights(work_.kind) ? 1 : cluster_.m) +
+                          x_bytes * cluster_.m * card_.x_traffic;
   // Tiles that all run at once wait for the same weights together.
   const double readers = work_.groups == 1 && tiles <= workers_ ? 1 : down;
   const std::array own{sm_cycles(width, 1, readers), sm_cycles(width, 2, readers)};
@@ -147,7 +146,8 @@ double Estimate::sm_cycles(double width, int blocks, double readers) const {
   const double wgmmas = card_.each_token * width;  // Of one slab.
   double shared_units = slabs_ * wgmmas;           // What the SM's blocks take turns at,
   double alone = tile_.slabs * wgmmas;             // and how long one takes by itself.
-  double latency = card_.latency + card_.dram_latency / readers;
+  double latency =
+      card_.latency + (work_.groups > 1 ? card_.group_dram_latency : card_.dram_latency) / readers;
   if (is_packed(work_.kind)) {
     const bool rescales = work_.kind == OperandKind::w8a16 || work_.kind == OperandKind::w8a8;
     const double rescaling = card_.rescaling * wgmmas + card_.rescaling_stage / tile_.slabs;
@@ -244,10 +244,13 @@ double Estimate::start_cycles(const SplitPolicy& split) const {
   const int blocks = busy_blocks(split);
   const bool is_dense_layer = work_.groups == 1 && is_layer();
   const bool is_down = is_dense_layer && work_.family != Family::gated;
-  // A decoding loop is unrolled over a stage, and all of that code must be fetched.
-  const int packed_tiles = is_packed(work_.kind) ? tile_.slabs * tile_.k_blocks : 0;
+  // A K loop is unrolled over a stage, and all of that code must be fetched. Without decoding that
+  // shows only at the end of a dense layer.
+  const int unrolled = is_packed(work_.kind) ? tile_.slabs * tile_.k_blocks
+                       : is_down             ? tile_.k_blocks
+                                             : 0;
   return blocks * (is_down ? card_.each_block_of_down : card_.each_block) +
-         packed_tiles * (is_dense_layer ? card_.layer_code : card_.cold_code) +
+         unrolled * (is_dense_layer ? card_.layer_code : card_.cold_code) +
          (blocks_ > 1 ? card_.cluster_start : 0) + late_cycles(blocks, split);
 }
 
