@@ -31,7 +31,7 @@ struct Card {
   double packed_latency = 2560;       ///< and in all for packed weights.
   double decoding_stage = 144;        ///< What a decoding consumer's loop adds to each stage,
   double short_decoding_stage = 183;  ///< and to one of a single k-block.
-  double multicast_stage = 22.7;      ///< For keeping a cluster in step.
+  double multicast_stage = 14.7;      ///< For keeping a cluster in step.
   double producer_stage = 235;        ///< The least that its loop takes.
   double rescaling_stage = 29.8;      ///< Where FP8 sums change units, with no wgmma in flight.
   double each_token = 1.79;           ///< Of a slab's k-block, in the tensor cores,
