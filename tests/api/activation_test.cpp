@@ -100,6 +100,7 @@ TEST_P(Activations, HoppersTallestTile) {
                              .bias = bf16,
                              .row_step = 13};
   for_each_activation(device(), spec, [&](FeedForwardCase& test, std::size_t) {
+    EXPECT_TRUE(test.passes());
     if (!test.args().ffn.gate) return;
     for (const Precision precision : {Precision::full, Precision::fast}) {
       const Options options{.precision = precision, .config = tall, .down_config = Config{}};
