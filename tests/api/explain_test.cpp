@@ -267,7 +267,7 @@ TEST_F(ExplainHopper, LargeProductsLaunchEveryTierThatThePrecisionAllows) {
 
 TEST_F(ExplainHopper, ConfigsReachEveryReduction) {
   std::set<std::string> reductions;
-  for (const std::int64_t m : {7, 59, 150}) {
+  for (const std::int64_t m : {7, 59, 531}) {  // The last has too many tiles for clusters.
     const GemmArgs args = product(kCuda, bf16, bf16, {m, 168, 4128});
     for (const Config& config : configs(args)) {
       reductions.insert(explain(args, {.config = config}).back().reduction);
