@@ -132,7 +132,7 @@ double error(const Product& product, const std::vector<double>& predicted, bool 
 /// Other cards count less, and dense layers more, since sweeps have few of them.
 double loss(const Product& product, const Card& card) {
   const Workload& work = product.work;
-  const bool is_layer = work.family == Family::gated || work.previous_bytes > 0;
+  const bool is_layer = work.is_in_layer();
   const double weight =
       (work.memory_gbps == kH100MemoryGbps ? 1 : 0.35) * (is_layer && work.groups == 1 ? 2 : 1);
   const std::vector<double> predicted = predict(product, card);

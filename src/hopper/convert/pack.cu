@@ -110,10 +110,10 @@ __global__ void __launch_bounds__(kSweepThreads) split_kernel(const CopyParams p
   });
 }
 
-void launch_copy(Launcher::Name name, void (*kernel)(CopyParams), const core::Matrix& from,
+void launch_copy(const char* name, void (*kernel)(CopyParams), const core::Matrix& from,
                  const core::MutableArray& to, TierGate gate, const Launcher& launcher) {
   const Sweep sweep(from.groups, from.rows, core::ceil_div(from.cols, 8));
-  launcher.launch_tasks(name, kernel, sweep.tasks, kSweepThreads, {sweep, from, to, gate});
+  launcher.launch_fallback(name, gate, kernel, sweep.tasks, kSweepThreads, {sweep, from, to, gate});
 }
 
 }  // namespace
@@ -167,9 +167,8 @@ void pack(const core::Matrix& w, void* storage, GroupsInUse groups, TierGate gat
     case core::Format::mxfp4: {
       const PackedGrid grid(w.rows, w.cols);
       const Sweep sweep(w.groups, grid.down * kPackedSide / 2, grid.across);
-      return launcher.launch_tasks(Launcher::Name::of_fallback("pack", gate), pack_kernel,
-                                   sweep.tasks, kSweepThreads,
-                                   {sweep, w, static_cast<std::byte*>(storage), groups, gate});
+      return launcher.launch_fallback("pack", gate, pack_kernel, sweep.tasks, kSweepThreads,
+                                      {sweep, w, static_cast<std::byte*>(storage), groups, gate});
     }
     case core::Format::fp8:
     case core::Format::nvfp4:
@@ -209,8 +208,7 @@ void split_into_bf16(const core::Matrix& x, std::int64_t first_row, const core::
   if (core::row_of(x.format).is_scaled) return split_scaled(x, first_row, terms, launcher);
   core::Matrix rows = x;
   rows.values.data = &core::element<std::uint16_t>(x.values, {0, first_row, 0});
-  launch_copy(Launcher::Name::of_fallback("split_f16", gate), split_kernel, rows, terms, gate,
-              launcher);
+  launch_copy("split_f16", split_kernel, rows, terms, gate, launcher);
 }
 
 }  // namespace nybl::hopper

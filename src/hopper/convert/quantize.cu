@@ -185,8 +185,8 @@ void dequantize(const core::Matrix& q, const core::MutableArray& out, RowList ro
                 const Launcher& launcher) {
   if (core::row_of(q.format).is_scaled) return dequantize_scaled(q, out, launcher);
   const Runs runs(q);
-  launcher.launch_tasks(Launcher::Name::of_fallback("dequantize", gate), dequantize_kernel,
-                        runs.blocks(), Runs::kThreads, {runs, q, out, rows, gate});
+  launcher.launch_fallback("dequantize", gate, dequantize_kernel, runs.blocks(), Runs::kThreads,
+                           {runs, q, out, rows, gate});
 }
 
 }  // namespace nybl::hopper

@@ -7,6 +7,7 @@
 #include "hopper/launch/gemm_call.h"
 #include "hopper/launch/tensor_maps.h"
 #include "hopper/moe/moe.h"
+#include "hopper/plan/candidates.h"
 
 namespace nybl::hopper {
 namespace {
@@ -26,12 +27,10 @@ core::BasicArray<Void> moved(core::BasicArray<Void> array, std::int64_t row, std
 }
 
 /// Gathering in the producer rules out multicast, and is done again for every tile of features.
-bool gathers_first(const GemmProblem& problem) {
+bool gathers_first(const GemmProblem& problem, OperandKind kind) {
   constexpr std::int64_t kManyFeatures = 2048, kManyRows = 192;
-  const Config& wanted = problem.options.config;
   return (problem.n() >= kManyFeatures && problem.m() >= kManyRows * problem.w.groups) ||
-         wanted.cluster.value_or(Cluster{}) != Cluster{} ||
-         wanted.tile_n.value_or(kSlabRows) < kSlabRows;
+         !offers_gathering(kind, problem.options.config);
 }
 
 /// The passes that prepare a GEMM's operands, and the tiers that may multiply them.
@@ -62,7 +61,7 @@ class Gemm {
     if (tiers.kind == OperandKind::w4a8) {
       run_rounded(tiers.kind, {span, 0, tiers.span});
     } else {
-      call_.launch(with_x_as_it_is({span, 0, tiers.span}), tiers.kind);
+      call_.launch(with_x_as_it_is(tiers.kind, {span, 0, tiers.span}), tiers.kind);
     }
     return run_16_bit({span, tiers.span + 1});
   }
@@ -184,7 +183,7 @@ class Gemm {
 
   /// A layer's tokens are rounded once, and not once for each choice.
   Launched run_rounded(OperandKind kind, TierGate gate) const {
-    const bool spreads = pairs_ != nullptr && gathers_first(problem_);
+    const bool spreads = pairs_ != nullptr && gathers_first(problem_, kind);
     round_to_fp8(pairs_ != nullptr ? pairs_->x : problem_.x, pairs_, spreads, scratch_.folded[kX],
                  gate, launcher_);
     GemmParams params = call_.params(gate);
@@ -195,15 +194,14 @@ class Gemm {
     return call_.launch(params, kind);
   }
 
-  GemmParams with_x_as_it_is(TierGate gate) const {
+  GemmParams with_x_as_it_is(OperandKind kind, TierGate gate) const {
     GemmParams params = call_.params(gate);
     if (pairs_ == nullptr) return params;
     const auto has_tma = [&](int which) {
-      return is_packed(kind_of(problem_)) ||
-             load_path_for(params.inputs[which], params.groups, params.n, params.k, 2) ==
-                 LoadPath::k_major;
+      return is_packed(kind) || load_path_for(params.inputs[which], params.groups, params.n,
+                                              params.k, 2) == LoadPath::k_major;
     };
-    if (can_gather(pairs_->x) && has_tma(kW) && has_tma(kUp) && !gathers_first(problem_)) {
+    if (can_gather(pairs_->x) && has_tma(kW) && has_tma(kUp) && !gathers_first(problem_, kind)) {
       params.inputs[kX] = pairs_->x.values;
       params.x_rows = pairs_->sorted_tokens;
     } else {
@@ -214,7 +212,8 @@ class Gemm {
 
   Launched run_16_bit(TierGate gate) const {
     const int terms = bf16_terms(problem_);
-    if (terms == 0) return call_.launch(with_x_as_it_is(gate), kind_of(problem_));
+    const OperandKind kind = kind_of(problem_);
+    if (terms == 0) return call_.launch(with_x_as_it_is(kind, gate), kind);
     if (pairs_ != nullptr) gather(*pairs_, gate, launcher_);
     GemmParams params = call_.params(gate);
     params.inputs[kX] = core::read_only(scratch_.wide_x);
@@ -228,7 +227,7 @@ class Gemm {
       params.out = moved(problem_.out, first, 0);
       if (terms == 2) split_into_bf16(x, first, scratch_.wide_x, gate, launcher_);
       if (terms == 1) dequantize(x, scratch_.wide_x, {}, gate, launcher_);
-      last = call_.launch(params, kind_of(problem_));
+      last = call_.launch(params, kind);
     }
     return last;
   }

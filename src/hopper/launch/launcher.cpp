@@ -1,6 +1,5 @@
 #include "hopper/launch/launcher.h"
 
-#include <algorithm>
 #include <map>
 #include <mutex>
 #include <tuple>
@@ -93,13 +92,6 @@ Launcher::Launcher(const core::Call& call)
 Launcher::BorrowedContext::~BorrowedContext() {
   CUcontext popped = nullptr;
   if (is_pushed) driver().pop_context(&popped);
-}
-
-unsigned Launcher::blocks_for(Name name, std::int64_t tasks, unsigned threads) const {
-  // Each wave of blocks takes a microsecond to find that its gate is closed, so there is one.
-  constexpr unsigned kSurelyResident = 1024, kBlocksPerSm = 16;
-  const unsigned each = name.is_fallback ? kSurelyResident / threads : kBlocksPerSm;
-  return static_cast<unsigned>(std::min<std::int64_t>(tasks, std::int64_t{sm_count_} * each));
 }
 
 CUfunction Launcher::function_of(const void* kernel) const {

@@ -1,6 +1,7 @@
 // Launches a call's kernels on its stream, or in a dry run only lists them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -25,14 +26,8 @@ class Launcher {
   struct Name {
     const char* kernel;
     bool is_conditional;
-    bool is_fallback;  ///< Whether its gate is usually closed.
 
-    Name(const char* name, bool conditional = false, bool fallback = false)
-        : kernel(name), is_conditional(conditional), is_fallback(fallback) {}
-
-    static Name of_fallback(const char* name, TierGate gate) {
-      return {name, gate.is_conditional(), gate.is_conditional()};
-    }
+    Name(const char* name, bool conditional = false) : kernel(name), is_conditional(conditional) {}
   };
 
   explicit Launcher(const core::Call& call);
@@ -57,9 +52,20 @@ class Launcher {
   template <class Params>
   void launch_tasks(Name name, void (*kernel)(Params), std::int64_t tasks, unsigned threads,
                     const Params& params, int shared_bytes = 0) const {
+    constexpr std::int64_t kBlocksPerSm = 16;
     if (tasks == 0) return;
-    launch(name, reinterpret_cast<const void*>(kernel),
-           {blocks_for(name, tasks, threads), threads, shared_bytes}, &params);
+    const auto blocks = static_cast<unsigned>(std::min(tasks, sm_count_ * kBlocksPerSm));
+    launch(name, reinterpret_cast<const void*>(kernel), {blocks, threads, shared_bytes}, &params);
+  }
+
+  /// The same where a conditional `gate` is usually closed. Each wave of blocks takes a microsecond
+  /// to find that, so there is one.
+  template <class Params>
+  void launch_fallback(const char* name, TierGate gate, void (*kernel)(Params), std::int64_t tasks,
+                       unsigned threads, const Params& params) const {
+    constexpr std::int64_t kSurelyResident = 1024;
+    if (gate.is_conditional()) tasks = std::min(tasks, sm_count_ * (kSurelyResident / threads));
+    launch_tasks({name, gate.is_conditional()}, kernel, tasks, threads, params);
   }
 
  private:
@@ -69,7 +75,6 @@ class Launcher {
     ~BorrowedContext();
   };
 
-  unsigned blocks_for(Name name, std::int64_t tasks, unsigned threads) const;
   CUfunction function_of(const void* kernel) const;
 
   cudaStream_t stream_;

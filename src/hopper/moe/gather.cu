@@ -47,9 +47,9 @@ __global__ void __launch_bounds__(32 * kWarps) gather_kernel(const GatherParams 
 }  // namespace
 
 void gather(const core::DispatchProblem& problem, TierGate gate, const Launcher& launcher) {
-  launcher.launch_tasks(Launcher::Name::of_fallback("gather", gate), gather_kernel,
-                        core::ceil_div(problem.x.rows * tasks_per_token(problem), kWarps),
-                        32 * kWarps, {problem, gate});
+  launcher.launch_fallback("gather", gate, gather_kernel,
+                           core::ceil_div(problem.x.rows * tasks_per_token(problem), kWarps),
+                           32 * kWarps, {problem, gate});
 }
 
 }  // namespace nybl::hopper

@@ -29,6 +29,18 @@ void for_each_shape(OperandKind kind, Family family, Visit visit) {
   }
 }
 
+/// Multicast needs TMA, which cannot gather.
+bool gathers(const TileLayout& tile, const Config& shape) {
+  return tile.gathers && shape.cluster == Cluster{};
+}
+
+/// What `for_each_shape` gives of it.
+Config shape_of(Config config) {
+  config.split_k.reset();
+  config.tensormap_update.reset();
+  return config;
+}
+
 /// Whether the tile would copy without TMA what others load by TMA. A few tokens do not matter.
 bool copies_needlessly(const Workload& work, const TileLayout& tile) {
   const bool copies_x =
@@ -133,17 +145,25 @@ bool offers(OperandKind kind, Family family, const Config& wanted) {
   return wanted == Config{} || core::is_offered(wanted, configs(kind, family));
 }
 
+bool offers_gathering(OperandKind kind, Config wanted) {
+  if (wanted == Config{}) return true;
+  wanted.tile_k.reset();
+  bool found = false;
+  for_each_shape(kind, Family::gated, [&](int, const TileLayout& tile, const Config& config) {
+    found |= gathers(tile, config) && core::agrees(shape_of(wanted), config);
+  });
+  return found;
+}
+
 std::vector<Plan> candidates(const Workload& work) {
-  Config shape = work.wanted;
-  shape.split_k.reset();
-  shape.tensormap_update.reset();
+  const Config shape = shape_of(work.wanted);
   std::vector<Plan> plans;
   for_each_shape(
       work.kind, work.family, [&](int index, const TileLayout& tile, const Config& config) {
         const Cluster cluster = config.cluster.value_or(Cluster{});
         // These would multicast nothing. But an even number of tiles may fill a dense GEMM's waves.
         const bool loses = !multicasts_weights(work.kind) && cluster.m == 2 && work.groups > 1;
-        const bool is_able = (!work.is_gathered || (tile.gathers && cluster == Cluster{})) &&
+        const bool is_able = (!work.is_gathered || gathers(tile, config)) &&
                              (tile.splits_k || work.wanted.split_k.value_or(1) == 1);
         if (is_able && core::agrees(shape, config) &&
             (shape.cluster || (!loses && (work.allows_clusters || cluster == Cluster{}))) &&

@@ -12,6 +12,10 @@ const std::vector<Config>& configs(OperandKind kind, Family family);
 
 bool offers(OperandKind kind, Family family, const Config& wanted);
 
+/// Whether a plan that agrees with `wanted` can gather the rows of x. Another tier's `tile_k`
+/// counts for nothing.
+bool offers_gathering(OperandKind kind, Config wanted);
+
 /// The likely plans among those that agree with `work.wanted`, each with its predicted time.
 std::vector<Plan> candidates(const Workload& work);
 

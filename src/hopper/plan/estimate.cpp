@@ -10,12 +10,6 @@ namespace {
 /// Routers favour some experts: these are the octiles of their loads over the mean.
 constexpr std::array kLoads = {0.17, 0.34, 0.5, 0.68, 0.9, 1.2, 1.61, 2.6};
 
-/// A fix-up moves sums for a multiple of this many tokens.
-int partial_step(const TileLayout& tile) {
-  if (tile.tags_partials) return tile.tokens / 2;
-  return tile.tokens % 64 == 0 ? 64 : 32;
-}
-
 }  // namespace
 
 double overlap(double a, double b, double loss) {
@@ -100,7 +94,7 @@ void Estimate::add_groups(double count, double rows) {
   const std::array own{sm_cycles(width, 1, readers), sm_cycles(width, 2, readers)};
   tiles_ += tiles;
   widths_ += tiles * width;
-  partial_widths_ += tiles * rounded(partial_step(tile_));
+  partial_widths_ += tiles * rounded(tile_.partial_step);
   sm_cycles_[0] += tiles * own[0];
   sm_cycles_[1] += tiles * own[1];
   slowest_ = std::max(slowest_, own.at(plan_.blocks_per_sm - 1));
@@ -206,7 +200,7 @@ double Estimate::staggered_l2_rate() const {
 }
 
 double Estimate::epilogue_cycles() const {
-  return card_.each_tile + card_.each_accumulator * tile_.slabs * tile_.tokens / 2 +
+  return card_.each_tile + card_.each_accumulator * tile_.accumulators +
          sum_bytes(widths_) / card_.store_rate +
          (tile_.exchange == Exchange::between_consumers ? card_.consumer_exchange : 0);
 }
@@ -228,21 +222,21 @@ double Estimate::fixup_cycles(int partials) const {
 
 /// Blocks that find no room beside the kernel before cannot get ready while it ends.
 double Estimate::late_cycles(double blocks, const SplitPolicy& split) const {
-  if (plan_.leaves_room) return is_layer() && blocks_ > 1 ? card_.layer_cluster : 0;
-  if (!is_layer() && 2 * fullness(blocks, split) <= plan_.blocks_per_sm) return 0;
+  if (plan_.leaves_room) return work_.is_in_layer() && blocks_ > 1 ? card_.layer_cluster : 0;
+  if (!work_.is_in_layer() && 2 * fullness(blocks, split) <= plan_.blocks_per_sm) return 0;
   if (plan_.blocks_per_sm == 2) {
     // Two blocks leave no registers for a pass over x either: it is late too, and the GEMM again.
     const int delays = work_.follows_pass ? 3 : 1;
     return delays * (work_.groups > 1 ? card_.late_group_block : card_.late_second_block);
   }
   // Groups can find no tile until the kernel before has ended anyway.
-  if (!is_layer()) return work_.groups > 1 ? 0 : card_.late_start;
+  if (!work_.is_in_layer()) return work_.groups > 1 ? 0 : card_.late_start;
   return work_.family == Family::gated ? card_.late_first : card_.late_second;
 }
 
 double Estimate::start_cycles(const SplitPolicy& split) const {
   const int blocks = busy_blocks(split);
-  const bool is_dense_layer = work_.groups == 1 && is_layer();
+  const bool is_dense_layer = work_.groups == 1 && work_.is_in_layer();
   const bool is_down = is_dense_layer && work_.family != Family::gated;
   // A K loop is unrolled over a stage, and all of that code must be fetched. Without decoding that
   // shows only at the end of a dense layer.

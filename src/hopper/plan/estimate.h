@@ -66,7 +66,6 @@ class Estimate {
   double sum_bytes(double widths) const;
   double leaving_cycles() const;
   double fixup_cycles(int partials) const;
-  bool is_layer() const { return work_.family == Family::gated || work_.previous_bytes > 0; }
   double late_cycles(double blocks, const SplitPolicy& split) const;
   double start_cycles(const SplitPolicy& split) const;
   double dram_rate() const { return dram_rate_of(card_, work_.memory_gbps); }

@@ -30,6 +30,8 @@ struct Workload {
   int memory_gbps = kH100MemoryGbps;
   bool allows_clusters = true;  ///< Some parts of a GPU have too few SMs in any one GPC.
 
+  bool is_in_layer() const { return family == Family::gated || previous_bytes > 0; }
+
   bool operator==(const Workload&) const = default;
 };
 

@@ -81,6 +81,7 @@ struct TileLayout {
   int accumulators;   ///< Of a thread.
   int token_step;     ///< `kTokenStep`, or the whole of a smaller tile.
   int width_step;     ///< Between the widths of its K loops.
+  int partial_step;   ///< A fix-up moves the sums of a multiple of this many tokens.
   int slab_bytes;     ///< Of one slab's one k-block.
   int stage_bytes;    ///< Of activations and weights together.
   int staging_bytes;  ///< For each consumer's epilogue, at least.
@@ -137,6 +138,7 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   tile.stores_by_tma = tile.consumers == 2 && shape.tokens >= 64 && family != Family::list;
   tile.fits_stages = shape.tokens == 256 && shape.k_blocks == 1;
   tile.tags_partials = shape.tokens <= 32;
+  tile.partial_step = tile.tags_partials ? shape.tokens / 2 : shape.tokens % 64 == 0 ? 64 : 32;
   const int accumulators = tile.accumulators = tile.slabs * shape.tokens / 2;
   tile.has_clusters = shape.tokens >= 64 && accumulators <= kMostSplitAccumulators;
   tile.splits_k = family != Family::list && accumulators <= kMostSplitAccumulators;

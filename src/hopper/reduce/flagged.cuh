@@ -67,7 +67,7 @@ class FlaggedPartials {
                 kPartialBytes);
   /// Small tiles fetch several partial sums at a time, since they wait on latency, not bandwidth.
   static constexpr int kPartialsAtOnce = kVectors <= (Tile::kConsumers == 1 ? 8 : 4) ? 3 : 1;
-  static constexpr int kTokensAtOnce = Tile::kTokens % 64 == 0 ? 64 : 32;
+  static constexpr int kTokensAtOnce = Tile::kLayout.partial_step;
 
   __device__ std::uint64_t raised() const { return params_.scratch.raised; }
 

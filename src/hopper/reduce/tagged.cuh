@@ -60,7 +60,9 @@ class TaggedPartials {
   }
 
   /// The first half of the pairs is for the first half of the tokens.
-  __device__ bool is_half_empty() const { return work_.bounds.tokens <= Tile::kTokens / 2; }
+  __device__ bool is_half_empty() const {
+    return work_.bounds.tokens <= Tile::kLayout.partial_step;
+  }
 
   template <class Accumulators>
   static __device__ __forceinline__ auto* pair_of(Accumulators& acc, int i) {
