@@ -28,7 +28,7 @@ from nybl._outputs import require_operand, require_tensor
 from nybl._quantize import QUANTIZED, convert, made_from
 
 # Raise it when a back end changes how it packs: builds of one version may differ in that.
-_LAYOUT = 2
+_LAYOUT = 3
 _RELEASE = f"nybl-{_C.version()}-layout{_LAYOUT}" + ("-rocm" if torch.version.hip else "")
 _MATRICES = ("gate", "up", "down")
 _BIASES = ("gate_bias", "up_bias", "down_bias")

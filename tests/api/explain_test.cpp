@@ -1,4 +1,5 @@
 // `explain` follows no pointer and needs no device, so these run for every back end that is built.
+#include <algorithm>
 #include <set>
 
 #include "support/matrix.h"
@@ -120,7 +121,8 @@ TEST(Explain, ALayersOptionsAddNoLaunch) {
       const Steps usual = explain(args);
       const bool fuses = device == kCuda && tokens == 1;
       ASSERT_EQ(products(usual).size(), fuses ? 0 : 2) << list_of(usual);
-      EXPECT_TRUE(usual.front().kernel.starts_with(fuses ? "fused_layer" : "sort"))
+      const bool counts_first = device == kCuda && tokens == 8192;
+      EXPECT_TRUE(usual.at(counts_first ? 1 : 0).kernel.starts_with(fuses ? "fused_layer" : "sort"))
           << list_of(usual);
       EXPECT_EQ(usual.back().kernel, "combine");
       args.expert_map = Tensor(nullptr, i32, device, {128});
@@ -262,6 +264,23 @@ TEST_F(ExplainHopper, LargeProductsLaunchEveryTierThatThePrecisionAllows) {
     const Steps steps = explain(product(kCuda, x, mxfp4, {8192, 8192, 8192}), options);
     EXPECT_EQ(tiers(steps), want);
     for (const Step& step : products(steps)) EXPECT_EQ(step.is_conditional, want.size() > 1);
+  }
+}
+
+TEST_F(ExplainHopper, EachProductOfALayerIsRoundedForOnlyWithEnoughRows) {
+  for (const auto& [h, rows, passes] : {Dims{2880, 95, 0},
+                                        {2880, 96, 1},
+                                        {2880, 159, 1},
+                                        {2880, 160, 2},
+                                        {736, 127, 0},
+                                        {736, 128, 1},
+                                        {736, 223, 1},
+                                        {736, 224, 2}}) {
+    MoeArgs args = layer(kCuda, rows * 32 / 4);
+    const Packed up{nullptr, mxfp4, kCuda, 3, {32, h, 2880}};
+    args.ffn = {up, up, Packed{nullptr, mxfp4, kCuda, 3, {32, 2880, h}}};
+    EXPECT_EQ(std::ranges::count(kernels(explain(args, kFast)), "round"), passes)
+        << h << " wide, " << rows << " rows";
   }
 }
 

@@ -381,6 +381,26 @@ TEST_P(Moe, ManyExpertsAndChoices) {
   }
 }
 
+/// The counts borrow the room of the sorted rows, which is least where D is 1.
+TEST_P(Moe, ManyPairsAreCountedBeforeTheyAreSorted) {
+  for (const auto& [m, experts, d] :
+       {Dims{6000, 1, 8}, {6001, 187, 1}, {16'401, 512, 8}, {70'003, 33, 8}}) {
+    for (const bool maps : {false, true}) {
+      FeedForwardCase test(device(),
+                           {.m = sized(50, m),
+                            .d = d,
+                            .h = 8,
+                            .experts = experts,
+                            .top_k = 4,
+                            .small_layout = {.transposed = maps},
+                            .ids = maps ? i64 : i32,
+                            .all_experts = maps ? std::optional(3 * experts) : std::nullopt});
+      EXPECT_EQ(static_cast<bool>(test.launches({.kernel = "count"})), on_gpu()) << test.describe();
+      EXPECT_TRUE(test.passes());
+    }
+  }
+}
+
 TEST_P(Moe, AllTokensToOneExpertFitTheWorkspace) {
   FeedForwardCase test(device(),
                        {.m = 8192, .d = 64, .h = 128, .w = {mxfp4, packed}, .experts = 8});

@@ -291,6 +291,12 @@ TEST_P(Sanitize, ClaimedTiles) {
   }
 }
 
+TEST_P(Sanitize, ASortOfTwoLaunches) {
+  FeedForwardCase test(device(), {.m = sized(9, 6001), .d = 8, .h = 8, .experts = 5, .top_k = 4});
+  EXPECT_TRUE(test.launches({.kernel = on_gpu() ? "count" : "sort"}));
+  EXPECT_TRUE(test.passes());
+}
+
 TEST_P(Sanitize, MoeInPlace) {
   FeedForwardCase test(device(), {.m = 9, .d = 160, .h = 160, .experts = 3});
   EXPECT_TRUE(test.passes_in_place());

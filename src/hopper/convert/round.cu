@@ -82,50 +82,49 @@ __global__ void __launch_bounds__(kThreads, 8) round_kernel(const RoundParams pa
   const int rows_at_once = kThreads / params.row_threads;
   const int first = 16 * thread;
   const int cols = static_cast<int>(params.out.row_bytes);
-  for (std::int64_t row = blockIdx.x * rows_at_once + threadIdx.x / params.row_threads;
-       row < x.rows; row += gridDim.x * rows_at_once) {
-    std::int64_t factor_row = thread == 0 ? row : -1;
-    if (params.sorted_row != nullptr) {
-      factor_row = thread < params.top_k ? params.sorted_row[row * params.top_k + thread] : -1;
-    }
-    Sixteen kept[kKept];
-#pragma unroll
-    for (int i = 0; i < kKept; ++i) kept[i] = {x, row, first + i * stride};
-    std::uint32_t pair = 0;
-#pragma unroll 1
-    for (int col = first + kKept * stride; col < cols; col += stride) {
-      pair = Sixteen(x, row, col).largest_pair(pair);
-    }
-    for (const Sixteen& sixteen : kept) pair = sixteen.largest_pair(pair);
-    const std::uint32_t largest = __float_as_uint(
-        widen_pair(largest_in_row(max(pair >> 16, pair & 0xFFFF), params.row_threads),
-                   x.values.dtype)
-            .x);
-
-    // A power of two puts the largest in [224, 448) and adds no rounding of its own. Inf and NaN
-    // have no place in that scale, so they spoil the row through its factor.
-    const int exponent = max(static_cast<int>((largest + 0x200000U) >> 23) - 8, 1);
-    const float inverse = __int_as_float((254 - exponent) << 23);
-    if (factor_row >= 0) {
-      params.out.factors[factor_row] = __int_as_float(largest >= 0x7F800000U ? ~0 : exponent << 23);
-    }
-    const auto store = [&](const Sixteen& sixteen, int col) {
-      const uint4 bytes = threadIdx.x % 2 == 0 ? sixteen.rounded<0>(x.values.dtype, inverse)
-                                               : sixteen.rounded<16>(x.values.dtype, inverse);
-#pragma unroll 1
-      for (int choice = 0; choice < (params.spreads ? params.top_k : 1); ++choice) {
-        const std::int64_t to =
-            params.spreads ? params.sorted_row[row * params.top_k + choice] : row;
-        if (to >= 0) *reinterpret_cast<uint4*>(params.out.values + to * cols + col) = bytes;
-      }
-    };
-#pragma unroll
-    for (int i = 0; i < kKept; ++i) {
-      if (first + i * stride < cols) store(kept[i], first + i * stride);
-    }
-#pragma unroll 1
-    for (int col = first + kKept * stride; col < cols; col += stride) store({x, row, col}, col);
+  // Backwards: L2 still has the rows that were written last, and a GEMM starts with the first.
+  const std::int64_t row =
+      std::int64_t{gridDim.x - 1 - blockIdx.x} * rows_at_once + threadIdx.x / params.row_threads;
+  if (row >= x.rows) return;
+  std::int64_t factor_row = thread == 0 ? row : -1;
+  if (params.sorted_row != nullptr) {
+    factor_row = thread < params.top_k ? params.sorted_row[row * params.top_k + thread] : -1;
   }
+  Sixteen kept[kKept];
+#pragma unroll
+  for (int i = 0; i < kKept; ++i) kept[i] = {x, row, first + i * stride};
+  std::uint32_t pair = 0;
+#pragma unroll 1
+  for (int col = first + kKept * stride; col < cols; col += stride) {
+    pair = Sixteen(x, row, col).largest_pair(pair);
+  }
+  for (const Sixteen& sixteen : kept) pair = sixteen.largest_pair(pair);
+  const std::uint32_t largest = __float_as_uint(
+      widen_pair(largest_in_row(max(pair >> 16, pair & 0xFFFF), params.row_threads), x.values.dtype)
+          .x);
+
+  // A power of two puts the largest in [224, 448) and adds no rounding of its own. Inf and NaN
+  // have no place in that scale, so they spoil the row through its factor.
+  const int exponent = max(static_cast<int>((largest + 0x200000U) >> 23) - 8, 1);
+  const float inverse = __int_as_float((254 - exponent) << 23);
+  if (factor_row >= 0) {
+    params.out.factors[factor_row] = __int_as_float(largest >= 0x7F800000U ? ~0 : exponent << 23);
+  }
+  const auto store = [&](const Sixteen& sixteen, int col) {
+    const uint4 bytes = threadIdx.x % 2 == 0 ? sixteen.rounded<0>(x.values.dtype, inverse)
+                                             : sixteen.rounded<16>(x.values.dtype, inverse);
+#pragma unroll 1
+    for (int choice = 0; choice < (params.spreads ? params.top_k : 1); ++choice) {
+      const std::int64_t to = params.spreads ? params.sorted_row[row * params.top_k + choice] : row;
+      if (to >= 0) *reinterpret_cast<uint4*>(params.out.values + to * cols + col) = bytes;
+    }
+  };
+#pragma unroll
+  for (int i = 0; i < kKept; ++i) {
+    if (first + i * stride < cols) store(kept[i], first + i * stride);
+  }
+#pragma unroll 1
+  for (int col = first + kKept * stride; col < cols; col += stride) store({x, row, col}, col);
 }
 
 }  // namespace
@@ -133,10 +132,16 @@ __global__ void __launch_bounds__(kThreads, 8) round_kernel(const RoundParams pa
 void round_to_fp8(const core::Matrix& x, const core::DispatchProblem* pairs, bool spreads,
                   const Folded& out, TierGate gate, const Launcher& launcher) {
   const int row_threads = x.cols <= 16 * kKept * 32 ? 32 : kThreads;
-  launcher.launch_tasks({"round", gate.is_conditional()}, round_kernel,
-                        core::ceil_div(x.rows, kThreads / row_threads), kThreads,
-                        {x, out, gate, pairs != nullptr ? pairs->sorted_row : nullptr,
-                         pairs != nullptr ? pairs->choices.top_k : 0, spreads, row_threads});
+  const auto blocks = static_cast<unsigned>(core::ceil_div(x.rows, kThreads / row_threads));
+  const RoundParams params{x,
+                           out,
+                           gate,
+                           pairs != nullptr ? pairs->sorted_row : nullptr,
+                           pairs != nullptr ? pairs->choices.top_k : 0,
+                           spreads,
+                           row_threads};
+  launcher.launch({"round", gate.is_conditional()}, reinterpret_cast<const void*>(round_kernel),
+                  {blocks, kThreads}, &params);
 }
 
 }  // namespace nybl::hopper

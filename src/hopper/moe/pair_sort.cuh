@@ -51,9 +51,17 @@ class PairSort {
     });
   }
 
-  /// Beside `count`, for each pair that another block places.
-  __device__ void count_other(int expert, bool is_earlier) const {
-    atomicAdd((is_earlier ? earlier_ : starts_) + expert, 1);
+  /// Beside `count`, for the pairs that other blocks place.
+  __device__ void count_other(int expert, bool is_earlier, int pairs = 1) const {
+    atomicAdd((is_earlier ? earlier_ : starts_) + expert, pairs);
+  }
+
+  /// After `count`, how many of this block's pairs an expert has.
+  __device__ int own_pairs(int expert) const {
+    int pairs = 0;
+#pragma unroll 4
+    for (int warp = 0; warp < warps_; ++warp) pairs += counts_[warp * choices_.experts + expert];
+    return pairs;
   }
 
   /// Lays the experts end to end, each in `room_for(its pairs)`, and gives the room of all.

@@ -1,5 +1,5 @@
-// Sorts (token, choice) pairs by expert. Each block places a run of them, and counts all the others
-// too: that is quicker than a second launch, and no block waits for another.
+// Sorts (token, choice) pairs by expert. Each block places a run of them, and no block waits for
+// another: it counts all the others too, or where they are many, a launch before has counted them.
 #include <algorithm>
 
 #include "hopper/convert/convert.h"
@@ -20,6 +20,8 @@ struct SortParams {
   const std::byte* weights;  ///< To prefetch.
   unsigned prefetches;
   Progress* progress;
+  int* counts = nullptr;  ///< [block][expert], where there are two launches.
+  bool only_counts = false;
 };
 
 /// Dense ids are loaded without a branch between them, so that their latencies overlap.
@@ -54,6 +56,26 @@ __device__ __forceinline__ void count_others(const SortParams& params, const Pai
   }
 }
 
+__device__ __forceinline__ void add_counts(const SortParams& params, const PairSort& sort) {
+  constexpr int kAhead = 16;
+  const int experts = params.problem.choices.experts;
+  const unsigned runs = core::ceil_div(params.pairs, params.run);
+  const unsigned tasks = experts * core::ceil_div<unsigned>(runs, kAhead);
+  for (unsigned task = threadIdx.x; task < tasks; task += blockDim.x) {
+    const int expert = task % experts;
+    int earlier = 0, later = 0;
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      const unsigned block = task / experts * kAhead + i;
+      const int pairs = block < runs ? __ldcg(params.counts + block * experts + expert) : 0;
+      earlier += block < blockIdx.x ? pairs : 0;
+      later += block > blockIdx.x ? pairs : 0;
+    }
+    sort.count_other(expert, true, earlier);
+    sort.count_other(expert, false, later);
+  }
+}
+
 __global__ void __launch_bounds__(32 * kMostWarps, 1)
     sort_kernel(const __grid_constant__ SortParams params) {
   extern __shared__ __align__(16) std::byte memory[];
@@ -69,7 +91,14 @@ __global__ void __launch_bounds__(32 * kMostWarps, 1)
   __syncthreads();
   ptx::begin_small_kernel(params);
   sort.count();
-  count_others(params, sort, begin);
+  if (params.only_counts) {
+    __syncthreads();
+    for (int expert = threadIdx.x; expert < problem.choices.experts; expert += blockDim.x) {
+      params.counts[blockIdx.x * problem.choices.experts + expert] = sort.own_pairs(expert);
+    }
+    return;
+  }
+  params.counts != nullptr ? add_counts(params, sort) : count_others(params, sort, begin);
   __syncthreads();
   sort.scan([](int pairs) { return pairs; });
   __syncthreads();
@@ -101,20 +130,28 @@ void sort(const core::DispatchProblem& problem, const core::Matrix& weights, Pro
           const Launcher& launcher) {
   constexpr unsigned kMostBlocks = 64;  // More would only read the same ids more often.
   constexpr int kMostBytes = 96 << 10;
+  constexpr unsigned kManyPairs = 24'000;  // From here a launch costs less than counting them.
   const auto pairs = static_cast<unsigned>(problem.x.rows * problem.choices.top_k);
   int warps = static_cast<int>(std::clamp<unsigned>(core::ceil_div(pairs, 32U), 4, kMostWarps));
   while (pair_sort_bytes(problem.choices.experts, warps) > kMostBytes) warps /= 2;
   const unsigned threads = 32 * warps;
   const unsigned run = core::round_up(core::ceil_div(pairs, kMostBlocks), threads);
-  const SortParams params{problem,
-                          pairs,
-                          run,
-                          static_cast<const std::byte*>(weights.values.data),
-                          count_prefetches(pairs, weights),
-                          progress};
-  const unsigned blocks = params.prefetches > 0 ? kMostBlocks : core::ceil_div(pairs, run);
-  launcher.launch("sort", reinterpret_cast<const void*>(sort_kernel),
-                  {blocks, threads, pair_sort_bytes(problem.choices.experts, warps)}, &params);
+  SortParams params{problem, pairs,   run, static_cast<const std::byte*>(weights.values.data),
+                    0,       progress};
+  const auto launch = [&](const char* name) {
+    const unsigned blocks = params.prefetches > 0 ? kMostBlocks : core::ceil_div(pairs, run);
+    launcher.launch(name, reinterpret_cast<const void*>(sort_kernel),
+                    {blocks, threads, pair_sort_bytes(problem.choices.experts, warps)}, &params);
+  };
+  // The counts are then far fewer than the pairs, and borrow the room of their rows.
+  if (pairs >= std::max<unsigned>(kManyPairs, 2 * kMostBlocks * problem.choices.experts)) {
+    params.counts = static_cast<int*>(problem.sorted_x.data);
+    params.only_counts = true;
+    launch("count");
+    params.only_counts = false;
+  }
+  params.prefetches = count_prefetches(pairs, weights);
+  launch("sort");
 }
 
 }  // namespace nybl::hopper

@@ -10,7 +10,8 @@ namespace nybl::hopper {
 
 inline constexpr int kNvfp4TileBytes = kPackedCodeBytes + kPackedSide * 4;
 inline constexpr int kFp8CodeBytes = kPackedSide * kPackedSide;
-inline constexpr int kFp8TileBytes = kFp8CodeBytes + 32;
+/// Its scales take 32, but copies of two tiles then start on a cache line.
+inline constexpr int kFp8TileBytes = kFp8CodeBytes + 64;
 
 /// After its codes, an INT4 tile has a part for each group along its k: two bytes of scale for each
 /// row, then one of zero point if there are any. Wider groups thus take fewer bytes.

@@ -95,8 +95,9 @@ struct Card {
   double group_crowding = 0.255;    ///< and in groups.
   double short_reads = 0.0313;    ///< Of DRAM's time, more where a stage has 128 bytes of each row,
   double short_pipeline = 0.424;  ///< over the pipeline's k-blocks,
-  double idle_sms = 0.17;         ///< times the share of SMs that idle,
-  double uneven_sms = 0.196;      ///< where few SMs have a second block,
+  double x_beside_weights = 0.05;  ///< times the bytes of x over those of groups' weights,
+  double idle_sms = 0.17;          ///< times the share of SMs that idle,
+  double uneven_sms = 0.196;       ///< where few SMs have a second block,
   double shared_weights = 0.0666;  ///< and where a cluster's blocks have the same weights.
   double early_clusters = 0.703;  ///< Of placing clusters, what a layer's first GEMM does not hide.
   double dense_reread = 0.153;    ///< Of the weights, for a second tile of tokens.

@@ -255,7 +255,10 @@ double Estimate::dram_slowness(double busy, double full) const {
                       (tile_.k_blocks == 1 ? card_.short_reads : 0);
   // SMs get equal shares, so those with two blocks end last.
   const double uneven = full > 1 ? card_.uneven_sms * std::max(2 / full - 1, 0.0) : 0;
-  return (is_packed(work_.kind) ? 1 : 1 + runs) *
+  // Groups keep DRAM busy, and x competes with it: once in L2, and again on its way to each SM.
+  const double x_share = widths_ / tiles_ / (slabs_ * kSlabRows) * (1 + 1.0 / cluster_.n) / 2;
+  const double x_delay = work_.groups > 1 ? card_.x_beside_weights * std::min(x_share, 1.0) : 0;
+  return (is_packed(work_.kind) ? 1 : 1 + runs + x_delay) *
          (1 + uneven + card_.idle_sms * std::max(1 - busy, 0.0) +
           (cluster_.m == 2 ? card_.shared_weights : 0));
 }

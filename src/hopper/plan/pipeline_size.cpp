@@ -67,7 +67,7 @@ void size_pipeline(const Workload& work, Plan& plan) {
 void choose_caching(const Workload& work, Plan& plan) {
   plan.prefetch_k_blocks = prefetch_k_blocks(work, plan);
   // Weights that are read once should not push the activations and the code out of L2.
-  const int few_rows = is_packed(work.kind) ? 32 : 8;
+  const int few_rows = is_packed(work.kind) ? 32 : 8 * plan.tile.k_blocks;
   plan.streams_weights =
       work.family != Family::list && work.tokens <= std::max(256, few_rows * work.groups);
 }

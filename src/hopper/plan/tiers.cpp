@@ -46,9 +46,19 @@ bool rounding_pays(const GemmProblem& problem, std::int64_t rows_per_expert) {
          is_large(problem, problem.grouped ? rows_per_expert : 256, problem.grouped ? 5e9 : 2e10);
 }
 
+/// Folding saves little over decoding. A pass over every choice's row needs more rows to pay than
+/// one over the tokens, and so do narrow experts.
+std::int64_t rows_worth_folding(const GemmProblem& problem) {
+  const bool is_narrow = std::min(problem.n(), problem.k()) < 1024;
+  if (problem.gated) return is_narrow ? 128 : 96;
+  return is_narrow ? 224 : 160;
+}
+
 std::optional<Tiers> tiers_for_mxfp4(const GemmProblem& problem) {
   if (has_quantized_x(problem)) return tiers_for_folding(problem);
-  if (rounding_pays(problem, 96)) return Tiers{OperandKind::w4a8, kTopLevel};
+  if (rounding_pays(problem, rows_worth_folding(problem))) {
+    return Tiers{OperandKind::w4a8, kTopLevel};
+  }
   if (problem.x.format == core::Format::f16 && is_large(problem, 128, 4e9)) {
     return Tiers{OperandKind::mxfp4_f16, kF16Span};
   }
@@ -60,7 +70,7 @@ std::optional<Tiers> tiers_for_mxfp4(const GemmProblem& problem) {
 std::optional<Tiers> tiers_for_fp8(const GemmProblem& problem) {
   const int block = problem.w.scaling.block.cols;
   const bool holds = block % k_block_elements(OperandKind::w8a8) == 0 || block >= problem.k();
-  if (!holds || has_quantized_x(problem) || !rounding_pays(problem, 24)) return std::nullopt;
+  if (!holds || has_quantized_x(problem) || !rounding_pays(problem, 48)) return std::nullopt;
   return Tiers{OperandKind::w8a8};
 }
 

@@ -90,11 +90,12 @@ __device__ __forceinline__ void cp_async_bulk_wait_group() {
   cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<kPending>{});
 }
 
-/// One lane's 16 bytes, or zeros unless they `exist`.
+/// One lane's 16 bytes, or zeros unless they `exist`. L2 fetches as much round them as for TMA.
 __device__ __forceinline__ void cp_async_16(void* target, const void* source, bool exist) {
   asm volatile(
       "{ .reg .pred ignore; setp.eq.s32 ignore, %2, 0;"
-      "  cp.async.cg.shared.global [%0], [%1], 16, ignore; }" ::"r"(shared_address(target)),
+      "  cp.async.cg.shared.global.L2::256B [%0], [%1], 16, ignore; }" ::"r"(
+          shared_address(target)),
       "l"(source), "r"(int{exist})
       : "memory");
 }
