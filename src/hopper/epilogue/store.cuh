@@ -26,12 +26,15 @@ class TileStore {
     if constexpr (Tile::kStoresByTma) ptx::cp_async_bulk_wait_group_read<0>();
   }
 
+  /// `then` follows the usual case's last store without TMA, with no branch between them.
+  template <class Then>
   __device__ __forceinline__ void store(const typename Tile::Accumulators& acc, Epilogue& epilogue,
-                                        const Work& work, std::byte* staging, int staging_bytes) {
+                                        const Work& work, std::byte* staging, int staging_bytes,
+                                        Then then) {
     staging_ = staging;
     buffers_ = Tile::kStoresByTma ? static_cast<unsigned>(staging_bytes) / kBufferBytes : 2;
     if (__builtin_expect(out_.is_usual & ((bounds_.features & 7) == 0), 1)) {
-      epilogue.with_quick_form([&](auto form) { store_in_batches(acc, epilogue, form); });
+      epilogue.with_quick_form([&](auto form) { store_in_batches(acc, epilogue, form, then); });
     } else {
       epilogue.prepare_any_form(work, coord_);
       store_rolled(acc, epilogue);
@@ -50,9 +53,10 @@ class TileStore {
   }
 
   /// Stages two parts at a time, and stores once the buffers are full.
-  template <int kFirst = 0, class Form>
+  template <int kFirst = 0, class Form, class Then>
   __device__ __forceinline__ void store_in_batches(const typename Tile::Accumulators& acc,
-                                                   const Epilogue& epilogue, const Form& form) {
+                                                   const Epilogue& epilogue, const Form& form,
+                                                   Then then) {
     constexpr int kCount = std::min(2, kParts - kFirst);
     constexpr int kNext = kFirst + kCount;
     std::uint32_t pairs[kCount][kStep / 4] = {};
@@ -83,9 +87,10 @@ class TileStore {
         reader_.store(staging_ + i * kBufferBytes, (kFirst + i) / kSlabs, (kFirst + i) % kSlabs,
                       {});
       }
+      if (is_last) then();
     }
     if constexpr (kNext < kParts) {
-      if (!is_last) store_in_batches<kNext>(acc, epilogue, form);
+      if (!is_last) store_in_batches<kNext>(acc, epilogue, form, then);
     }
   }
 

@@ -57,6 +57,8 @@ class Consumer {
       Operands::kAnyWPath && Tile::kLayout.loads_transposed_w();
   /// These short pipelines wait on latency, so a stage should not stay until the next one arrives.
   static constexpr bool kReleasesEarly = Tile::kStoresThroughStage;
+  /// The way to the kernel's end is cold code, and costs a small dense layer 2%.
+  static constexpr bool kExitsEarly = Tile::kStoresThroughStage;
   static constexpr int kNoStage = kMaxStages;
 
   enum class Report { none, owed, made };
@@ -85,6 +87,7 @@ class Consumer {
     Epilogue epilogue(params_, work, coord_.afresh());
     Store tile_store;
     if (kPreparesStore) tile_store = prepare_store(work);
+    const bool exits = kExitsEarly && work.is_last && !is_in_cluster() && !params_.gives_head_start;
     typename Tile::Accumulators acc;
     multiply(acc, work);
     report_first_work();
@@ -101,7 +104,11 @@ class Consumer {
       if (!kPreparesStore) tile_store = prepare_store(work);
       auto& sums = reinterpret_cast<typename Stored::Accumulators&>(acc);
       epilogue.prepare();
-      tile_store.store(sums, epilogue, work, staging, staging_bytes);
+      tile_store.store(sums, epilogue, work, staging, staging_bytes, [&] {
+        if (!exits) return;
+        if (splits_in_cluster<Tile>(params_)) ptx::barrier_cluster();
+        ptx::exit();
+      });
     }
     __syncwarp();
     if (Tile::kStoresThroughStage && (!work.is_last || is_in_cluster())) {

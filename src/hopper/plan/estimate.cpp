@@ -69,12 +69,14 @@ SplitPolicy Estimate::split_for_any_routing() const {
   const double k_block = k_block_cycles(busy, card_.l2_rate, busy > work_.sm_count ? 1 : 0);
   const double tile = k_block * work_.k_blocks;
   const double each_partial = fixup_cycles(2) - fixup_cycles(1);
-  return {
-      .stream_k_splits =
-          std::clamp(static_cast<int>(std::sqrt(tile / each_partial)), 1, kMaxStreamKSplits),
-      // With this many tiles left DRAM is busy anyway.
-      .stream_k_tiles = static_cast<int>(std::min(tile * dram_rate() * tiles_ / dram_bytes_, 1e3)),
-      .stream_k_cost = static_cast<int>(fixup_cycles(1) / (k_block * tile_.k_blocks))};
+  const double enough_for_dram = tile * dram_rate() * tiles_ / dram_bytes_;
+  // Workers drift apart. The last wave's slack hides that, and its splits would wait for it.
+  const double drift = card_.drift * std::floor(tiles_ / workers_);
+  const double nearly_full = workers_ * std::max(1 - drift, 2.0 / 3);
+  return {.stream_k_splits =
+              std::clamp(static_cast<int>(std::sqrt(tile / each_partial)), 1, kMaxStreamKSplits),
+          .stream_k_tiles = static_cast<int>(std::min(enough_for_dram, nearly_full)),
+          .stream_k_cost = static_cast<int>(fixup_cycles(1) / (k_block * tile_.k_blocks))};
 }
 
 void Estimate::add_groups(double count, double rows) {

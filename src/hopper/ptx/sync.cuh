@@ -141,6 +141,8 @@ __device__ __forceinline__ void barrier_cluster_release() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
+__device__ __forceinline__ void exit() { asm volatile("exit;"); }
+
 /// Every kernel is launched early, and must call this before it reads what another may have
 /// written, before it writes anything, and before it ends.
 __device__ __forceinline__ void griddepcontrol_wait() {
