@@ -381,14 +381,14 @@ TEST_P(Moe, ManyExpertsAndChoices) {
   }
 }
 
-/// The counts borrow the room of the sorted rows, which is least where D is 1.
+/// The counts borrow the room of the sorted rows, which take at least a cache line each.
 TEST_P(Moe, ManyPairsAreCountedBeforeTheyAreSorted) {
-  for (const auto& [m, experts, d] :
-       {Dims{6000, 1, 8}, {6001, 187, 1}, {16'401, 512, 8}, {70'003, 33, 8}}) {
+  for (const auto& [m, experts] :
+       {std::pair<std::int64_t, std::int64_t>{6000, 1}, {6001, 187}, {16'401, 512}, {70'003, 33}}) {
     for (const bool maps : {false, true}) {
       FeedForwardCase test(device(),
                            {.m = sized(50, m),
-                            .d = d,
+                            .d = 8,
                             .h = 8,
                             .experts = experts,
                             .top_k = 4,

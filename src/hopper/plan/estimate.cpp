@@ -70,8 +70,9 @@ SplitPolicy Estimate::split_for_any_routing() const {
   const double tile = k_block * work_.k_blocks;
   const double each_partial = fixup_cycles(2) - fixup_cycles(1);
   const double enough_for_dram = tile * dram_rate() * tiles_ / dram_bytes_;
-  // Workers drift apart. The last wave's slack hides that, and its splits would wait for it.
-  const double drift = card_.drift * std::floor(tiles_ / workers_);
+  // Workers drift apart, which a last wave's slack hides and its splits would wait for. Packed
+  // tiles are dealt by their widths, and stay level.
+  const double drift = is_packed(work_.kind) ? 0 : card_.drift * std::floor(tiles_ / workers_);
   const double nearly_full = workers_ * std::max(1 - drift, 2.0 / 3);
   return {.stream_k_splits =
               std::clamp(static_cast<int>(std::sqrt(tile / each_partial)), 1, kMaxStreamKSplits),
