@@ -293,7 +293,7 @@ TEST_P(Sanitize, ClaimedTiles) {
 
 TEST_P(Sanitize, ASortOfTwoLaunches) {
   FeedForwardCase test(device(), {.m = sized(9, 6001), .d = 8, .h = 8, .experts = 5, .top_k = 4});
-  EXPECT_TRUE(test.launches({.kernel = on_gpu() ? "count" : "sort"}));
+  EXPECT_EQ(static_cast<bool>(test.launches({.kernel = "count"})), on_gpu());
   EXPECT_TRUE(test.passes());
 }
 
