@@ -15,8 +15,8 @@ namespace nybl {
 /// One kernel of a call. Names other than "gemm" and those of the tiers may change between
 /// releases.
 struct Step {
-  /// "gemm" for every product. An expert layer adds "sort", perhaps "gather", and "combine"; on
-  /// Hopper a small one is "fused_layer" and "combine". Others, such as "pack", prepare operands.
+  /// "gemm" for every product. An expert layer adds "sort", "combine", and perhaps "count" and
+  /// "gather"; on Hopper a small one is "fused_layer" and "combine". Others prepare operands.
   std::string kernel{};
   /// The type that a "gemm" multiplies in: "f32", "bf16", "f16", "fp8", "int8" or "fp4".
   std::string tier{};

@@ -122,6 +122,7 @@ TEST(Explain, ALayersOptionsAddNoLaunch) {
       const bool fuses = device == kCuda && tokens == 1;
       ASSERT_EQ(products(usual).size(), fuses ? 0 : 2) << list_of(usual);
       const bool counts_first = device == kCuda && tokens == 8192;
+      EXPECT_EQ(usual.front().kernel == "count", counts_first) << list_of(usual);
       EXPECT_TRUE(usual.at(counts_first ? 1 : 0).kernel.starts_with(fuses ? "fused_layer" : "sort"))
           << list_of(usual);
       EXPECT_EQ(usual.back().kernel, "combine");
