@@ -57,7 +57,9 @@ std::vector<Product> read_sweep(std::istream& in) {
     w.family = static_cast<Family>(family);
     p.split.step = static_cast<std::int8_t>(step);
     p.tile = tile_layout(w.kind, w.family, p.tile_index);
-    if (!p.tile.exists) continue;  // A sweep stays of use after a tile is dropped.
+    // A sweep stays of use after a tile is dropped, or stops serving experts.
+    if (!p.tile.exists || (p.split.claims && !p.tile.claims) || (w.is_gathered && !p.tile.gathers))
+      continue;
     size_pipeline(w, p);
     if (products.empty() || products.back().shape != shape || products.back().work != w) {
       products.push_back({shape, w});

@@ -140,8 +140,7 @@ void round_to_fp8(const core::Matrix& x, const core::DispatchProblem* pairs, boo
                            pairs != nullptr ? pairs->choices.top_k : 0,
                            spreads,
                            row_threads};
-  launcher.launch({"round", gate.is_conditional()}, reinterpret_cast<const void*>(round_kernel),
-                  {blocks, kThreads}, &params);
+  launcher.launch({"round", gate.is_conditional()}, round_kernel, {blocks, kThreads}, params);
 }
 
 }  // namespace nybl::hopper

@@ -107,8 +107,8 @@ void add_partials(AddParams params, int tokens, const Launcher& launcher) {
   while (2 << params.log_warps <= kWarps && blocks(params.log_warps + 1) <= launcher.sm_count()) {
     ++params.log_warps;
   }
-  launcher.launch("combine", reinterpret_cast<const void*>(add_partials_kernel),
-                  {static_cast<unsigned>(blocks(params.log_warps)), 32 * kWarps}, &params);
+  launcher.launch("combine", add_partials_kernel,
+                  {static_cast<unsigned>(blocks(params.log_warps)), 32 * kWarps}, params);
 }
 
 }  // namespace nybl::hopper

@@ -79,8 +79,6 @@ GemmParams GemmCall::params(TierGate gate) const {
 Launched GemmCall::launch(const GemmParams& given, OperandKind kind) const {
   GemmParams params = given;
   const Family family = family_of(problem_);
-  Config config = problem_.options.config;
-  if (!offers(kind, family, config)) config.tile_k.reset();  // It named another tier's tile.
   params.k_blocks = static_cast<int>(core::ceil_div(problem_.k(), k_block_elements(kind)))
                     << params.log_x_terms;
   Workload work{kind,
@@ -90,7 +88,7 @@ Launched GemmCall::launch(const GemmParams& given, OperandKind kind) const {
                 params.k_blocks,
                 params.groups,
                 problem_.options.batch_invariant,
-                config,
+                for_tier(kind, family, problem_.options.config),
                 launcher_.sm_count()};
   if (params.k_blocks > 0) find_load_paths(params, kind, family);
   work.is_ragged = params.ends.data != nullptr;

@@ -48,6 +48,11 @@ class Launcher {
   /// Kernels may start before the one before them ends; see `ptx::griddepcontrol_wait`.
   void launch(Name name, const void* kernel, const Shape& shape, const void* params) const;
 
+  template <class Params>
+  void launch(Name name, void (*kernel)(Params), const Shape& shape, const Params& params) const {
+    launch(name, reinterpret_cast<const void*>(kernel), shape, &params);
+  }
+
   /// For a kernel that loops over `tasks` with a stride of the grid, one task to a block.
   template <class Params>
   void launch_tasks(Name name, void (*kernel)(Params), std::int64_t tasks, unsigned threads,
@@ -55,7 +60,7 @@ class Launcher {
     constexpr std::int64_t kBlocksPerSm = 16;
     if (tasks == 0) return;
     const auto blocks = static_cast<unsigned>(std::min(tasks, sm_count_ * kBlocksPerSm));
-    launch(name, reinterpret_cast<const void*>(kernel), {blocks, threads, shared_bytes}, &params);
+    launch(name, kernel, {blocks, threads, shared_bytes}, params);
   }
 
   /// The same where a conditional `gate` is usually closed. Each wave of blocks takes a microsecond

@@ -106,7 +106,7 @@ class Consumer {
       epilogue.prepare();
       tile_store.store(sums, epilogue, work, staging, staging_bytes, [&] {
         if (!exits) return;
-        if (splits_in_cluster<Tile>(params_)) ptx::barrier_cluster();
+        outlive_cluster<Tile>(params_, false);
         ptx::exit();
       });
     }

@@ -45,8 +45,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
     if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<kConsumerRegisters>();
     Consumer<Tile, Operands, Scheduler, Reduction, Epilogue>(params, shared, coord).run();
   }
-  // A block's shared memory must outlive the other blocks' use of it.
-  if (cluster_size() > 1 || splits_in_cluster<Tile>(params)) ptx::barrier_cluster();
+  outlive_cluster<Tile>(params, cluster_size() > 1);
 }
 
 }  // namespace nybl::hopper

@@ -78,4 +78,10 @@ class Pipeline {
   std::uint32_t phase_ = 0;  ///< Its parity is all that a barrier can tell.
 };
 
+/// Every thread's last step: a block's shared memory must outlive the other blocks' use of it.
+template <class Tile>
+__device__ __forceinline__ void outlive_cluster(const GemmParams& params, bool multicasts) {
+  if (multicasts || splits_in_cluster<Tile>(params)) ptx::barrier_cluster();
+}
+
 }  // namespace nybl::hopper

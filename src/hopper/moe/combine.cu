@@ -64,9 +64,7 @@ void combine(const core::CombineProblem& problem, const float* weights, const La
   const auto each = static_cast<unsigned>(core::ceil_div(problem.features, kWarpFeatures));
   // Blocks that loop over several tasks measure 4% slower.
   const auto blocks = static_cast<unsigned>(core::ceil_div(problem.tokens * each, kWarps));
-  const Params params{problem, weights, each};
-  launcher.launch("combine", reinterpret_cast<const void*>(combine_kernel), {blocks, 32 * kWarps},
-                  &params);
+  launcher.launch("combine", combine_kernel, {blocks, 32 * kWarps}, {problem, weights, each});
 }
 
 }  // namespace nybl::hopper

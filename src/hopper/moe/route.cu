@@ -261,10 +261,10 @@ __global__ void __launch_bounds__(32 * kWarps, 10)
 
 void route(const core::RouteProblem& problem, const Launcher& launcher) {
   if (problem.tokens == 0) return;
-  launcher.launch("route", reinterpret_cast<const void*>(route_kernel),
+  launcher.launch("route", route_kernel,
                   {static_cast<unsigned>(core::ceil_div(problem.tokens, kWarps)), 32 * kWarps,
                    kWarps * ranks_per_warp(problem) * int{sizeof(std::uint32_t)}},
-                  &problem);
+                  problem);
 }
 
 }  // namespace nybl::hopper

@@ -16,10 +16,10 @@ constexpr int kPrefetchBytes = 8192;
 struct SortParams {
   core::DispatchProblem problem;
   unsigned pairs;
-  unsigned run;              ///< Of pairs, for each block.
-  const std::byte* weights;  ///< To prefetch.
-  unsigned prefetches;
-  Progress* progress;
+  unsigned run;                        ///< Of pairs, for each block.
+  const std::byte* weights = nullptr;  ///< To prefetch.
+  unsigned prefetches = 0;
+  Progress* progress = nullptr;
   int* counts = nullptr;  ///< [block][expert], where there are two launches.
   bool only_counts = false;
 };
@@ -136,22 +136,20 @@ void sort(const core::DispatchProblem& problem, const core::Matrix& weights, Pro
   while (pair_sort_bytes(problem.choices.experts, warps) > kMostBytes) warps /= 2;
   const unsigned threads = 32 * warps;
   const unsigned run = core::round_up(core::ceil_div(pairs, kMostBlocks), threads);
-  SortParams params{problem, pairs,   run, static_cast<const std::byte*>(weights.values.data),
-                    0,       progress};
-  const auto launch = [&](const char* name) {
+  const auto launch = [&](const char* name, const SortParams& params) {
     const unsigned blocks = params.prefetches > 0 ? kMostBlocks : core::ceil_div(pairs, run);
-    launcher.launch(name, reinterpret_cast<const void*>(sort_kernel),
-                    {blocks, threads, pair_sort_bytes(problem.choices.experts, warps)}, &params);
+    launcher.launch(name, sort_kernel,
+                    {blocks, threads, pair_sort_bytes(problem.choices.experts, warps)}, params);
   };
+  int* counts = nullptr;
   // The counts are then far fewer than the pairs, and borrow the room of their rows.
   if (pairs >= std::max<unsigned>(kManyPairs, 2 * kMostBlocks * problem.choices.experts)) {
-    params.counts = static_cast<int*>(problem.sorted_x.data);
-    params.only_counts = true;
-    launch("count");
-    params.only_counts = false;
+    counts = static_cast<int*>(problem.sorted_x.data);
+    launch("count",
+           {.problem = problem, .pairs = pairs, .run = run, .counts = counts, .only_counts = true});
   }
-  params.prefetches = count_prefetches(pairs, weights);
-  launch("sort");
+  launch("sort", {problem, pairs, run, static_cast<const std::byte*>(weights.values.data),
+                  count_prefetches(pairs, weights), progress, counts});
 }
 
 }  // namespace nybl::hopper

@@ -145,14 +145,24 @@ bool offers(OperandKind kind, Family family, const Config& wanted) {
   return wanted == Config{} || core::is_offered(wanted, configs(kind, family));
 }
 
-bool offers_gathering(OperandKind kind, Config wanted) {
-  if (wanted == Config{}) return true;
-  wanted.tile_k.reset();
-  bool found = false;
-  for_each_shape(kind, Family::gated, [&](int, const TileLayout& tile, const Config& config) {
-    found |= gathers(tile, config) && core::agrees(shape_of(wanted), config);
-  });
-  return found;
+Config for_tier(OperandKind kind, Family family, Config wanted) {
+  if (!offers(kind, family, wanted)) wanted.tile_k.reset();
+  return wanted;
+}
+
+bool offers_gathering(OperandKind kind, const Config& wanted) {
+  static const auto gathering = [] {
+    std::array<std::vector<Config>, kOperandKindCount> all;
+    for (int i = 0; i < kOperandKindCount; ++i) {
+      for_each_shape(static_cast<OperandKind>(i), Family::gated,
+                     [&](int, const TileLayout& tile, const Config& config) {
+                       if (gathers(tile, config)) all[i].push_back(config);
+                     });
+    }
+    return all;
+  }();
+  return core::is_offered(shape_of(for_tier(kind, Family::gated, wanted)),
+                          gathering[static_cast<int>(kind)]);
 }
 
 std::vector<Plan> candidates(const Workload& work) {

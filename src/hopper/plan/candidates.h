@@ -12,9 +12,11 @@ const std::vector<Config>& configs(OperandKind kind, Family family);
 
 bool offers(OperandKind kind, Family family, const Config& wanted);
 
-/// Whether a plan that agrees with `wanted` can gather the rows of x. Another tier's `tile_k`
-/// counts for nothing.
-bool offers_gathering(OperandKind kind, Config wanted);
+/// `wanted`, but without a `tile_k` that names another tier's tile.
+Config for_tier(OperandKind kind, Family family, Config wanted);
+
+/// Whether a plan that agrees with `wanted` can gather the rows of x.
+bool offers_gathering(OperandKind kind, const Config& wanted);
 
 /// The likely plans among those that agree with `work.wanted`, each with its predicted time.
 std::vector<Plan> candidates(const Workload& work);

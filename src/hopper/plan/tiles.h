@@ -143,8 +143,10 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   tile.has_clusters = shape.tokens >= 64 && accumulators <= kMostSplitAccumulators;
   tile.splits_k = family != Family::list && accumulators <= kMostSplitAccumulators;
   tile.splits_in_clusters = tile.splits_k && accumulators < kMostSplitAccumulators;
-  // The tile of 32 features is for small dense layers, which this code would slow by 2%.
-  tile.claims = serves(kind, kLayers) && family != Family::list && shape.features >= kSlabRows;
+  // This code would slow small dense layers by 2%, and experts do as well with other tiles.
+  const bool is_for_small_layers =
+      tile.stores_through_stage && shape.tokens == 64 && shape.k_blocks == 1;
+  tile.claims = serves(kind, kLayers) && family != Family::list && !is_for_small_layers;
   tile.gathers = tile.claims && family == Family::gated;
   // Undecoded narrow tiles wait on DRAM and wide ones do not, so those do better mixed.
   tile.evens_waves = operands.is_packed && shape.tokens > 16;
