@@ -9,6 +9,9 @@ namespace {
 
 using enum DType;
 
+/// In 16 bits this tile is kept lean for small dense layers: it neither claims nor gathers.
+const Config kLeanTile{.tile_m = 64, .tile_n = 64, .tile_k = 64};
+
 class ClaimedTiles : public DeviceTest {
  protected:
   static FeedForwardSpec layer(const Pairing& types, std::int64_t tokens, std::int64_t experts) {
@@ -44,7 +47,10 @@ TEST_P(ClaimedTiles, EveryFormatAndTile) {
     check(test);
     if (!on_gpu()) continue;
     for (const Config& config : test.configs()) {
-      if (config.split_k == 1 && config.cluster == Cluster{}) check(test, {.config = config});
+      const bool is_lean = !types.w.is_quantized() && config.tile_m == kLeanTile.tile_m &&
+                           config.tile_n == kLeanTile.tile_n && config.tile_k == kLeanTile.tile_k;
+      if (config.split_k == 1 && config.cluster == Cluster{} && !is_lean)
+        check(test, {.config = config});
     }
   }
 }
@@ -102,7 +108,7 @@ TEST_P(ClaimedTiles, APassGathersForKernelsThatCannot) {
   if (!on_gpu()) GTEST_SKIP() << "only Hopper gathers within a GEMM";
   FeedForwardCase test(device(), layer({bf16, bf16}, 700, 20));
   EXPECT_FALSE(test.launches({.kernel = "gather"}));
-  for (const Config& config : {Config{.tile_n = 32}, {.cluster = Cluster{2, 1}}}) {
+  for (const Config& config : {kLeanTile, Config{.tile_n = 32}, {.cluster = Cluster{2, 1}}}) {
     const Options options{.config = config, .down_config = Config{}};
     EXPECT_TRUE(test.launches({.kernel = "gather"}, options));
     EXPECT_TRUE(test.launches({.config = config}, options));
