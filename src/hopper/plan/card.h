@@ -102,6 +102,7 @@ struct Card {
   double early_clusters = 0.703;  ///< Of placing clusters, what a layer's first GEMM does not hide.
   double dense_reread = 0.153;    ///< Of the weights, for a second tile of tokens.
   double group_reread = 0.302;    ///< The same for each further tile of a group.
+  double dealt_reread = 0.4;      ///< More where those are dealt, and so drift apart.
   double last_store = 0.248;      ///< Of an epilogue, while DRAM idles.
   double lone_tail = 0.619;     ///< Of a last wave's slack in DRAM, what earlier waves cannot use.
   double dealt_tail = 0.436;    ///< Of a wave, for the last of blurred ones.

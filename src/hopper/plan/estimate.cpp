@@ -107,8 +107,9 @@ void Estimate::add_groups(double count, double rows) {
                l2_bytes / (blocks_ * card_.l2_power_rate));
   const auto all_slabs =
       static_cast<double>(core::ceil_div(work_.features, kSlabRows) * tile_.matrices);
-  const double rereads = work_.groups > 1 ? card_.group_reread * (down - 1)
-                                          : card_.dense_reread * std::min(down - 1, 3.0);
+  const double group_reread = work_.may_claim ? card_.group_reread : card_.dealt_reread;
+  const double rereads =
+      work_.groups > 1 ? group_reread * (down - 1) : card_.dense_reread * std::min(down - 1, 3.0);
   dram_bytes_ += (1 + rereads) * count * all_slabs * tile_.slab_bytes * work_.k_blocks;
 }
 
