@@ -34,7 +34,10 @@ void make_maps(GemmParams& params, OperandKind kind, Family family, const Plan& 
   if (maps_output)
     (takes_last_map ? params.last_x_map : params.maps[kUp]) = make_output_map(params);
   if (params.k_blocks == 0) return;
-  map_activations(params, plan, !takes_last_map);
+  // A last box takes the longer producer loop, which slows a wide tile's decoding by up to 10%.
+  const bool needs_short_loop =
+      is_packed(kind) && plan.cluster == Cluster{} && plan.share(params.m) > 160;
+  map_activations(params, plan, !takes_last_map && !needs_short_loop);
   map_weights(params, kind, plan.tile);
 }
 
