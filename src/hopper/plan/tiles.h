@@ -143,7 +143,7 @@ constexpr TileLayout tile_layout(OperandKind kind, Family family, int index) {
   tile.has_clusters = shape.tokens >= 64 && accumulators <= kMostSplitAccumulators;
   tile.splits_k = family != Family::list && accumulators <= kMostSplitAccumulators;
   tile.splits_in_clusters = tile.splits_k && accumulators < kMostSplitAccumulators;
-  // This code would slow small dense layers by 2%, and experts do as well with other tiles.
+  // This code would slow small dense layers by 1%, and experts do as well with other tiles.
   const bool is_for_small_layers =
       tile.stores_through_stage && shape.tokens == 64 && shape.k_blocks == 1;
   tile.claims = serves(kind, kLayers) && family != Family::list && !is_for_small_layers;
